@@ -1,0 +1,48 @@
+"""Recognising an allocation failure, and letting go of what the failed attempt held."""
+
+import gc
+import re
+import traceback
+
+import torch
+
+_MESSAGES = re.compile(
+    r"(CUDA|HIP|XPU|MPS backend|CUDA error:|HIP error:|CUDA driver error:) out of memory"
+    r"|(cuda|hip)Error(MemoryAllocation|OutOfMemory)"
+    r"|CUDNN_STATUS_(ALLOC_FAILED|INTERNAL_ERROR_(DEVICE|HOST)_ALLOCATION_FAILED)"
+    r"|(CU|HIP)(BLAS|SOLVER|SPARSE)_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED|miopenStatusAllocFailed"
+    r"|(UR|PI|ZE)_(RESULT_)?ERROR_OUT_OF_(DEVICE|HOST)_MEMORY"
+    r"|DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
+        return True
+    return isinstance(error, RuntimeError) and _MESSAGES.search(str(error)) is not None
+
+
+def emptied(error: BaseException) -> BaseException:
+    """The error with its traceback still printable, but without the local variables that hold activations."""
+    link: BaseException | None = error
+    seen = set()
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        text = "".join(traceback.format_tb(link.__traceback__)[-6:])
+        traceback.clear_frames(link.__traceback__)
+        link.__traceback__ = None
+        if text and hasattr(link, "add_note") and not getattr(link, "__notes__", None):
+            link.add_note(f"Raised at:\n{text}")
+        link = link.__cause__ or link.__context__
+    return error
+
+
+def release_memory(device: torch.device, *, thorough: bool) -> None:
+    """Free reference cycles, and cached blocks, which cuDNN and cuBLAS can't reach.
+
+    A full collection takes tenths of a second, so it is kept for when the quick one has not helped.
+    """
+    gc.collect(2 if thorough else 1)
+    empty_cache = getattr(getattr(torch, device.type, None), "empty_cache", None)
+    if empty_cache is not None:
+        empty_cache()

@@ -1,0 +1,1 @@
+"""The only code that touches private parts of Lightning, DDP and GradScaler."""

@@ -1,0 +1,84 @@
+"""Driving a precision plugin's GradScaler from inside its optimizer step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import OptState
+from torch.optim import Optimizer
+
+from lightning_gradkit.functional.tensors import local
+from lightning_gradkit.host.patches import Patches
+
+
+class Scaling:
+    """Wraps torch's GradScaler, FSDP's sharded one or our own."""
+
+    def __init__(self, scaler: Any, patches: Patches) -> None:
+        self._scaler = scaler
+        patches.wrap(scaler, "unscale_", self._unscale_once)
+        # A failed step must not leave an optimizer marked as unscaled: the scaler then refuses to be pickled.
+        patches.callback(lambda: scaler._per_optimizer_states.clear())
+
+    @classmethod
+    def of(cls, plugin: Any, patches: Patches) -> "Scaling | None":
+        scaler = getattr(plugin, "scaler", None)
+        return cls(scaler, patches) if scaler is not None and scaler.is_enabled() else None
+
+    @property
+    def floor(self) -> float:
+        """The scale at or below which an overflow is no longer the scale's doing."""
+        return float(getattr(self._scaler, "min_scale", 1.0))
+
+    def scale(self) -> Tensor | float:
+        """The current scale, left on the device."""
+        scale = self._scaler._scale
+        return self._scaler._init_scale if scale is None else scale.detach().clone().reshape(())  # type: ignore[no-any-return]
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        return self._scaler.scale(loss)  # type: ignore[no-any-return]
+
+    def unscale(self, optimizer: Optimizer, device: torch.device) -> Tensor:
+        """Unscale now, also for a fused optimizer. The result is above zero if a gradient overflowed."""
+        if self._scaler._scale is None:
+            self._scaler._lazy_init_scale_growth_tracker(device)
+        self._scaler.unscale_(optimizer)
+        flags = [local(flag).reshape(()).to(device) for flag in self._state(optimizer)["found_inf_per_device"].values()]
+        if not flags:  # torch refuses to step an optimizer for which it has checked no gradient
+            self.set_overflow(optimizer, False)
+            return torch.zeros((), device=device)
+        return torch.stack(flags).sum()
+
+    def set_overflow(self, optimizer: Optimizer, overflow: Tensor | bool) -> None:
+        """Overrule the scaler's finding. Given as a bool, it also spares the scaler its own read of the device."""
+        shape = self._scaler._scale.shape
+        flag = torch.as_tensor(overflow, dtype=torch.float32).reshape(shape).clone()
+        self._state(optimizer).update(stage=OptState.UNSCALED, found_inf_per_device={flag.device: flag})
+
+    def end_without_step(self, optimizer: Optimizer, *, update: bool) -> None:
+        """Leave the scaler ready for the next step, moving the scale or not."""
+        if update and self._state(optimizer)["found_inf_per_device"]:
+            self._state(optimizer)["stage"] = OptState.STEPPED
+            self._scaler.update()
+        else:
+            self._scaler._per_optimizer_states.pop(id(optimizer), None)
+
+    def _state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return self._scaler._per_optimizer_states[id(optimizer)]  # type: ignore[no-any-return]
+
+    def _unscale_once(self, original: Callable[[Optimizer], None], optimizer: Optimizer) -> None:
+        """The plugin unscales after the pipeline has, and torch takes a second call for a mistake."""
+        optimizer = plain_optimizer(optimizer)
+        if self._state(optimizer)["stage"] is not OptState.UNSCALED:
+            original(optimizer)
+
+
+def plain_optimizer(optimizer: Any) -> Optimizer:
+    """The optimizer inside a LightningOptimizer."""
+    return optimizer._optimizer if hasattr(type(optimizer), "_to_lightning_optimizer") else optimizer  # type: ignore[no-any-return]
+
+
+def skips_on_device(optimizer: Optimizer) -> bool:
+    """Whether the optimizer is fused, and so skips an overflowed step without the host's knowing."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
