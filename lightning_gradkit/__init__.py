@@ -1,0 +1,55 @@
+"""Gradient callbacks and a precision plugin for PyTorch Lightning.
+
+The names below are the public API. The modules that they come from are not.
+"""
+
+from lightning_gradkit.callbacks.accumulation import GradientAccumulation
+from lightning_gradkit.callbacks.adaptive_clipping import AdaGC, AutoClip, ZClip
+from lightning_gradkit.callbacks.clipping import GradientClipping
+from lightning_gradkit.callbacks.fixed_clipping import (
+    AdaptiveGradientClipping,
+    GradientNormClipping,
+    GradientValueClipping,
+)
+from lightning_gradkit.callbacks.guard import GradientGuard
+from lightning_gradkit.callbacks.histograms import GradientHistogramLogger
+from lightning_gradkit.callbacks.hook import FinalGradientHook
+from lightning_gradkit.callbacks.oom import OOMSkip, OOMSplit
+from lightning_gradkit.callbacks.report import GradientReport
+from lightning_gradkit.callbacks.stats import GradientStatsLogger
+from lightning_gradkit.diagnosis.incidents import replay_incident
+from lightning_gradkit.diagnosis.probes import find_sample_leaks, receptive_field
+from lightning_gradkit.functional.messages import GradKitWarning
+from lightning_gradkit.functional.metric import TensorHistogram
+from lightning_gradkit.functional.vectors import gradients_to_vector, vector_to_gradients
+from lightning_gradkit.precision.autograd import unscaled_grad
+from lightning_gradkit.precision.plugin import GradKitPrecision
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AdaGC",
+    "AdaptiveGradientClipping",
+    "AutoClip",
+    "FinalGradientHook",
+    "GradKitPrecision",
+    "GradKitWarning",
+    "GradientAccumulation",
+    "GradientClipping",
+    "GradientGuard",
+    "GradientHistogramLogger",
+    "GradientNormClipping",
+    "GradientReport",
+    "GradientStatsLogger",
+    "GradientValueClipping",
+    "OOMSkip",
+    "OOMSplit",
+    "TensorHistogram",
+    "ZClip",
+    "find_sample_leaks",
+    "gradients_to_vector",
+    "receptive_field",
+    "replay_incident",
+    "unscaled_grad",
+    "vector_to_gradients",
+]

@@ -1,0 +1,108 @@
+"""Clipping rules without memory."""
+
+from typing import Any
+
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_gradkit.callbacks.clipping import GradientClipping
+from lightning_gradkit.functional.arguments import positive
+from lightning_gradkit.functional.gradients import Gradients
+from lightning_gradkit.functional.groups import GroupsArgument, parse_groups
+from lightning_gradkit.functional.rules import clip_units_
+from lightning_gradkit.host import strategies
+
+
+class _FixedClipping(GradientClipping):
+    _reads_nothing = True
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        # With nothing stored, Lightning does not complain when a resumed run has another threshold.
+        return super().state_dict() if any(self._states.values()) else {}
+
+
+class GradientNormClipping(_FixedClipping):
+    """Multiplies the gradients by `min(1, max_norm / (norm + 1e-6))`.
+
+    Args:
+        max_norm: The limit on the total norm.
+        norm_type: The p of the p-norm; `inf` limits the largest magnitude.
+        groups: Clip only these parameters, each group on its own: name patterns, or a mapping from a
+            group's name to its patterns. The default is all of an optimizer's parameters together.
+    """
+
+    _key_fields = ("max_norm", "norm_type")
+
+    def __init__(self, max_norm: float, norm_type: float | str = 2.0, groups: GroupsArgument = None) -> None:
+        super().__init__(groups)
+        self.max_norm = positive("max_norm", max_norm, allow_inf=True)
+        self.norm_type = positive("norm_type", norm_type, allow_inf=True)
+
+    @override
+    def threshold(self, norm: Tensor, state: dict[str, Any]) -> float:
+        return self.max_norm
+
+
+class GradientValueClipping(_FixedClipping):
+    """Limits every gradient value to the range from `-max_value` to `max_value`.
+
+    Args:
+        max_value: The largest magnitude. The real and imaginary parts of a complex value are limited apart.
+        groups: Clip only the parameters that match these name patterns. The default is all.
+    """
+
+    _key_fields = ("max_value",)
+
+    def __init__(self, max_value: float, groups: GroupsArgument = None) -> None:
+        super().__init__(groups)
+        self.max_value = positive("max_value", max_value)
+
+    @override
+    def clip(self, gradients: Gradients, state: dict[str, Any]) -> None:
+        gradients.clamp_(self.max_value)
+
+
+class AdaptiveGradientClipping(_FixedClipping):
+    """Limits each unit's gradient norm to `ratio * max(norm of its weights, eps)` (Brock et al., 2021).
+
+    A unit is a slice along dimension 0; a vector is one unit.
+
+    Args:
+        ratio: The largest ratio of gradient norm to weight norm.
+        eps: The least weight norm, so that weights of zero can start to move.
+        exclude: Name patterns of parameters to leave alone, as is usual for a classifier's last layer.
+        groups: Clip only the parameters that match these name patterns. The default is all.
+    """
+
+    _key_fields = ("ratio", "eps", "exclude")
+
+    def __init__(
+        self, ratio: float = 0.01, eps: float = 1e-3, exclude: GroupsArgument = None, groups: GroupsArgument = None
+    ) -> None:
+        super().__init__(groups)
+        self.ratio = positive("ratio", ratio)
+        self.eps = positive("eps", eps)
+        self.exclude = parse_groups("exclude", exclude or None)
+        self._excluded: set[str] = set()
+
+    @override
+    def clip(self, gradients: Gradients, state: dict[str, Any]) -> None:
+        for name, parameter, weight in zip(gradients.names, gradients.parameters, gradients.weights, strict=True):
+            if parameter.grad is not None and name not in self._excluded:
+                clip_units_(parameter.grad, weight, self.ratio, self.eps)
+        gradients.forget_norms()
+
+    def _stage_attach(self) -> None:
+        super()._stage_attach()
+        if strategies.is_flat_sharded(self._pipeline.host.strategy):
+            raise ValueError(
+                "AdaptiveGradientClipping needs each parameter's rows, which FSDPStrategy flattens into shards. "
+                "Use FSDP2 through ModelParallelStrategy, or clip with AdaGC or GradientNormClipping."
+            )
+
+    def _stage_start(self) -> None:
+        super()._stage_start()
+        if self.exclude:
+            groups = self._pipeline.catalogue.groups("exclude", self.exclude)
+            self._excluded = {name for names in groups.values() for name in names}

@@ -1,0 +1,94 @@
+"""Histograms of gradients and weights."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+from lightning_gradkit.callbacks.base import Cadence, GradKitCallback
+from lightning_gradkit.functional.arguments import choice, whole
+from lightning_gradkit.functional.groups import GroupsArgument, parse_groups
+from lightning_gradkit.functional.histogram import Histogram, histograms
+from lightning_gradkit.functional.messages import warn
+from lightning_gradkit.output.histograms import write_histograms
+from lightning_gradkit.step.context import Step
+from lightning_gradkit.step.parameters import Grouping, parameters_of
+
+
+class GradientHistogramLogger(GradKitCallback):
+    """Logs histograms of the true gradients, of their log10 magnitudes and of the weights, by group.
+
+    Every value is counted. TensorBoard, W&B and Comet get native histograms; any other logger gets quantiles.
+
+    Args:
+        every_n_steps: Log at steps 0, n, 2n and so on.
+        groups: Name patterns, each its own group, or a mapping from a group's name to its patterns.
+            The default is one group for each block of the model.
+        weights: Log the weights too.
+        when: Take the gradients "before_clipping" or "after_clipping".
+    """
+
+    _watches_only = True
+    _run_attributes = ("_grouping",)
+
+    def __init__(
+        self,
+        every_n_steps: int | float = 100,
+        groups: GroupsArgument = None,
+        weights: bool = True,
+        when: str = "before_clipping",
+    ) -> None:
+        self.every_n_steps = whole("every_n_steps", every_n_steps)
+        self.groups = parse_groups("groups", groups)
+        self.weights = weights
+        self.when = choice("when", when, ("before_clipping", "after_clipping"))
+
+    def _stage_start(self) -> None:
+        host = self._pipeline.host
+        self._grouping = Grouping(self._pipeline.catalogue, self.groups)
+        self._cadence = Cadence(self.every_n_steps, host.log_step)
+        if not host.trainer.loggers and host.trainer.is_global_zero:
+            warn("GradientHistogramLogger has no logger to write to. Give the Trainer one, or remove the callback.")
+
+    def _stage_measure(self, step: Step) -> None:
+        if self.when == "before_clipping":
+            self._log(step)
+
+    def _stage_final(self, step: Step) -> None:
+        if self.when == "after_clipping":
+            self._log(step)
+
+    def _log(self, step: Step) -> None:
+        pipeline, trainer = self._pipeline, self._pipeline.host.trainer
+        # Only shards need the other ranks, which may have no logger of their own.
+        if not self._cadence.due(step) or not (pipeline.sharding or (trainer.is_global_zero and trainer.loggers)):
+            return
+        suffix, parameters = step.record.suffix, step.gradients.parameters
+        positions = self._grouping.positions(step.record.names, suffix)
+        groups = {group + suffix: [parameters[index] for index in members] for group, members in positions.items()}
+        drawn: dict[str, Histogram] = {}
+        counted: dict[str, float] = {}
+        for group, (values, magnitudes) in self._count(groups, lambda parameter: parameter.grad).items():
+            drawn[f"gradients/{group}"], drawn[f"gradients_log10/{group}"] = values, magnitudes
+            if values.nan or values.inf:
+                counted[f"gradients_nan/{group}"], counted[f"gradients_inf/{group}"] = values.nan, values.inf
+        if self.weights:
+            if step.optimizer_index == 0:
+                for group, frozen in self._in_no_optimizer().items():
+                    groups[group] = groups.get(group, []) + frozen
+            for group, (values, _) in self._count(groups, pipeline.weight_of).items():
+                drawn[f"weights/{group}"] = values
+        pipeline.writer.add(counted, step.record.log_step)
+        pipeline.writer.for_each_logger(partial(write_histograms, histograms=drawn, step=step.record.log_step))
+
+    def _in_no_optimizer(self) -> dict[str, list[Tensor]]:
+        known = self._pipeline.catalogue.parameters
+        optimised = {p for optimizer in self._pipeline.host.trainer.optimizers for p in parameters_of(optimizer)}
+        groups = {g: [known[n] for n in names if n in known] for g, names in self._grouping.names.items()}
+        return {g: left for g, members in groups.items() if (left := [p for p in members if p not in optimised])}
+
+    def _count(
+        self, groups: dict[str, list[Tensor]], tensor_of: Callable[[Tensor], Tensor | None]
+    ) -> dict[str, tuple[Histogram, Histogram]]:
+        members = {group: [(p, tensor_of(p)) for p in parameters] for group, parameters in groups.items()}
+        return histograms(members, self._pipeline.host.device, self._pipeline.sharding)

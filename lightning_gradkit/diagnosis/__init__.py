@@ -1,0 +1,1 @@
+"""Replay of a bad step, incident files and gradient probes."""

@@ -1,0 +1,133 @@
+"""Incident files: what is needed to make a bad step happen again, away from the run."""
+
+import io
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gradkit.diagnosis.isolation import device_of, untouched
+from lightning_gradkit.diagnosis.packing import pack, unpack
+from lightning_gradkit.diagnosis.trace import Finding, trace
+from lightning_gradkit.functional.formats import check_version, stamped
+from lightning_gradkit.functional.groups import plain_name
+from lightning_gradkit.functional.messages import some
+from lightning_gradkit.functional.snapshots import RandomState
+from lightning_gradkit.host.files import read_bytes, write_atomically
+from lightning_gradkit.host.patches import Patches
+from lightning_gradkit.step.context import Fate
+
+KIND = "lightning_gradkit incident"
+_AUTOCAST = {"16": torch.float16, "bf": torch.bfloat16}
+
+
+@dataclass
+class HeldBatch:
+    """A micro-batch as it was when its `training_step` began."""
+
+    arguments: dict[str, Any]
+    index: int
+    random_state: RandomState
+    fate: Fate
+
+
+def loss_of(output: Any) -> Tensor | None:
+    return output.get("loss") if isinstance(output, Mapping) else output
+
+
+def write_incident(
+    folder: str, model: nn.Module, summary: dict[str, Any], batches: Sequence[HeldBatch], precision: str, weights: bool
+) -> str:
+    content = stamped(
+        kind=KIND,
+        **summary,
+        precision=precision,
+        model=type(model).__name__,
+        shapes=_shapes(model),
+        evaluating=[plain_name(name) for name, module in model.named_modules() if not module.training],
+        batches=[
+            {"index": held.index, "arguments": pack(dict(held.arguments)), "random": held.random_state.as_plain()}
+            for held in batches
+        ],
+        weights={name: pack(value) for name, value in _tensors(model).items()} if weights else None,
+    )
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    return write_atomically(folder, f"step{summary['step']}-rank{summary['rank']}.pt", buffer.getvalue())
+
+
+def replay_incident(path: str | os.PathLike[str], model: nn.Module) -> Finding | None:
+    """Run an incident's batch through a model again, with the saved random state, and trace the fault.
+
+    If the file holds weights, they are used for the replay. The model is left as it was.
+
+    Args:
+        path: A file that `GradientGuard` wrote.
+        model: An instance of the LightningModule that was trained. It needs no Trainer.
+
+    Returns:
+        Where the fault arises, or None if it does not recur, as after a fix.
+    """
+    incident = _load(os.fspath(path))
+    _check_model(incident, model, path)
+    device = device_of(model)
+    dtype = _AUTOCAST.get(incident["precision"][:2])
+
+    def compute_loss(arguments: dict[str, Any]) -> Tensor | None:
+        with nullcontext() if dtype is None else torch.autocast(device.type, dtype, cache_enabled=False):
+            return loss_of(model.training_step(*arguments.values()))  # type: ignore[operator]
+
+    with untouched(model), Patches() as patches:
+        patches.set(model, "log", lambda *_, **__: None)
+        for name, module in model.named_modules():
+            module.training = plain_name(name) not in incident["evaluating"]
+        for name, tensor in _tensors(model).items():
+            if name in (incident["weights"] or ()):
+                patches.callback(setattr, tensor, "data", tensor.data)
+                tensor.data = incident["weights"][name].to(tensor.device, tensor.dtype)
+        for entry in incident["batches"]:
+            arguments = unpack(entry["arguments"], device)
+            RandomState.from_plain(entry["random"], device).restore()
+            if finding := trace(model, arguments.get("batch"), partial(compute_loss, arguments)):
+                return finding
+    return None
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {plain_name(name): tensor for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+
+
+def _shapes(model: nn.Module) -> dict[str, list[int]]:
+    return {plain_name(name): list(parameter.shape) for name, parameter in model.named_parameters()}
+
+
+def _load(path: str) -> dict[str, Any]:
+    content = read_bytes(path)
+    try:
+        incident = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise ValueError(
+            f"{path} can't be read as an incident file: it is damaged or cut short. Copy it again from the run."
+        ) from error
+    if not isinstance(incident, dict) or incident.get("kind") != KIND:
+        raise ValueError(f"{path} is not an incident file. Pass one that GradientGuard named in its warning.")
+    check_version(incident, path)
+    if missing := {"precision", "model", "shapes", "evaluating", "batches", "weights"} - incident.keys():
+        raise ValueError(f"{path} is damaged: it lacks {sorted(missing)}. Copy it again from the run's folder.")
+    return incident
+
+
+def _check_model(incident: dict[str, Any], model: nn.Module, path: Any) -> None:
+    saved, given = incident["shapes"], _shapes(model)
+    different = [name for name in {**saved, **given} if saved.get(name) != given.get(name)]
+    if different or not hasattr(model, "training_step"):
+        problem = f"these parameters differ: {some(different)}" if different else "it has no `training_step`"
+        raise ValueError(
+            f"{path} was written for another model, a {incident['model']}. In this {type(model).__name__}, "
+            f"{problem}. Pass the LightningModule of that run, built with the same arguments."
+        )

@@ -1,0 +1,180 @@
+"""Finding where NaN or inf first appears in one forward and backward pass."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gradkit.functional.graph import nodes, shielded
+from lightning_gradkit.functional.groups import plain_name
+from lightning_gradkit.functional.tensors import stored_values
+from lightning_gradkit.functional.trees import tensors_in
+
+ROOT = "training_step"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Where a bad value arose.
+
+    Attributes:
+        phase: "input", "forward" or "backward".
+        module: The dotted name of the first module to produce it, or for bad input to pass it on.
+            "training_step" stands for code outside every submodule, such as the loss.
+        detail: The tensor or the operation.
+    """
+
+    phase: str
+    module: str
+    detail: str
+
+    def __str__(self) -> str:
+        if self.phase == "input":
+            return f"the fault is in the input: {self.detail}"
+        return f"the fault arose in {self.phase}, in `{self.module}`: {self.detail}"
+
+
+def bad_input(batch: Any) -> str | None:
+    return next((f"{path} holds {kind}" for path, tensor in tensors_in(batch) if (kind := _fault(tensor))), None)
+
+
+def trace(model: nn.Module, batch: Any, compute_loss: Callable[[], Tensor | None]) -> Finding | None:
+    """Run one pass under temporary hooks. No `.grad` changes. None means that every gradient came out finite."""
+    in_input = bad_input(batch)
+    tracer = _Tracer(model)
+    with tracer.hooks(), torch.compiler.set_stance("force_eager"):
+        loss = compute_loss()
+    if loss is None or not loss.requires_grad:
+        return None
+    suspect = tracer.suspect
+    if loss.isfinite().all():
+        found = tracer.backward(loss)
+        if found is None or not in_input:
+            return found
+    elif suspect is not None and not (in_input and tracer.inherited):
+        return suspect
+    if in_input:
+        return Finding("input", tracer.first_to_pass_on or ROOT, in_input)
+    return Finding("forward", ROOT, f"the loss is {_kind(loss)}, though every module's output is finite")
+
+
+def _kind(tensor: Tensor) -> str | None:
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_nested:
+        return None
+    values = stored_values(tensor.detach())
+    return None if values.isfinite().all() else "NaN" if values.isnan().any() else "inf"
+
+
+def _fault(tensor: Tensor) -> str | None:
+    """As `_kind`, but a constant whose only oddity is -inf is taken for an attention mask."""
+    kind = _kind(tensor)
+    if kind == "inf" and not tensor.requires_grad and not (stored_values(tensor) == math.inf).any():
+        return None
+    return kind
+
+
+def _any_fault(tree: Any) -> str | None:
+    return next((kind for _, tensor in tensors_in(tree) if (kind := _fault(tensor))), None)
+
+
+class _Tracer:
+    """Follows the modules' nesting in forward, and remembers which of them made each autograd node.
+
+    Attributes:
+        suspect: The start of the latest run of bad values. A module that takes bad values and gives
+            finite ones ends a run, as softmax does with masked logits.
+        inherited: Whether that run began outside any submodule, as it does with bad input.
+        first_to_pass_on: The first module in that run to give bad values.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._stack: list[tuple[str, str | None]] = [(ROOT, None)]
+        self._starts, self._owners = [-1], [ROOT]
+        self.suspect: Finding | None = None
+        self.inherited = False
+        self.first_to_pass_on: str | None = None
+
+    def hooks(self) -> ExitStack:
+        hooks = ExitStack()
+        for raw_name, module in self._model.named_modules():
+            if (name := plain_name(raw_name)) and not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(self._leave))
+        return hooks
+
+    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        kind = _any_fault((args, kwargs))
+        if kind and self.suspect is None:
+            self.suspect = Finding("forward", self._stack[-1][0], f"it passes {kind} to `{name}`")
+            self.inherited = len(self._stack) == 1
+        self._stack.append((name, kind))
+        self._mark(name)
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        name, kind_in = self._stack.pop()
+        self._mark(self._stack[-1][0])
+        if kind := _any_fault(output):
+            self.first_to_pass_on = self.first_to_pass_on or name
+            if self.suspect is None:
+                broken = [key for key, value in module.named_parameters(recurse=False) if _kind(value)]
+                cause = f"its `{broken[0]}` is not finite" if broken else f"it gives {kind} from finite inputs"
+                self.suspect, self.inherited = Finding("forward", name, f"{cause} ({type(module).__name__})"), False
+        elif kind_in and any(tensor.requires_grad for _, tensor in tensors_in(output)):
+            self.suspect, self.inherited, self.first_to_pass_on = None, False, None
+
+    def _mark(self, owner: str) -> None:
+        self._starts.append(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+        self._owners.append(owner)
+
+    def backward(self, loss: Tensor) -> Finding | None:
+        named = {p: plain_name(name) for name, p in self._model.named_parameters() if p.requires_grad}
+        # Each node that gives a bad gradient, in order, with the node that it had one from.
+        origin: dict[Any, Any] = {}
+        reached: list[Any] = []
+
+        def check(node: Any, produced: Any, _: Any) -> None:
+            for (following, _), gradient in zip(node.next_functions, produced, strict=False):
+                if following is not None and gradient is not None and _kind(gradient):
+                    origin.setdefault(following, origin.get(node, node))
+                    if hasattr(following, "variable"):
+                        reached.append(origin[following])
+
+        graph = nodes(loss)
+        with ExitStack() as hooks:
+            for node in graph:
+                if not hasattr(node, "variable"):
+                    hooks.enter_context(node.register_hook(partial(check, node)))
+            broken = _broken_gradients(loss, list(named), graph)
+        if not broken:
+            return None
+        node = next(iter(reached or origin.values()), None)
+        if node is None:
+            module, _, key = named[broken[0]].rpartition(".")
+            return Finding("backward", module or ROOT, f"a hook or a sum makes the gradient of its `{key}` non-finite")
+        owner = self._owners[bisect_right(self._starts, node._sequence_nr()) - 1]
+        return Finding("backward", owner, f"{node.name()} is the first operation to give a non-finite gradient")
+
+
+def _broken_gradients(loss: Tensor, parameters: list[Any], graph: list[Any]) -> list[Any]:
+    if not any("CheckpointFunction" in node.name() for node in graph):
+        gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
+        return [
+            p for p, gradient in zip(parameters, gradients, strict=True) if gradient is not None and _kind(gradient)
+        ]
+    # Reentrant checkpointing refuses `autograd.grad`.
+    broken: list[Tensor] = []
+    with ExitStack() as hooks:
+        for parameter in parameters:
+            hooks.enter_context(
+                parameter.register_post_accumulate_grad_hook(lambda p: broken.append(p) if _kind(p.grad) else None)
+            )
+        with shielded(parameters):
+            loss.backward()
+    return broken

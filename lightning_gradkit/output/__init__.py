@@ -1,0 +1,1 @@
+"""Logger adapters, the run summary and the report page."""

@@ -1,0 +1,1 @@
+"""The precision plugin, its loss scaler and its master weights."""

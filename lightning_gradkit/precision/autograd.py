@@ -1,0 +1,42 @@
+"""`torch.autograd.grad` under a loss scale."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_gradkit.host.trainer import trainer_of
+
+
+def unscaled_grad(
+    module: torch.nn.Module,
+    outputs: Tensor | Sequence[Tensor],
+    inputs: Tensor | Sequence[Tensor],
+    **kwargs: Any,
+) -> tuple[Tensor | None, ...]:
+    """The true gradients of `outputs` with respect to `inputs`, computed at the run's loss scale.
+
+    Use it for a gradient penalty or an adversarial step. In fp16, a plain `torch.autograd.grad`
+    underflows. If the scale is too high the result is not finite, the step that uses it is skipped
+    and the scale falls. Without a loss scaler this is `torch.autograd.grad`.
+
+    Args:
+        module: The LightningModule, usually `self`.
+        outputs: What to differentiate. A mean suits the loss scale better than a sum.
+        inputs: What to differentiate by.
+        kwargs: For `torch.autograd.grad`, such as `create_graph=True`.
+    """
+    trainer = trainer_of(module)
+    scaler = getattr(trainer.precision_plugin, "scaler", None) if trainer is not None else None
+    if scaler is None or not scaler.is_enabled():
+        return torch.autograd.grad(outputs, inputs, **kwargs)
+    outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+    scale = scaler.scale(torch.ones((), device=outputs[0].device))
+    with torch.autocast(outputs[0].device.type, enabled=False):
+        gradients = torch.autograd.grad([_wide(output) * scale for output in outputs], inputs, **kwargs)
+    return tuple(None if gradient is None else _wide(gradient) / scale for gradient in gradients)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -1,0 +1,269 @@
+"""The precision plugin."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import GradClipAlgorithmType
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+from typing_extensions import override
+
+from lightning_gradkit.functional.arguments import choice, positive, whole
+from lightning_gradkit.functional.formats import check_version, stamped
+from lightning_gradkit.functional.gradients import Gradients
+from lightning_gradkit.functional.rules import clip_factor
+from lightning_gradkit.functional.tensors import is_dtensor
+from lightning_gradkit.host import strategies
+from lightning_gradkit.host.flavours import Precision, is_a
+from lightning_gradkit.host.scaling import plain_optimizer
+from lightning_gradkit.host.trainer import call_clipping_hook, trainer_of
+from lightning_gradkit.precision.masters import MasterWeights
+from lightning_gradkit.precision.scaler import LossScaler
+from lightning_gradkit.precision.stage import PrecisionStage
+from lightning_gradkit.step.parameters import parameters_of
+from lightning_gradkit.step.pipeline import Pipeline
+
+PRECISIONS = ("16-mixed", "bf16-mixed", "16-true", "bf16-true", "32-true")
+ALIASES = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true"}
+# Lightning stores a plugin's state under its class name.
+STOCK_KEY = "MixedPrecision"
+
+
+class GradKitPrecision(Precision):
+    """Mixed or half precision in which every form of backward pass is safe.
+
+    Pass it as `Trainer(plugins=[...])` and leave the Trainer's `precision` unset. It finds the device
+    from the Trainer, and fp16 on a CPU is real fp16.
+
+    Args:
+        precision: "16-mixed" or "bf16-mixed" for autocast; "16-true" or "bf16-true" for half weights
+            with fp32 masters; "32-true" for neither. 16, "bf16" and 32 mean what they do in Lightning.
+        init_scale: The first loss scale. The scale settings matter only in fp16.
+        min_scale: The floor of the scale.
+        growth_interval: The scale doubles after this many steps without an overflow.
+        hysteresis: The scale halves from this many overflows on, counted since it last grew.
+        max_scale: The ceiling of the scale. The default is 2**24, or `init_scale` if that is higher.
+        fixed_scale: Keep the scale at `init_scale`. Steps that overflow are still skipped.
+        max_consecutive: Stop the run after this many overflows in a row at the floor.
+    """
+
+    def __init__(
+        self,
+        precision: str | int = "16-mixed",
+        init_scale: float = 65536.0,
+        min_scale: float = 1.0,
+        growth_interval: int | float = 2000,
+        hysteresis: int | float = 1,
+        max_scale: float | None = None,
+        fixed_scale: bool = False,
+        max_consecutive: int | float = 50,
+    ) -> None:
+        name = ALIASES.get(str(precision).strip().lower(), precision)
+        self.precision = choice("precision", name, PRECISIONS)  # type: ignore[assignment]
+        self.max_consecutive = whole("max_consecutive", max_consecutive)
+        initial, floor = positive("init_scale", init_scale), positive("min_scale", min_scale)
+        ceiling = max(2.0**24, initial) if max_scale is None else positive("max_scale", max_scale)
+        if fixed_scale:
+            floor = ceiling = initial
+        if not 2.0**-126 <= floor <= initial <= ceiling <= 2.0**127:
+            raise ValueError(
+                "The loss scale needs `min_scale` <= `init_scale` <= `max_scale`, all within fp32's range, but they "
+                f"are {floor:g}, {initial:g} and {ceiling:g}."
+            )
+        pace = whole("growth_interval", growth_interval), whole("hysteresis", hysteresis)
+        self.scaler = LossScaler(initial, floor, ceiling, *pace) if self.precision.startswith("16") else None
+        self._dtype = {"16": torch.float16, "bf": torch.bfloat16}.get(self.precision[:2])
+        self._masters = MasterWeights(self._dtype) if self._dtype and self.precision.endswith("true") else None
+        self.device = "cpu"
+        self._stage = PrecisionStage(self)
+        self._module: Any = None
+
+    @property
+    def last_step_applied(self) -> bool | None:
+        """Whether the latest optimizer step changed the weights; None before the first one."""
+        return self._stage.last_step_applied
+
+    @override
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        trainer = trainer_of(module)
+        if trainer is not None:
+            self._refuse_strategy(trainer.strategy)
+            self._module = module
+            self.device = trainer.strategy.root_device.type
+            if self.scaler is not None:
+                self.scaler.use_device(trainer.strategy.root_device)
+        if self._masters is not None:
+            self._masters.convert(module, training=trainer is None or trainer.state.fn == "fit")
+        return module
+
+    @override
+    def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]) -> Any:
+        trainer = trainer_of(self._module or getattr(model, "module", model))
+        self._refuse_strategy(trainer.strategy)
+        if trainer.state.fn == "fit":
+            self._refuse_optimizers(optimizers)
+            pipeline = Pipeline.of(trainer)
+            if self._masters is not None:
+                self._masters.bind(optimizers, pipeline.host.patches, share=trainer.world_size > 1)
+        return model, optimizers, lr_schedulers
+
+    @override
+    def teardown(self) -> None:
+        if hasattr(self._stage, "_pipeline"):
+            self._stage._pipeline.close()
+        if self._masters is not None:
+            self._masters.release()
+        self._module = None
+
+    @override
+    @contextmanager
+    def forward_context(self) -> Iterator[None]:
+        # Autocast also serves half weights, where it joins them with the fp32 normalisation layers.
+        with nullcontext() if self._dtype is None else torch.autocast(self.device, self._dtype, cache_enabled=False):
+            yield
+
+    @override
+    def convert_input(self, data: Any) -> Any:
+        if self._masters is None:
+            return data
+        return apply_to_collection(
+            data, Tensor, lambda t: t.to(self._dtype) if t.is_floating_point() else t, allow_frozen=True
+        )
+
+    @override
+    def pre_backward(self, tensor: Tensor, module: Any) -> Tensor:
+        parameters = self._trained() if self._dtype else []
+        if self.scaler is not None:
+            self.scaler.before_backward(parameters, self._widen)
+            tensor = self.scaler.scale(tensor)
+        if self._masters is not None:
+            self._masters.narrow_gradients(parameter for parameter in parameters if parameter.requires_grad)
+        return super().pre_backward(tensor, module)
+
+    @override
+    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:  # type: ignore[override]
+        if self.scaler is None and self._masters is None:
+            return super().optimizer_step(optimizer, model=model, closure=closure, **kwargs)
+        loss = closure()
+        no_backward = self.scaler is not None and loss is None and model.automatic_optimization
+        if not no_backward:
+            self._unscale(optimizer)
+        self._after_closure(model, optimizer)
+        if no_backward:
+            return None
+        with nullcontext() if self._masters is None else self._masters.stepping(optimizer):
+            if self.scaler is None:
+                return optimizer.step(closure=lambda: loss, **kwargs)
+            output = self.scaler.step(optimizer, **kwargs)
+        self.scaler.update()
+        return output
+
+    @override
+    def clip_gradients(
+        self,
+        optimizer: Optimizer,
+        clip_val: int | float = 0.0,
+        gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
+    ) -> None:
+        """Clip the true gradients, also with a fused optimizer and in manual optimisation."""
+        if clip_val <= 0:
+            return
+        optimizer = plain_optimizer(optimizer)
+        self._unscale(optimizer)
+        parameters = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
+        if not any(parameter.grad.is_sparse or is_dtensor(parameter) for parameter in parameters):  # type: ignore[union-attr]
+            if parameters:  # torch's own arithmetic, so that healthy steps equal those of MixedPrecision
+                super().clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
+            return
+        gradients = Gradients(parameters, [], self._stage._pipeline.sharding)
+        with torch.no_grad():
+            if gradient_clip_algorithm == "value":
+                gradients.clamp_(clip_val)
+            else:
+                gradients.scale_(clip_factor(gradients.norm(), clip_val))
+
+    @override
+    def _clip_gradients(
+        self, model: Any, optimizer: Any, clip_val: Any = None, gradient_clip_algorithm: Any = None
+    ) -> None:
+        # The inherited method does nothing for a module from the other of Lightning's two packages.
+        if model.automatic_optimization:
+            call_clipping_hook(model, optimizer, clip_val, gradient_clip_algorithm)
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {}
+        if self.scaler is not None:
+            state.update(scaler=self.scaler.state_dict(), strikes=int(self.scaler.strikes))
+        if self._masters is not None:
+            state.update(masters=self._masters.state_dict())
+        return stamped(**state) if state else {}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version(state_dict, "The checkpoint's GradKitPrecision state")
+        if self.scaler is not None and "scaler" in state_dict:
+            self.scaler.load_state_dict(state_dict["scaler"])
+            self.scaler.strikes = state_dict["strikes"]
+        if self._masters is not None:
+            self._masters.load_state_dict(state_dict.get("masters", {}))
+
+    @override
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._stage._save_ledger(checkpoint)
+        if self.scaler is not None:
+            checkpoint[STOCK_KEY] = self.scaler.state_dict()
+
+    @override
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._stage._load_ledger(checkpoint)
+        if self.scaler is not None and checkpoint.get(STOCK_KEY):
+            self.scaler.load_state_dict(checkpoint[STOCK_KEY])
+
+    def __getstate__(self) -> dict[str, Any]:
+        # During `fit`, the pipeline's wrappers sit in the instance under the names of methods.
+        return {**{k: v for k, v in vars(self).items() if not callable(getattr(type(self), k, None))}, "_module": None}
+
+    def _trained(self) -> list[Tensor]:
+        optimizers = self._module.trainer.optimizers if self._module is not None else []
+        parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+        return list(dict.fromkeys(parameters)) if len(optimizers) > 1 else parameters
+
+    def _widen(self, parameters: list[Tensor]) -> None:
+        if self._masters is not None:
+            self._masters.widen_gradients(parameters)
+
+    def _unscale(self, optimizer: Optimizer) -> None:
+        self._widen(parameters_of(optimizer))
+        if self.scaler is not None:
+            self.scaler.unscale_(optimizer)
+
+    def _end_steps(self) -> None:
+        if self.scaler is not None:
+            self.scaler.settle(self._trained(), self._widen)
+        if self._masters is not None and self._module.automatic_optimization:
+            self._masters.narrow_gradients(self._trained())
+
+    def _refuse_strategy(self, strategy: Any) -> None:
+        strategies.refuse_foreign_engine(strategy, "GradKitPrecision")
+        if self._masters is not None and strategies.is_sharded(strategy):
+            raise ValueError(
+                f"GradKitPrecision({self.precision!r}) can't keep master weights under {type(strategy).__name__}. "
+                "FSDP keeps fp32 shards itself: give `fully_shard` a `MixedPrecisionPolicy`, or use a mixed precision."
+            )
+
+    def _refuse_optimizers(self, optimizers: list[Optimizer]) -> None:
+        for optimizer in optimizers:
+            if isinstance(optimizer, LBFGS) and (self.scaler is not None or self._masters is not None):
+                raise ValueError(
+                    f"LBFGS evaluates the loss several times a step, which {self.precision!r} does not allow. "
+                    "Use the precision 'bf16-mixed' or '32-true', or another optimizer."
+                )
+            if self._masters is not None and is_a(optimizer, "ZeroRedundancyOptimizer"):
+                raise ValueError(
+                    f"ZeroRedundancyOptimizer keeps its own list of parameters, so {self.precision!r} can't give it "
+                    "master weights. Use the precision '16-mixed' or 'bf16-mixed'."
+                )

@@ -1,0 +1,128 @@
+"""A GradScaler with a floor, a ceiling and hysteresis, which any number of optimizers can share."""
+
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.amp.grad_scaler import OptState
+from torch.optim import Optimizer
+
+from lightning_gradkit.functional.gradients import scale_all_
+from lightning_gradkit.functional.tensors import local
+from lightning_gradkit.host.scaling import plain_optimizer
+from lightning_gradkit.step.parameters import parameters_of
+
+
+class LossScaler(GradScaler):
+    """It knows which gradients are still scaled, so none is unscaled twice or by the wrong scale.
+
+    The scale moves in `settle`, not in `update`, so that all optimizers of one backward pass see the
+    same scale, and one overflow halves it once. Nothing here reads the device.
+    """
+
+    def __init__(
+        self, init_scale: float, min_scale: float, max_scale: float, growth_interval: int, hysteresis: int
+    ) -> None:
+        super().__init__("cpu", init_scale=init_scale, growth_interval=growth_interval)
+        self.min_scale, self.max_scale, self.hysteresis = min_scale, max_scale, hysteresis
+        self.strikes: Tensor | int = 0
+        self._found: Tensor | None = None
+        self._unscaled: set[int] = set()
+        self._all_unscaled = False
+
+    def use_device(self, device: torch.device) -> None:
+        self._device = device.type
+        if self._scale is not None and self._growth_tracker is not None:
+            self._scale, self._growth_tracker = self._scale.to(device), self._growth_tracker.to(device)
+
+    def expect_scaled(self) -> None:
+        """From here on, take every gradient for a scaled one."""
+        self._unscaled.clear()
+        self._all_unscaled = False
+
+    def before_backward(self, parameters: list[Tensor], widen: Callable[[list[Tensor]], None]) -> None:
+        """Scale again the true gradients that the coming pass adds to."""
+        self.settle(parameters, widen)
+        if not self._all_unscaled and not self._unscaled:
+            return
+        true = [p for p in parameters if self._all_unscaled or id(p) in self._unscaled]
+        gradients = [p.grad for p in true if p.requires_grad]
+        with torch.no_grad():
+            scale_all_(gradients, self._init_scale if self._scale is None else self._scale)
+        self.expect_scaled()
+        self._unscaled.update(id(p) for p in true if not p.requires_grad)
+        self._per_optimizer_states.clear()
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Unscale what is still scaled, and look for overflow in all of the optimizer's gradients."""
+        optimizer = plain_optimizer(optimizer)
+        state = self._per_optimizer_states[id(optimizer)]
+        if state["stage"] is not OptState.UNSCALED:
+            state.update(found_inf_per_device=self._unscale(parameters_of(optimizer)), stage=OptState.UNSCALED)
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        """Note the step's finding for `settle`."""
+        if new_scale is not None:
+            self.load_state_dict({**self.state_dict(), "scale": float(new_scale)})
+        for key, state in list(self._per_optimizer_states.items()):
+            # Another optimizer may be unscaled and clipped, and have its step still to come.
+            if state["stage"] is OptState.STEPPED and self._scale is not None:
+                for flag in self._per_optimizer_states.pop(key)["found_inf_per_device"].values():
+                    found = local(flag).to(self._scale.device, non_blocking=True)
+                    self._found = found if self._found is None else self._found + found
+
+    @torch.no_grad()
+    def settle(self, parameters: list[Tensor], widen: Callable[[list[Tensor]], None]) -> None:
+        """Move the scale if a step has been taken, first unscaling the gradients that still carry the old one."""
+        if self._found is None:
+            return
+        found, self._found = self._found, None
+        if not self._all_unscaled:
+            waiting = [p for p in parameters if id(p) not in self._unscaled and p.grad is not None]
+            if waiting:
+                widen(waiting)
+                self._unscale(waiting)
+            self._all_unscaled = True
+        scale, tracker = self._check_scale_growth_tracker("update")
+        if self.hysteresis == 1:
+            torch._amp_update_scale_(scale, tracker, found, 2.0, 0.5, self._growth_interval)
+        else:
+            self._update_with_hysteresis(scale, tracker, found > 0)
+        scale.clamp_(self.min_scale, self.max_scale)
+
+    def _update_with_hysteresis(self, scale: Tensor, tracker: Tensor, overflow: Tensor) -> None:
+        """From the `hysteresis`-th overflow since the scale last grew, each one halves it."""
+        strikes = overflow.int() + torch.as_tensor(self.strikes).to(scale.device, non_blocking=True)
+        tracker.copy_(torch.where(overflow, 0, tracker + 1))
+        grows = tracker >= self._growth_interval
+        scale.mul_(torch.where(grows, 2.0, torch.where(overflow & (strikes >= self.hysteresis), 0.5, 1.0)))
+        tracker.mul_(~grows)
+        self.strikes = torch.where(grows, 0, strikes.clamp(max=self.hysteresis))
+
+    def _unscale(self, parameters: list[Tensor]) -> dict[torch.device, Tensor]:
+        if self._scale is None:
+            self._lazy_init_scale_growth_tracker(parameters[0].device if parameters else torch.device(self._device))
+        assert self._scale is not None
+        scaled = [] if self._all_unscaled else [p for p in parameters if id(p) not in self._unscaled]
+        inverse = self._scale.reciprocal() if self._device == "mps" else self._scale.double().reciprocal().float()
+        flags = self._check(scaled, inverse)
+        if len(scaled) < len(parameters):
+            true = [p for p in parameters if self._all_unscaled or id(p) in self._unscaled]
+            for device, flag in self._check(true, torch.ones_like(inverse)).items():
+                flags[device] = flags[device] + flag if device in flags else flag
+        self._unscaled.update(map(id, scaled))
+        return flags or {self._scale.device: torch.zeros_like(self._scale)}
+
+    def _check(self, parameters: Iterable[Tensor], inverse: Tensor) -> dict[torch.device, Tensor]:
+        holder: Any = SimpleNamespace(param_groups=[{"params": parameters}])
+        return self._unscale_grads_(holder, inverse, torch.zeros_like(inverse), False)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take the scale and its progress. The settings stay those of this run."""
+        scale = min(max(float(state_dict["scale"]), self.min_scale), self.max_scale)
+        tracker = min(state_dict["_growth_tracker"], self._growth_interval - 1)
+        super().load_state_dict({**self.state_dict(), "scale": scale, "_growth_tracker": tracker})
+        self._found = None

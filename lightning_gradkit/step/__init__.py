@@ -1,0 +1,1 @@
+"""The pipeline that runs each micro-batch and each optimizer step."""

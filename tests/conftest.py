@@ -1,0 +1,52 @@
+import logging
+import os
+
+import pytest
+import torch
+
+from lightning_gradkit.functional import tensors
+
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_SILENT="true",
+    COMET_ERROR_TRACKING_ENABLE="false",
+    COMET_DISABLE_AUTO_LOGGING="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_ALLOW_FILE_STORE="true",
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="1",
+)
+# Ranks are forked from this process, which is safe only while it has no team of compute threads.
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    environment = dict(os.environ)
+    torch.manual_seed(0)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+@pytest.fixture
+def accelerator_paths(monkeypatch):
+    """Run the code that is meant for accelerators, on CPU tensors."""
+    monkeypatch.setattr(tensors, "HOST_DEVICE_TYPES", set())
+
+
+@pytest.fixture(params=["host", "accelerator"])
+def both_paths(request):
+    if request.param == "accelerator":
+        request.getfixturevalue("accelerator_paths")

@@ -1,0 +1,436 @@
+import gc
+import logging
+import weakref
+from collections import Counter
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torchmetrics
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_gradkit import GradientAccumulation, GradKitPrecision, GradKitWarning, OOMSkip, OOMSplit
+from tests.helpers import (
+    Applied,
+    Given,
+    MemoryLogger,
+    Regressor,
+    Shortage,
+    Tagger,
+    adamw,
+    assert_same_training,
+    fit,
+    in_windows,
+    loader,
+    out_of_memory,
+    pack_warnings,
+    plain_torch,
+    regression,
+    rows,
+    sgd,
+    short_at,
+    stock_fp16,
+    token_batches,
+    weights,
+)
+from tests.ranks import on_ranks, parallel
+
+pytestmark = pytest.mark.filterwarnings("ignore:Out of memory at step")
+
+
+class Raising(Given):
+    def __init__(self, error):
+        super().__init__()
+        self.error = error
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 1:
+            raise self.error
+        return self.loss(batch)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        out_of_memory(),
+        MemoryError(),
+        RuntimeError("HIP out of memory. Tried to allocate 20.00 MiB"),
+        RuntimeError("MPS backend out of memory (MPS allocated: 9.01 GB)"),
+        RuntimeError("XPU out of memory. Tried to allocate 2.00 GiB"),
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("[enforce fail at alloc_cpu.cpp] DefaultCPUAllocator: can't allocate memory: you tried"),
+    ],
+    ids=str,
+)
+def test_every_kind_of_allocation_failure_is_recognised(error):
+    applied = Applied()
+    fit(Raising(error), rows(1, 2, 3), OOMSkip(), applied)
+    assert applied.values == [1, 3]
+
+
+@pytest.mark.parametrize(
+    "error", [RuntimeError("CUDA error: an illegal memory access"), ValueError("out of memory"), KeyError("x")], ids=str
+)
+def test_other_errors_pass_through_unchanged(error):
+    with pytest.raises(type(error)) as raised:
+        fit(Raising(error), rows(1, 2, 3), OOMSplit())
+    assert raised.value is error
+
+
+def test_a_failure_in_validation_passes_through():
+    class Validating(Given):
+        def validation_step(self, batch):
+            raise out_of_memory()
+
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        fit(Validating(), rows(1), OOMSkip(), val=loader(rows(1)))
+
+
+def test_a_failure_in_the_optimizer_is_fatal_and_explained():
+    class Hungry(torch.optim.SGD):
+        def step(self, closure):
+            closure()
+            raise out_of_memory()
+
+    with pytest.raises(RuntimeError, match="inside the optimizer step") as raised:
+        fit(Given().using(Hungry), rows(1), OOMSplit())
+    assert isinstance(raised.value.__cause__, torch.cuda.OutOfMemoryError)
+
+
+@pytest.mark.parametrize("own_accumulation", [False, True])
+@pytest.mark.parametrize(
+    ("plan", "kept"),
+    [
+        ({1: "forward"}, [[0, 2], [3, 4, 5]]),
+        ({0: "forward", 5: "forward"}, [[1, 2], [3, 4]]),
+        ({1: "backward"}, [[2], [3, 4, 5]]),
+        ({2: "backward"}, [[3, 4, 5]]),
+        (dict.fromkeys([3, 4, 5], "forward"), [[0, 1, 2]]),
+    ],
+)
+def test_skip_applies_the_exact_mean_of_whole_micro_batches(plan, kept, own_accumulation):
+    batches, model = regression(6), Regressor().using(sgd(), scheduled=False)
+    short_at(model, plan)
+    if own_accumulation:
+        trainer = fit(model, batches, OOMSkip(), accumulate_grad_batches=3)
+    else:
+        trainer = fit(model, batches, OOMSkip(), GradientAccumulation(3))
+    wanted = plain_torch(Regressor(), [[batches[i] for i in window] for window in kept])
+    assert_same_training(weights(model), wanted, Regressor())
+    assert trainer.callback_metrics["grad/dropped_samples"] == 8 * (6 - sum(map(len, kept)))
+    assert trainer.callback_metrics["grad/skipped_steps"] == 2 - len(kept)
+
+
+def test_a_backward_failure_before_any_gradient_spares_the_window():
+    batches, model = regression(3), Regressor()
+    short_at(model, {2: "backward"}, layer=model.last)
+    fit(model, batches, OOMSkip(), GradientAccumulation(3))
+    assert_same_training(weights(model), plain_torch(Regressor(), [batches[:2]]), Regressor())
+
+
+@pytest.mark.parametrize("plugin", [list, lambda: stock_fp16(256.0), lambda: GradKitPrecision(init_scale=256)])
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_dropped_batch_is_as_if_absent(phase, plugin):
+    batches = regression(4)
+    model, wanted = (Regressor(norm=True).using(adamw(), scheduled=True) for _ in range(2))
+    short_at(model, {0: phase, 2: phase}, layer=model.middle)
+    fit(model, batches, OOMSkip(), plugins=plugin())
+    fit(wanted, batches[1::2], plugins=plugin())
+    torch.testing.assert_close(model.state_dict(), wanted.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("callback", [OOMSkip, OOMSplit])
+def test_healthy_runs_are_bit_identical_to_stock(callback):
+    model, stock = Regressor(norm=True), Regressor(norm=True)
+    fit(model, regression(6), callback(), accumulate_grad_batches=3)
+    fit(stock, regression(6), accumulate_grad_batches=3)
+    assert torch.equal(weights(model), weights(stock))
+
+
+@pytest.mark.parametrize("fits", [1, 3])
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize(("weight_by", "reduction"), [("tokens", "mean"), ("tokens", "sum"), ("output", "mean")])
+def test_split_equals_the_unsplit_gradient(weight_by, reduction, phase, fits):
+    class Counted(Tagger):
+        def training_step(self, batch):
+            return {"loss": self.loss(batch), "count": (batch["labels"] != -100).sum()}
+
+    batches, model = token_batches([3, 20, 9, 2, 31, 14], samples=7), Counted(reduction)
+    shortage = short_at(model, dict.fromkeys([0, 2, 3], phase), fits=fits)
+    trainer = fit(model, batches, OOMSplit(), GradientAccumulation(2, weight_by, loss_reduction=reduction))
+    assert shortage.failures >= 3
+    assert_same_training(weights(model), plain_torch(Tagger(), in_windows(batches, 2)), Tagger())
+    assert trainer.callback_metrics["grad/dropped_samples"] == 0
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("plugin", [list, lambda: GradKitPrecision(init_scale=256)])
+def test_split_alone_weighs_by_samples_or_adds_summed_losses(reduction, plugin):
+    class Reduced(Regressor):
+        def loss(self, batch):
+            return super().loss(batch) * (len(batch[0]) if reduction == "sum" else 1)
+
+    model, stock = Reduced(), Reduced()
+    short_at(model, {0: "backward", 1: "backward", 3: "forward"}, fits=2)
+    fit(model, regression(4, 7), OOMSplit(loss_reduction=reduction), accumulate_grad_batches=2, plugins=plugin())
+    fit(stock, regression(4, 7), accumulate_grad_batches=2)
+    assert_same_training(weights(model), weights(stock), Reduced(), 1e-5 if plugin is list else 5e-3)
+
+
+def test_at_the_smallest_chunk_split_drops_the_whole_batch():
+    batches, model = regression(3), Regressor(norm=True)
+    failures = iter([True, False])  # the first half comes through, and nothing of the second
+    Shortage(model, model.last, lambda index, size: index == 1 and next(failures, True) and "forward")
+    with pytest.warns(GradKitWarning, match="`min_chunk_size` is 2"):
+        fit(model, batches, OOMSplit())
+    wanted = Regressor(norm=True)
+    fit(wanted, batches[::2])
+    torch.testing.assert_close(model.state_dict(), wanted.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_failed_attempt_leaves_no_trace(phase):
+    class Busy(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.error, self.seen, self.hooks = torchmetrics.MeanAbsoluteError(), torchmetrics.CatMetric(), []
+            self.register_buffer("samples", torch.zeros(()))
+
+        def training_step(self, batch):
+            x, y = batch.pop("x"), batch["y"]
+            self.samples += len(x)
+            self.seen.update(x[:, 0])
+            self.log("size", float(len(x)), reduce_fx="sum", on_epoch=True)
+            self.log("largest", x.max(), reduce_fx="max", on_epoch=True)
+            prediction = self(x)
+            self.error(prediction, y)
+            self.log("error", self.error, on_epoch=True)
+            self.log("loss", loss := (prediction - y).square().mean(), on_epoch=True)
+            return {"loss": loss, "prediction": prediction, "right": (prediction > 0).sum(), "ids": x[:, 0].tolist()}
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.outputs = outputs
+
+    class Hooks(pl.Callback):
+        def __init__(self):
+            self.calls = []
+            for name in ("before_backward", "after_backward", "before_zero_grad", "before_optimizer_step"):
+                setattr(self, f"on_{name}", lambda *_, name=name: self.calls.append(name))
+
+    def run(*callbacks):
+        model, logger, hooks = Busy(), MemoryLogger(), Hooks()
+        if callbacks:
+            short_at(model, {0: phase, 2: phase}, layer=model.middle, fits=2)
+        fit(model, [{"x": x, "y": y} for x, y in regression(3, 7)], hooks, *callbacks, logger=logger)
+        logs = {tag: logger.values(tag) for tag in logger.tags if not tag.startswith("grad/")}
+        ids = model.outputs.pop("ids")
+        return {"logs": logs, "out": model.outputs, "n": model.samples, "seen": model.seen.compute()}, ids, hooks.calls
+
+    (found, *exact), (wanted, *wanted_exact) = run(OOMSplit()), run()
+    torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-6)
+    assert exact == wanted_exact
+
+
+def test_batch_norm_counts_each_sample_once():
+    model, wanted = Regressor(norm=True), Regressor(norm=True)
+    short_at(model, {0: "backward"}, layer=model.middle, fits=4)
+    ((x, y),) = regression(1)
+    fit(model, [(x, y)], OOMSplit())
+    wanted(x[:4]), wanted(x[4:])
+    torch.testing.assert_close(list(model.buffers()), list(wanted.buffers()))
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_activations_are_freed_before_the_retry(phase):
+    class Holding(Regressor):
+        activations, alive = [], []
+
+        def training_step(self, batch):
+            self.alive.append(sum(reference() is not None for reference in self.activations))
+            hidden = self.first(batch[0]).exp()
+            self.activations.append(weakref.ref(hidden.untyped_storage()))
+            self.log("mean", hidden.mean())
+            return self.last(self.middle(hidden)).square().mean()
+
+    model = Holding()
+    short_at(model, {0: phase}, layer=model.last, fits=2)
+    fit(model, regression(1), OOMSplit())
+    assert len(model.alive) > 4
+    assert not any(model.alive)
+
+
+def test_lasting_shortage_is_not_paid_for_on_every_batch_and_is_probed_again():
+    model, sizes = Regressor(), []
+
+    def when(index, size):
+        sizes.append((index, size))
+        return index < 60 and size > 2 and "forward"
+
+    shortage = Shortage(model, model.first, when)
+    batches = regression(130)
+    fit(model, batches, OOMSplit())
+    assert shortage.failures <= 10
+    assert sizes[-1] == (129, 8)
+    assert_same_training(weights(model), plain_torch(Regressor(), in_windows(batches, 1)), Regressor())
+
+
+def test_one_odd_batch_does_not_split_the_next():
+    model = Regressor()
+    short_at(model, {1: "forward"}, fits=4)
+    assert fit(model, regression(6), OOMSplit()).callback_metrics["grad/split_batches"] == 1
+
+
+class Graphs:
+    def __init__(self, samples):
+        self.samples = samples
+
+
+class OnGraphs(Regressor):
+    def training_step(self, batch):
+        return self.loss(tuple(torch.stack(part) for part in zip(*batch.samples, strict=True)))
+
+
+def test_a_users_splitter_and_the_message_without_one():
+    batches = regression(2, 7)
+    objects = [Graphs(list(zip(*batch, strict=True))) for batch in batches]
+    model = OnGraphs()
+    short_at(model, {0: "backward"}, fits=3)
+    split = OOMSplit(
+        splitter=lambda b: [Graphs(b.samples[:2]), Graphs(b.samples[2:])], count_samples=lambda b: len(b.samples)
+    )
+    fit(model, objects, split)
+    assert_same_training(weights(model), plain_torch(Regressor(), in_windows(batches, 1)), Regressor())
+
+    model = OnGraphs()
+    short_at(model, {0: "forward"}, fits=3)
+    with pytest.warns(GradKitWarning, match="can't be split safely.*Pass a `splitter`"):
+        fit(model, objects, OOMSplit())
+    assert_same_training(weights(model), plain_torch(Regressor(), [batches[1:]]), Regressor())
+
+
+def test_a_batch_that_was_changed_in_place_is_not_retried():
+    class InPlace(Regressor):
+        def training_step(self, batch):
+            return self.loss((batch[0].mul_(2), batch[1]))
+
+    model = InPlace()
+    short_at(model, {0: "forward"}, fits=4)
+    with pytest.warns(GradKitWarning, match="in place"):
+        fit(model, regression(1), OOMSplit())
+    assert torch.equal(weights(model), weights(Regressor()))
+
+
+def test_a_parameter_half_finished_by_reentrant_checkpointing_is_never_applied():
+    class Shared(Regressor):
+        def forward(self, x):
+            hidden = self.norm(checkpoint(self.middle, self.first(x), use_reentrant=True))
+            return self.last(checkpoint(self.middle, hidden, use_reentrant=True))
+
+    model = Shared()
+    short_at(model, {1: "backward"}, layer=model.norm, fits=4)
+    batches = regression(4)
+    with pytest.warns(GradKitWarning, match="reentrant"):
+        fit(model, batches, OOMSplit(), GradientAccumulation(2))
+    assert_same_training(weights(model), plain_torch(Shared(), [batches[2:]]), Shared())
+
+
+def test_events_are_logged_without_flooding_and_capped(caplog):
+    model = Regressor()
+    short_at(model, dict.fromkeys(range(1, 50), "backward"))
+    caplog.set_level(logging.INFO, "lightning_gradkit")
+    with pack_warnings() as texts, pytest.raises(RuntimeError, match="max_consecutive=20") as raised:
+        fit(model, regression(50), OOMSkip(20))
+    assert isinstance(raised.value.__cause__, torch.cuda.OutOfMemoryError)
+    assert len([record for record in caplog.records if record.name == "lightning_gradkit"]) == 20
+    assert len(texts) == 5
+    assert "step 1 (batch 1) on rank 0, in backward, with batch[0] (8, 4), batch[1] (8, 2)" in texts[0]
+
+
+def test_a_run_that_loses_every_window_is_stopped():
+    model = Regressor()
+    short_at(model, dict.fromkeys(range(1, 20, 2), "backward"))
+    with pytest.raises(RuntimeError, match="max_consecutive=3"):
+        fit(model, regression(20), OOMSkip(3), GradientAccumulation(2))
+
+
+@pytest.mark.parametrize("callback", [OOMSkip, OOMSplit])
+def test_memory_does_not_grow_over_200_recoveries(callback):
+    class Census(pl.Callback):
+        tensors = []
+
+        def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+            if batch_idx in (101, 1301):
+                self.tensors.append(sum(type(each) is torch.Tensor for each in gc.get_objects()))
+
+    model, census = Regressor(), Census()
+    shortage = short_at(model, {i: ("forward", "backward")[i // 6 % 2] for i in range(0, 1302, 6)}, fits=4)
+    gc.collect()
+    fit(model, regression(1) * 1302, callback(), census)
+    assert shortage.failures > 200
+    assert census.tensors[1] <= census.tensors[0]
+
+
+class TwoPlayers(pl.LightningModule):
+    def __init__(self, in_closure=False):
+        super().__init__()
+        self.automatic_optimization, self.in_closure = False, in_closure
+        self.players = nn.ModuleList([Regressor(), Regressor(seed=1)])
+        self.steps = Counter()
+
+    def configure_optimizers(self):
+        optimizers = [torch.optim.SGD(player.parameters(), lr=0.1) for player in self.players]
+        for index, optimizer in enumerate(optimizers):
+            optimizer.register_step_post_hook(lambda *_, index=index: self.steps.update([index]))
+        return optimizers
+
+    def training_step(self, batch):
+        for player, optimizer in zip(self.players, self.optimizers(), strict=True):
+            self.toggle_optimizer(optimizer)
+            if self.in_closure:
+                optimizer.step(lambda player=player: self.manual_backward(player.loss(batch)))
+            else:
+                self.manual_backward(player.loss(batch))
+                optimizer.step()
+            optimizer.zero_grad()
+            self.untoggle_optimizer(optimizer)
+
+
+@pytest.mark.parametrize("in_closure", [False, True])
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("callback", [OOMSkip, OOMSplit])
+def test_manual_optimisation_skips_the_rest_of_the_batch(callback, phase, in_closure):
+    batches, model = regression(3), TwoPlayers(in_closure)
+    short_at(model, {1: phase}, layer=model.players[1].first)
+    fit(model, batches, callback(), profiler="simple")
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    assert model.steps == {0: 3, 1: 2}
+    for seed, seen in enumerate([batches, batches[::2]]):
+        start = Regressor(seed=seed)
+        assert_same_training(weights(model.players[seed]), plain_torch(start, in_windows(seen, 1)), start)
+
+
+def test_what_cannot_be_recovered_is_refused():
+    with pytest.raises(ValueError, match="takes one out-of-memory callback"):
+        fit(Given(), rows(1), OOMSkip(), OOMSplit())
+    with pytest.raises(ValueError, match="`loss_reduction='sum'`"):
+        fit(Given(), rows(1), OOMSplit(loss_reduction="sum"), GradientAccumulation(2))
+
+    def run(rank):
+        sharded = Tagger()
+        cases = [
+            (Tagger(), {"strategy": DDPStrategy(static_graph=True), "devices": 2}, "static_graph"),
+            (Tagger(), {**parallel("ddp"), "sync_batchnorm": True}, "SyncBatchNorm"),
+            (Tagger(), parallel("fsdp1"), "Use DDP"),
+            (sharded, parallel("fsdp2", sharded), "Use DDP"),
+            (TwoPlayers(), parallel("ddp"), "manual optimisation"),
+        ]
+        for model, options, reason in cases:
+            with pytest.raises(ValueError, match=reason):
+                fit(model, token_batches([4]), OOMSplit(), **options)
+        return len(cases)
+
+    assert on_ranks(2, run) == [5, 5]
