@@ -57,10 +57,10 @@ class CPUFSDPStrategy(FSDPStrategy):
     """Lightning's FSDP1 insists on a GPU, though torch's runs on gloo."""
 
     def _setup_model(self, model):
-        def wrap_each_linear(module, recurse, **_):
-            return recurse or isinstance(module, nn.Linear)
+        def wrap_each_layer(module, recurse, **_):
+            return recurse or isinstance(module, (nn.Linear, nn.Embedding))
 
-        options = {"device_id": torch.device("cpu"), "auto_wrap_policy": wrap_each_linear, **self.kwargs}
+        options = {"device_id": torch.device("cpu"), "auto_wrap_policy": wrap_each_layer, **self.kwargs}
         return FullyShardedDataParallel(model, sharding_strategy=self.sharding_strategy, **options)
 
 
@@ -83,6 +83,9 @@ def parallel(kind, model=None, size=2, **options):
 
 def whole_weights(trainer):
     if isinstance(trainer.strategy, FSDPStrategy):
-        with FullyShardedDataParallel.summon_full_params(trainer.strategy.model):
-            return flat(trainer.lightning_module.parameters())
+        shards = [None] * trainer.world_size
+        dist.all_gather_object(
+            shards, [parameter.detach().clone() for parameter in trainer.lightning_module.parameters()]
+        )
+        return flat(torch.cat(parts) for parts in zip(*shards, strict=True))
     return weights(trainer.lightning_module)

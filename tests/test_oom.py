@@ -278,10 +278,11 @@ def test_lasting_shortage_is_not_paid_for_on_every_batch_and_is_probed_again():
     assert_same_training(weights(model), plain_torch(Regressor(), in_windows(batches, 1)), Regressor())
 
 
-def test_one_odd_batch_does_not_split_the_next():
+@pytest.mark.parametrize("callbacks", [[OOMSplit], [OOMSplit, OOMSkip], [OOMSkip, OOMSplit]])
+def test_one_odd_batch_is_split_and_the_next_is_not(callbacks):
     model = Regressor()
     short_at(model, {1: "forward"}, fits=4)
-    assert fit(model, regression(6), OOMSplit()).callback_metrics["grad/split_batches"] == 1
+    assert fit(model, regression(6), *(make() for make in callbacks)).callback_metrics["grad/split_batches"] == 1
 
 
 class Graphs:
@@ -414,8 +415,8 @@ def test_manual_optimisation_skips_the_rest_of_the_batch(callback, phase, in_clo
 
 
 def test_what_cannot_be_recovered_is_refused():
-    with pytest.raises(ValueError, match="takes one out-of-memory callback"):
-        fit(Given(), rows(1), OOMSkip(), OOMSplit())
+    with pytest.raises(ValueError, match="takes one OOMSplit"):
+        fit(Given(), rows(1), OOMSplit(), OOMSplit())
     with pytest.raises(ValueError, match="`loss_reduction='sum'`"):
         fit(Given(), rows(1), OOMSplit(loss_reduction="sum"), GradientAccumulation(2))
 

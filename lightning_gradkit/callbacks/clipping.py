@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from typing_extensions import override
 
@@ -113,8 +112,7 @@ class GradientClipping(GradKitCallback):
 
     def _stage_start(self) -> None:
         self._grouping = self.groups and Grouping(self._pipeline.catalogue, self.groups)
-        device = self._pipeline.host.device
-        self._states = apply_to_collection(self._states, Tensor, Tensor.to, device)
+        self._states = from_plain(to_plain(self._states, "`state`"), self._pipeline.host.device)
 
     def _stage_clip(self, step: Step) -> None:
         for group, gradients in self._parts(step).items():

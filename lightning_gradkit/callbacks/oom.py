@@ -20,13 +20,17 @@ class _OOMRecovery(GradKitCallback):
         self.max_consecutive = whole("max_consecutive", max_consecutive)
 
     def _stage_attach(self) -> None:
-        self._refuse_company(_OOMRecovery, "out-of-memory callback (OOMSplit already skips what it can't split)")
+        self._refuse_company(OOMSplit, "OOMSplit")
         self._refuse_unrecoverable()
 
     def _stage_start(self) -> None:
         self._refuse_unrecoverable()
-        state = ModuleState(self._pipeline.host.module)
-        self._pipeline.recovery = Recovery(type(self).__name__, self.max_consecutive, state)
+        pipeline = self._pipeline
+        # With both callbacks, splitting comes first, and the lower limit holds.
+        most = (
+            min(self.max_consecutive, pipeline.recovery.max_consecutive) if pipeline.recovery else self.max_consecutive
+        )
+        pipeline.recovery = Recovery(type(self).__name__, most, ModuleState(pipeline.host.module))
 
     def _refuse_unrecoverable(self) -> None:
         if reason := strategies.why_unrecoverable(self._pipeline.host.trainer):
@@ -79,6 +83,9 @@ class OOMSplit(_OOMRecovery):
         self.splitter = None if splitter is None else function("splitter", splitter)
         self.count_samples = None if count_samples is None else function("count_samples", count_samples)
         self.loss_reduction = loss_reduction and choice("loss_reduction", loss_reduction, ("mean", "sum"))
+
+    def _stage_order(self) -> tuple[int, str]:
+        return 1, ""  # after any OOMSkip, whose request it extends
 
     def _stage_start(self) -> None:
         super()._stage_start()

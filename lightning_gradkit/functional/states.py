@@ -46,18 +46,20 @@ def to_plain(value: Any, what: str) -> Any:
     )
 
 
-def from_plain(value: Any) -> Any:
+def from_plain(value: Any, device: torch.device | None = None) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(device)
     if isinstance(value, (list, tuple)):
-        return type(value)(map(from_plain, value))
+        return type(value)(from_plain(item, device) for item in value)
     if not isinstance(value, dict):
         return value
-    kind, inner = value.get(TAG), value.get("value")
+    kind = value.get(TAG)
     if kind == "deque":
-        return deque(from_plain(inner), value["maxlen"])
+        return deque(from_plain(value["value"], device), value["maxlen"])
     if kind == "set":
-        return set(from_plain(inner))
+        return set(from_plain(value["value"], device))
     if kind == "array":
         return value["value"].cpu().numpy()
     if kind == "path":
         return Path(value["value"])
-    return {key: from_plain(item) for key, item in value.items()}
+    return {key: from_plain(item, device) for key, item in value.items()}

@@ -15,34 +15,31 @@ from lightning_gradkit.host.patches import Patches
 class Scaling:
     """Wraps torch's GradScaler, FSDP's sharded one or our own."""
 
-    def __init__(self, scaler: Any, patches: Patches) -> None:
-        self._scaler = scaler
+    def __init__(self, scaler: Any, device: torch.device, patches: Patches) -> None:
+        self._scaler, self._device = scaler, device
         patches.wrap(scaler, "unscale_", self._unscale_once)
         # A failed step must not leave an optimizer marked as unscaled: the scaler then refuses to be pickled.
         patches.callback(lambda: scaler._per_optimizer_states.clear())
 
     @classmethod
-    def of(cls, plugin: Any, patches: Patches) -> "Scaling | None":
+    def of(cls, plugin: Any, device: torch.device, patches: Patches) -> "Scaling | None":
         scaler = getattr(plugin, "scaler", None)
-        return cls(scaler, patches) if scaler is not None and scaler.is_enabled() else None
+        return cls(scaler, device, patches) if scaler is not None and scaler.is_enabled() else None
 
     @property
     def floor(self) -> float:
         """The scale at or below which an overflow is no longer the scale's doing."""
         return float(getattr(self._scaler, "min_scale", 1.0))
 
-    def scale(self) -> Tensor | float:
-        """The current scale, left on the device."""
-        scale = self._scaler._scale
-        return self._scaler._init_scale if scale is None else scale.detach().clone().reshape(())  # type: ignore[no-any-return]
+    def scale(self) -> Tensor:
+        return current_scale(self._scaler, self._device)
 
     def scaled(self, loss: Tensor) -> Tensor:
         return self._scaler.scale(loss)  # type: ignore[no-any-return]
 
-    def unscale(self, optimizer: Optimizer, device: torch.device) -> Tensor:
+    def unscale(self, optimizer: Optimizer) -> Tensor:
         """Unscale now, also for a fused optimizer. The result is above zero if a gradient overflowed."""
-        if self._scaler._scale is None:
-            self._scaler._lazy_init_scale_growth_tracker(device)
+        device = self._device
         self._scaler.unscale_(optimizer)
         flags = [local(flag).reshape(()).to(device) for flag in self._state(optimizer)["found_inf_per_device"].values()]
         if not flags:  # torch refuses to step an optimizer for which it has checked no gradient
@@ -72,6 +69,13 @@ class Scaling:
         optimizer = plain_optimizer(optimizer)
         if self._state(optimizer)["stage"] is not OptState.UNSCALED:
             original(optimizer)
+
+
+def current_scale(scaler: Any, device: torch.device) -> Tensor:
+    """A copy of the scale, which stays on the device."""
+    if scaler._scale is None:
+        scaler._lazy_init_scale_growth_tracker(device)
+    return scaler._scale.to(device, copy=True).reshape(())  # type: ignore[no-any-return]
 
 
 def plain_optimizer(optimizer: Any) -> Optimizer:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_gradkit.host.scaling import current_scale
 from lightning_gradkit.host.trainer import trainer_of
 
 
@@ -32,7 +33,7 @@ def unscaled_grad(
     if scaler is None or not scaler.is_enabled():
         return torch.autograd.grad(outputs, inputs, **kwargs)
     outputs = [outputs] if isinstance(outputs, Tensor) else outputs
-    scale = scaler.scale(torch.ones((), device=outputs[0].device))
+    scale = current_scale(scaler, outputs[0].device)
     with torch.autocast(outputs[0].device.type, enabled=False):
         gradients = torch.autograd.grad([_wide(output) * scale for output in outputs], inputs, **kwargs)
     return tuple(None if gradient is None else _wide(gradient) / scale for gradient in gradients)

@@ -75,6 +75,8 @@ class GradKitPrecision(Precision):
             )
         pace = whole("growth_interval", growth_interval), whole("hysteresis", hysteresis)
         self.scaler = LossScaler(initial, floor, ceiling, *pace) if self.precision.startswith("16") else None
+        if self.scaler is not None:
+            self.scaler.before_scale = self._before_backward
         self._dtype = {"16": torch.float16, "bf": torch.bfloat16}.get(self.precision[:2])
         self._masters = MasterWeights(self._dtype) if self._dtype and self.precision.endswith("true") else None
         self.device = "cpu"
@@ -135,12 +137,10 @@ class GradKitPrecision(Precision):
 
     @override
     def pre_backward(self, tensor: Tensor, module: Any) -> Tensor:
-        parameters = self._trained() if self._dtype else []
-        if self.scaler is not None:
-            self.scaler.before_backward(parameters, self._widen)
+        if self.scaler is None:
+            self._before_backward()
+        else:
             tensor = self.scaler.scale(tensor)
-        if self._masters is not None:
-            self._masters.narrow_gradients(parameter for parameter in parameters if parameter.requires_grad)
         return super().pre_backward(tensor, module)
 
     @override
@@ -231,6 +231,12 @@ class GradKitPrecision(Precision):
         optimizers = self._module.trainer.optimizers if self._module is not None else []
         parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
         return list(dict.fromkeys(parameters)) if len(optimizers) > 1 else parameters
+
+    def _before_backward(self) -> None:
+        if self.scaler is not None:
+            self.scaler.before_backward(self._trained(), self._widen)
+        if self._masters is not None:
+            self._masters.narrow_gradients(parameter for parameter in self._trained() if parameter.requires_grad)
 
     def _widen(self, parameters: list[Tensor]) -> None:
         if self._masters is not None:

@@ -31,7 +31,14 @@ class LossScaler(GradScaler):
         self.strikes: Tensor | int = 0
         self._found: Tensor | None = None
         self._unscaled: set[int] = set()
-        self._all_unscaled = False
+        self._all_unscaled = True
+        # The plugin's preparation for a backward pass. It hangs here, since a module may call `scale` itself.
+        self.before_scale: Callable[[], None] | None = None
+
+    def scale(self, outputs: Any) -> Any:
+        if self.before_scale is not None:
+            self.before_scale()
+        return super().scale(outputs)
 
     def use_device(self, device: torch.device) -> None:
         self._device = device.type

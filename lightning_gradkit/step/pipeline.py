@@ -79,7 +79,7 @@ class Pipeline:
                 host.patches.callback(stage._stage_detach)
             for stage in stages:
                 stage._stage_attach()
-            self.scaling = Scaling.of(host.plugin, host.patches)
+            self.scaling = Scaling.of(host.plugin, host.device, host.patches)
             self.updater = Updater(self)
             host.wrap("optimizer_step", self.updater.optimizer_step)
             host.wrap("trainer_clipping", self.updater.judge)

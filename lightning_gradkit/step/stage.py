@@ -61,7 +61,9 @@ class Stage:
             self.__dict__.pop(name, None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in self.__dict__.items() if k != "_pipeline" and k not in self._run_attributes}
+        # Lightning lends each callback the module's `log` methods, which would drag the module along.
+        left_out = ("_pipeline", "log", "log_dict", *self._run_attributes)
+        return {name: value for name, value in self.__dict__.items() if name not in left_out}
 
     def _settled_ledger(self) -> Ledger | None:
         if hasattr(self, "_pipeline"):

@@ -175,8 +175,8 @@ class Updater:
             loss = torch.zeros(())  # None would make the plugin throw the earlier batches away
         pipeline.run("_stage_unscale", step)
         if scaling:
-            step.overflow = scaling.unscale(step.optimizer, self._host.device)
             step.record.figures["scale"] = scaling.scale()
+            step.overflow = scaling.unscale(step.optimizer)
         return loss
 
     def _normalise(self, step: Step) -> None:

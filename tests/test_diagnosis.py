@@ -1,0 +1,254 @@
+import math
+import random
+from collections import UserDict, namedtuple
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchmetrics
+from lightning.pytorch import seed_everything
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_gradkit import GradientAccumulation, GradientGuard, GradKitPrecision, replay_incident
+from tests.helpers import MemoryLogger, Module, Regressor, fit, pack_warnings, poisoned, regression, weights
+from tests.ranks import on_ranks, parallel
+
+FORWARD, BACKWARD = 101.0, 102.0
+
+
+class Trap(nn.Module):
+    """Harmless, unless the batch's first target is one of the two marks."""
+
+    def forward(self, x, mark):
+        if mark == FORWARD:
+            return (-1 - x.abs()).log()
+        return x + (x - x.detach()).abs().sqrt() if mark == BACKWARD else x
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.trap = nn.Linear(4, 4), Trap()
+
+    def forward(self, x, mark):
+        return torch.tanh(self.trap(self.linear(x), mark))
+
+
+class Trapped(Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks, self.head = nn.ModuleList(Block() for _ in range(3)), nn.Linear(4, 2)
+
+    def loss(self, batch):
+        x, y = batch
+        for index, block in enumerate(self.blocks):
+            x = block(x, y[0, 0] if index == 1 else 0)
+        return (self.head(x).float() - y.clamp(-3, 3)).square().mean()
+
+
+def planted(phase, count=6, at=4):
+    batches = regression(count)
+    if phase == "input":
+        batches[at][0][2, 1] = math.nan
+    else:
+        batches[at][1][0, 0] = {"forward": FORWARD, "backward": BACKWARD}[phase]
+    return batches
+
+
+WHERE = {
+    "input": ("the fault is in the input: batch[0] holds NaN", "blocks.0.linear"),
+    "forward": ("the fault arose in forward, in `blocks.1.trap`", "blocks.1.trap"),
+    "backward": ("the fault arose in backward, in `blocks.1.trap`", "blocks.1.trap"),
+}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("fp16", [False, True])
+@pytest.mark.parametrize("phase", WHERE)
+def test_a_planted_fault_is_traced_and_its_file_replays(phase, fp16, ranks):
+    def run(rank):
+        options = {
+            "plugins": GradKitPrecision(init_scale=256) if fp16 else None,
+            **(parallel("ddp") if ranks > 1 else {}),
+        }
+        with pack_warnings() as texts:
+            fit(
+                Trapped(),
+                planted(phase) if rank == ranks - 1 else regression(6),
+                GradientGuard(),
+                GradientAccumulation(3),
+                **options,
+            )
+        return texts
+
+    (text,), *others = on_ranks(2, run) if ranks > 1 else [run(0)]
+    assert not any(others)
+    assert (
+        f"step 1: its gradient is not finite. In micro-batch 1 (batch 4) on rank {ranks - 1}, {WHERE[phase][0]}" in text
+    )
+    (path,) = Path("incidents").iterdir()
+    assert text.endswith(path.name)
+    assert torch.load(path, weights_only=True)["format_version"] == 1
+    finding = replay_incident(path, Trapped())
+    assert (finding.phase, finding.module) == (phase, WHERE[phase][1])
+
+
+def diagnosed(model, batches, **options):
+    with pack_warnings() as texts:
+        fit(model, batches, GradientGuard(**options))
+    return texts[0]
+
+
+def test_a_fault_in_the_loss_or_between_modules_goes_to_the_owner():
+    class BadLoss(Regressor):
+        def loss(self, batch):
+            return (-super().loss(batch)).sqrt()
+
+    class Between(Block):
+        def forward(self, x, mark):
+            return self.trap(self.linear(x) / 0, mark)
+
+    assert "in forward, in `training_step`: the loss is NaN" in diagnosed(BadLoss(), regression(1))
+    model = Trapped()
+    model.blocks[2] = Between()
+    assert "in forward, in `blocks.2`: it passes inf to `blocks.2.trap`" in diagnosed(model, regression(1))
+
+
+def test_masks_of_minus_infinity_are_not_blamed():
+    class Masked(Trapped):
+        def __init__(self):
+            super().__init__()
+            self.attention, self.softmax = nn.MultiheadAttention(4, 1), nn.Softmax(-1)
+
+        def loss(self, batch):
+            x, y = batch
+            mask = nn.Transformer.generate_square_subsequent_mask(len(x))
+            x = self.attention(x, x, x, attn_mask=mask)[0]
+            return super().loss((self.softmax(x @ x.T + mask) @ x, y))
+
+    for phase in ("forward", "backward"):
+        assert WHERE[phase][0] in diagnosed(Masked(), planted(phase))
+
+
+@pytest.mark.parametrize(("reentrant", "module"), [(False, "blocks.1.trap"), (True, "training_step")])
+def test_activation_checkpointing(reentrant, module):
+    class Checkpointed(Trapped):
+        def loss(self, batch):
+            x, y = batch
+            x = checkpoint(self.blocks[1], self.blocks[2](self.blocks[0](x, 0), 0), y[0, 0], use_reentrant=reentrant)
+            return self.head(x).square().mean()
+
+    assert f"in backward, in `{module}`" in diagnosed(Checkpointed(), planted("backward"))
+
+
+def test_replay_uses_the_saved_random_state_and_changes_nothing():
+    class Lively(Regressor):
+        def __init__(self):
+            super().__init__(norm=True)
+            self.seen, self.outputs, self.calls = torchmetrics.SumMetric(), [], 0
+
+        def training_step(self, batch):
+            draws = torch.rand(()).item(), random.random(), np.random.rand()  # noqa: NPY002
+            self.seen.update(1)
+            self.outputs.append(draws)
+            self.calls += 1
+            self.log("calls", 1.0, on_epoch=True, reduce_fx="sum")
+            return self.loss(batch) * (math.nan if sum(draws) > 1.8 else 1)
+
+    def run(diagnose):
+        seed_everything(0, verbose=False)
+        model, logger = Lively(), MemoryLogger()
+        with pack_warnings() as texts:
+            fit(model, regression(20), GradientGuard(diagnose=diagnose), logger=logger)
+        state = [tensor.tolist() for tensor in model.state_dict().values()]
+        return texts, (state, model.seen.compute(), model.outputs, model.calls, logger.rows)
+
+    (texts, found), (_, wanted) = run(True), run(False)
+    assert found == wanted
+    assert all("in forward" in text for text in texts[:3])
+    assert all(replay_incident(path, Lively()).phase == "forward" for path in Path("incidents").iterdir())
+
+
+def test_a_fault_that_does_not_recur_is_called_so():
+    class Once(Regressor):
+        def on_before_optimizer_step(self, optimizer):
+            self.last.bias.grad[0] = math.nan
+
+    assert "did not recur" in diagnosed(Once(), regression(1))
+    assert replay_incident(next(Path("incidents").iterdir()), Once()) is None
+
+
+def test_a_collective_in_the_step_cannot_hang_the_replay():
+    class Gathering(Trapped):
+        def loss(self, batch):
+            loss = super().loss(batch)
+            return loss + 0 * self.all_gather(torch.ones(())).sum()
+
+    def run(rank):
+        with pack_warnings() as texts:
+            fit(Gathering(), planted("forward") if rank else regression(6), GradientGuard(), **parallel("ddp"))
+        return texts
+
+    assert "could not be replayed" in on_ranks(2, run)[0][0]
+
+
+def test_files_are_capped_and_a_failed_write_does_not_end_the_run(tmp_path):
+    bad = [poisoned(regression(1)[0])] * 6
+    diagnosed(Regressor(), bad, max_incidents=2, incident_dir=tmp_path / "here")
+    assert sorted(path.name for path in (tmp_path / "here").iterdir()) == ["step0-rank0.pt", "step1-rank0.pt"]
+    Path("file").touch()
+    assert "No file was written" in diagnosed(Regressor(), bad, incident_dir="file/below")
+
+
+def test_saved_weights_are_used_for_the_replay_and_then_put_back():
+    broken, fresh = Regressor(), Regressor()
+    broken.middle.weight.data[0, 0] = math.nan
+    assert "its `weight` is not finite" in diagnosed(broken, regression(1), save_weights=True)
+    assert replay_incident("incidents/step0-rank0.pt", fresh).module == "middle"
+    assert torch.equal(weights(fresh), weights(Regressor()))
+    assert all(parameter.grad is None for parameter in fresh.parameters())
+
+
+Named = namedtuple("Named", "x y")
+
+
+@dataclass
+class Fields:
+    x: torch.Tensor
+    y: np.ndarray
+
+
+class Wrapped(UserDict):
+    def __getattr__(self, name):
+        if name not in ("x", "y"):
+            raise AttributeError(name)
+        return self[name]
+
+
+@pytest.mark.parametrize("kind", [Named, Fields, Wrapped])
+def test_batches_of_any_container_come_back_from_the_file(kind):
+    class ByField(Trapped):
+        def training_step(self, batch):
+            assert type(batch) is kind
+            return self.loss((batch.x, torch.from_numpy(batch.y)))
+
+    x, y = planted("backward")[4]
+    diagnosed(ByField(), [kind(x=x, y=y.numpy())])
+    assert replay_incident("incidents/step0-rank0.pt", ByField()).module == "blocks.1.trap"
+
+
+def test_a_bad_file_or_another_model_gets_a_clear_error():
+    diagnosed(Trapped(), planted("forward"))
+    path = Path("incidents/step4-rank0.pt")
+    with pytest.raises(ValueError, match=r"another model, a Trapped.*blocks\.0\.linear\.weight"):
+        replay_incident(path, Regressor())
+    torch.save({**torch.load(path), "format_version": 7}, "later.pt")
+    torch.save({"state_dict": {}}, "other.pt")
+    Path("cut.pt").write_bytes(path.read_bytes()[:2000])
+    for name, message in [("later.pt", "Upgrade"), ("other.pt", "not an incident file"), ("cut.pt", "damaged")]:
+        with pytest.raises(ValueError, match=message):
+            replay_incident(name, Trapped())
