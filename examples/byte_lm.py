@@ -43,7 +43,7 @@ class ByteLM(pl.LightningModule):
         learning_rate: The peak of the one-cycle schedule.
     """
 
-    def __init__(self, width: int = 64, layers: int = 3, heads: int = 4, learning_rate: float = 1e-2) -> None:
+    def __init__(self, width: int = 48, layers: int = 3, heads: int = 3, learning_rate: float = 1e-2) -> None:
         super().__init__()
         if width % heads:
             raise ValueError(f"`heads` must divide `width`, but they are {heads} and {width}.")
@@ -83,7 +83,7 @@ class Text(pl.LightningDataModule):
         batch_size: Lines in a micro-batch.
     """
 
-    def __init__(self, text_file: str | None = None, batch_size: int = 16) -> None:
+    def __init__(self, text_file: str | None = None, batch_size: int = 8) -> None:
         super().__init__()
         self.batch_size = batch_size
         text = standard_library_docstrings() if text_file is None else read_text(Path(text_file))

@@ -1,8 +1,7 @@
 seed_everything: 0
 trainer:
-  max_steps: 300
-  val_check_interval: 300
-  check_val_every_n_epoch: null
+  max_epochs: 5
+  limit_train_batches: 100
   log_every_n_steps: 10
   # Leave `precision` unset: the plugin takes its place.
   plugins:
@@ -23,4 +22,4 @@ trainer:
     - class_path: lightning_gradkit.OOMSkip
 data:
   text_file: null
-  batch_size: 16
+  batch_size: 8

@@ -1,4 +1,4 @@
-"""The job of config.yaml through `Trainer(callbacks=[...])`: `python train_in_python.py [steps]`."""
+"""The job of config.yaml through `Trainer(callbacks=[...])`: `python train_in_python.py [epochs]`."""
 
 import sys
 
@@ -10,9 +10,8 @@ import lightning_gradkit as kit
 if __name__ == "__main__":
     pl.seed_everything(0)
     trainer = pl.Trainer(
-        max_steps=int(sys.argv[1]) if len(sys.argv) > 1 else 300,
-        val_check_interval=300,
-        check_val_every_n_epoch=None,
+        max_epochs=int(sys.argv[1]) if len(sys.argv) > 1 else 5,
+        limit_train_batches=100,
         log_every_n_steps=10,
         plugins=[kit.GradKitPrecision("bf16-mixed")],
         callbacks=[

@@ -13,7 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradkit.functional.tensors import CHUNK, as_real, chunks, local, on_host, stored_values, wide_dtype
+from lightning_gradkit.functional.tensors import (
+    CHUNK,
+    HALF_DTYPES,
+    as_real,
+    chunks,
+    local,
+    on_host,
+    stored_values,
+    wide_dtype,
+)
 
 PER_OCTAVE = 16
 # Each thread holds up to 3 MB of scratch memory.
@@ -100,7 +109,8 @@ def _joined(pack: list[Tensor], grid: Grid, device: torch.device) -> Tensor:
 
 
 def _tally_on_host(tensors: list[Tensor], grid: Grid) -> Tally:
-    packs = list(_packs(tensors, CHUNK))
+    # Each torch call in a thread hands over the GIL, which costs more than the call. Half types wait to be widened.
+    packs = [[p if p.dtype in HALF_DTYPES else p.cpu().numpy() for p in pack] for pack in _packs(tensors, CHUNK)]
     # `bincount` uses one core and releases the GIL.
     threads = max(1, min(torch.get_num_threads(), MOST_THREADS, len(packs) // 2))
     if threads == 1:
@@ -114,23 +124,23 @@ def _tally_on_host(tensors: list[Tensor], grid: Grid) -> Tally:
     return Tally(torch.from_numpy(sum(counts)), low, high)
 
 
-def _count_packs(packs: list[list[Tensor]], grid: Grid) -> tuple[np.ndarray, float, float]:
-    """NumPy does the element-wise work, since torch would start a team of threads inside each of ours."""
-    real, unsigned, signed = (np.float32, np.uint32, np.int32) if grid is SINGLE else (np.float64, np.uint64, np.int64)
+def _count_packs(packs: list[list[Tensor | np.ndarray]], grid: Grid) -> tuple[np.ndarray, float, float]:
+    """NumPy does the work, since torch would start a team of threads inside each of ours."""
+    real, unsigned = (np.float32, np.uint32) if grid is SINGLE else (np.float64, np.uint64)
     half = grid.size // 2
     total = np.zeros(grid.size, np.int64)
-    scratch = np.empty(CHUNK, unsigned)
+    scratch = np.empty(CHUNK, np.intp)
     low, high = math.inf, -math.inf
     # A pack can move an extreme only if it has values in or beyond the bucket of that extreme.
     top = bottom = 0
     for pack in packs:
-        arrays = [(p if p.dtype in (torch.float32, torch.float64) else p.to(grid.dtype)).cpu().numpy() for p in pack]
+        arrays = [piece if isinstance(piece, np.ndarray) else piece.to("cpu", grid.dtype).numpy() for piece in pack]
         values = np.asarray(arrays[0], real).ravel() if len(pack) == 1 else np.concatenate(arrays, None, dtype=real)
-        indices = np.right_shift(values.view(unsigned), grid.shift, out=scratch[: len(values)])
-        counts = torch.bincount(torch.from_numpy(indices.view(signed)), minlength=grid.size).numpy()
+        indices = np.right_shift(values.view(unsigned), grid.shift, out=scratch[: len(values)], casting="unsafe")
+        counts = np.bincount(indices, minlength=grid.size)
         total += counts
-        new_high = high <= 0 or counts[top : grid.inf].any()
-        new_low = low >= 0 or counts[half + bottom : half + grid.inf].any()
+        new_high = high <= 0 or np.count_nonzero(counts[top : grid.inf])
+        new_low = low >= 0 or np.count_nonzero(counts[half + bottom : half + grid.inf])
         if (new_high or new_low) and counts.reshape(2, half)[:, grid.inf :].any():
             values = values[np.isfinite(values)]
         if new_high:

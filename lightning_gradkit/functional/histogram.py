@@ -126,6 +126,6 @@ def _bounds(grid: Grid) -> np.ndarray:
 
 def _compact(edges: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Drop the empty outer buckets, and join each run of empty inner ones."""
-    filled = np.flatnonzero(counts)
-    kept = np.union1d(filled, filled + 1)
+    filled = np.pad(counts > 0, 1)
+    kept = np.flatnonzero(filled[:-1] | filled[1:])
     return edges[kept], counts[kept[:-1]]

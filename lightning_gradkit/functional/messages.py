@@ -19,7 +19,8 @@ def announce(message: str, occurrence: int) -> None:
     """Log every occurrence of an event, and warn of the 1st, 2nd, 4th, 8th and so on."""
     log.info(message)
     if occurrence & (occurrence - 1) == 0:
-        warn(f"{message} This is event {occurrence} of its kind; the next warning comes at {2 * occurrence}.")
+        repeated = f" That makes {occurrence} such events; the next warning comes at {2 * occurrence}."
+        warn(message + (repeated if occurrence > 1 else ""))
 
 
 def some(names: Sequence[str], most: int = 8) -> str:

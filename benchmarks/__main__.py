@@ -1,0 +1,29 @@
+"""`python -m benchmarks [name ...]` prints the tables of docs/benchmarks.md."""
+
+import sys
+
+import lightning
+import torch
+
+from benchmarks import gradients, memory, rules, steps
+from benchmarks.common import DEVICE
+
+ALL = [
+    gradients.histograms,
+    gradients.clipping,
+    steps.steps,
+    steps.fixed_cost,
+    memory.modes,
+    memory.long_run,
+    rules.rules,
+]
+BY_NAME = {benchmark.__name__: benchmark for benchmark in ALL}
+
+if unknown := set(sys.argv[1:]) - BY_NAME.keys():
+    sys.exit(f"There is no benchmark {sorted(unknown)}. Choose from {list(BY_NAME)}.")
+print(
+    f"torch {torch.__version__}, Lightning {lightning.__version__}, {DEVICE}, {torch.get_num_threads()} threads",
+    flush=True,
+)
+for name in sys.argv[1:] or BY_NAME:
+    BY_NAME[name]()
