@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
 from byte_lm import ByteLM, Text
 
-STEPS, SEEDS, CORRUPTED = 600, 4, 0.03
+STEPS, SEEDS, CORRUPTED = 500, 3, 0.03
 
 RULES = {
     "No clipping": list,

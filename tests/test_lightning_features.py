@@ -134,6 +134,8 @@ def test_the_batch_size_finder_still_sees_memory_run_out():
         def train_dataloader(self):
             return DataLoader(TensorDataset(*regression(1, 512)[0]), self.batch_size)
 
+        val_dataloader = train_dataloader
+
     def found(*callbacks):
         model = Sized()
         Shortage(model, model.first, lambda index, size: size > 20 and "forward")

@@ -138,7 +138,7 @@ def test_the_guard_and_clipping_act_on_the_whole_window(plugin):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
-@pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_the_count_spans_ranks(kind, reduction):
     class ManualTagger(Tagger):
         def training_step(self, batch):
@@ -158,3 +158,12 @@ def test_the_count_spans_ranks(kind, reduction):
     windows = [a + b for a, b in zip(in_windows(data[0], 2), in_windows(data[1], 2), strict=True)]
     assert torch.equal(first, second)
     assert_same_training(first, plain_torch(Tagger(), windows, 0.3), Tagger())
+
+
+def test_manual_optimisation_under_fsdp1_is_refused():
+    def run(rank):
+        with pytest.raises(ValueError, match="manual optimisation") as raised:
+            fit(ManualGiven(), rows(1), GradientAccumulation(2), **parallel("fsdp1"))
+        return str(raised.value)
+
+    assert all("FSDP2" in message for message in on_ranks(2, run))

@@ -2,10 +2,8 @@
 
 import copy
 
-import lightning.pytorch as pl
 import pytest
 import torch
-from packaging.version import Version
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -304,7 +302,6 @@ def test_a_loader_that_yields_none(window):
     assert scheduler_steps(trainer) == len(windows)
 
 
-@pytest.mark.skipif(Version(pl.__version__) < Version("2.6"), reason="Lightning 2.5 leaves the epoch another way")
 def test_an_epoch_that_the_module_ends_early():
     class Impatient(Regressor):
         def on_train_batch_start(self, batch, batch_idx):
@@ -320,7 +317,9 @@ def test_an_epoch_that_the_module_ends_early():
 def test_torch_compile(whole):
     class Logging(Tagger):
         def training_step(self, batch):
-            self.log("loss", loss := self.loss(batch))
+            loss = self.loss(batch)
+            if not whole:  # Dynamo can't trace `self.log`, with or without the pack
+                self.log("loss", loss)
             return loss
 
     graphs = []

@@ -20,6 +20,7 @@ class GradKitCallback(Stage, Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
             strategies.refuse_foreign_engine(trainer.strategy, type(self).__name__)
+            strategies.refuse_manual_flat_sharding(trainer.strategy, type(self).__name__)
             Pipeline.of(trainer)
             # A checkpoint is loaded after this, and a second `fit` of the same Trainer goes on as it was.
             if self._used and not trainer.global_step:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 
 def nodes(loss: Tensor) -> list[Any]:
@@ -78,7 +79,7 @@ class FinishWatch:
 
     def watch(self, parameters: Sequence[Tensor]) -> None:
         for parameter in parameters:
-            if parameter.requires_grad and id(parameter) not in self._watched:
+            if id(parameter) not in self._watched and parameter.requires_grad and not is_lazy(parameter):
                 handle = parameter.register_post_accumulate_grad_hook(self.finished.append)
                 # First in line, since a later hook may be what fails.
                 hooks = handle.hooks_dict_ref()

@@ -43,6 +43,7 @@ ALSO_USED = (
     f"{_AUTOMATIC}._on_before_zero_grad",
     f"{_AUTOMATIC}._optimizer_zero_grad",
     f"{_AUTOMATIC}._make_backward_fn",
+    f"{_AUTOMATIC}._skip_backward",
     f"{_AUTOMATIC}.output_result_cls.from_training_step_output",
     "precision_plugin._after_closure",
     "_logger_connector._callback_metrics",

@@ -32,6 +32,15 @@ def refuse_foreign_engine(strategy: Any, who: str) -> None:
     )
 
 
+def refuse_manual_flat_sharding(strategy: Any, who: str) -> None:
+    """Lightning runs a manual `training_step` inside FSDP1's forward, where gradients are never finalised."""
+    if is_flat_sharded(strategy) and not strategy.lightning_module.automatic_optimization:
+        raise ValueError(
+            f"{who} can't work with manual optimisation under {type(strategy).__name__}, where Lightning steps on "
+            "gradients that FSDP has not finished. Use automatic optimisation, or FSDP2 through ModelParallelStrategy."
+        )
+
+
 def sharding(strategy: Any) -> Sharding | None:
     """How the wrapped model is spread over ranks; None if every rank holds all of it."""
     if strategy.world_size == 1:

@@ -67,6 +67,11 @@ class Host:
         return self._epoch._should_accumulate()  # type: ignore[no-any-return]
 
     @property
+    def forward_only(self) -> bool:
+        """Whether the loop runs no backward pass, as in the epoch where weight averaging refreshes BatchNorm."""
+        return self._automatic._skip_backward  # type: ignore[no-any-return]
+
+    @property
     def takes_iterator(self) -> bool:
         """Whether `training_step` fetches its own batches from `dataloader_iter`."""
         return is_param_in_hook_signature(self.module.training_step, "dataloader_iter", explicit=True)
@@ -132,9 +137,12 @@ class Host:
         """Lightning's record of an output. Its `closure_loss` is divided by `accumulate_grad_batches`."""
         return self._automatic.output_result_cls.from_training_step_output(output, self.trainer.accumulate_grad_batches)
 
-    def run_without_batch(self) -> None:
-        """Take the automatic loop through one batch that has no data, with its step if the window closes."""
-        self._automatic.run(self.trainer.optimizers[0], self.batch_index, OrderedDict())
+    def run_without_batch(self, *, last: bool) -> None:
+        """Take the automatic loop through a batch that has no data. It steps if its window is full, or if `last`."""
+        with Patches() as patches:
+            if last:
+                patches.set(self._epoch.batch_progress, "is_last_batch", True)
+            self._automatic.run(self.trainer.optimizers[0], self.batch_index, OrderedDict())
 
     def step_schedulers(self) -> None:
         self._epoch._update_learning_rates(interval="step", update_plateau_schedulers=False)

@@ -19,7 +19,6 @@ from lightning_gradkit.host.patches import Patches
 from lightning_gradkit.host.seams import wrap_seam
 from lightning_gradkit.host.trainer import use_as_closure
 from lightning_gradkit.step.context import Batch, Fate
-from lightning_gradkit.step.parameters import parameters_of
 from lightning_gradkit.step.passes import Passes, Piece
 from lightning_gradkit.step.recovery import Loss, book
 from lightning_gradkit.step.splitting import Chunk
@@ -60,7 +59,8 @@ class AutomaticRunner:
                 self.reducer.watch(patches, self.without_collectives)
 
     def _make_closure(self, original: Callable[..., Any], kwargs: Any, optimizer: Optimizer, batch_idx: int) -> Any:
-        return use_as_closure(original(kwargs, optimizer, batch_idx), partial(self._run, optimizer))
+        closure = original(kwargs, optimizer, batch_idx)
+        return closure if self.host.forward_only else use_as_closure(closure, partial(self._run, optimizer))
 
     @torch.enable_grad()
     def _run(self, optimizer: Optimizer) -> Any:
@@ -93,8 +93,6 @@ class AutomaticRunner:
         self._announced = False
         if self.reducer:
             self.reducer.begin()
-        if self.recovery:
-            self.recovery.watch.watch(parameters_of(optimizer))
 
     def _whole(self, batch: Batch) -> Chunk:
         data = batch.arguments.get("batch")

@@ -12,6 +12,7 @@ from lightning_gradkit.functional.messages import warn
 from lightning_gradkit.host.flavours import is_a
 from lightning_gradkit.step.context import Batch
 from lightning_gradkit.step.manual import run_manual_batch
+from lightning_gradkit.step.window import Window
 
 if TYPE_CHECKING:
     from lightning_gradkit.step.pipeline import Pipeline
@@ -48,10 +49,11 @@ class LoopHooks:
         try:
             original(fetcher)
         except StopIteration:
+            self._pipeline.batch = None
             self._close_windows()
             raise
         if self._pipeline.automatic and not self._ran and self._host.batches_begun > begun:
-            self._run_without_batch()
+            self._run_without_batch(self._pipeline.automatic.window, last=False)
         if self._host.is_last_batch or 0 <= self._host.trainer.max_steps <= self._host.trainer.global_step:
             self._close_windows()
 
@@ -102,16 +104,21 @@ class LoopHooks:
         if not (interval == "step" and self._pipeline.acts and waits):
             original(interval, update_plateau_schedulers=update_plateau_schedulers)
 
-    def _run_without_batch(self) -> None:
-        self._host.run_without_batch()
+    def _run_without_batch(self, window: Window, *, last: bool) -> None:
+        # Another rank may have a batch where this one has none, but all ranks run out of batches together.
+        if not window.total and (last or (self._pipeline.ranks.size == 1 and not self._host.accumulating)):
+            window.finish()
+            self._at_edge = True
+            return
+        self._host.run_without_batch(last=last)
         if self._at_edge and not self._skipped:
             self._host.step_schedulers()
 
     def _close_windows(self) -> None:
-        """Step on what is left when an epoch turns out to be over."""
+        """Step on what is left when an epoch, or the run, turns out to be over."""
         pipeline = self._pipeline
-        if pipeline.automatic and pipeline.automatic.window.entered and self._host.is_last_batch:
-            self._run_without_batch()
+        if pipeline.automatic and pipeline.automatic.window.entered:
+            self._run_without_batch(pipeline.automatic.window, last=True)
         if pipeline.manual_windows and not pipeline.manual_windows.is_empty:
             with pipeline.outside_batch():
                 pipeline.manual_windows.flush()

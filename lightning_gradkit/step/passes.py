@@ -16,6 +16,7 @@ from lightning_gradkit.functional.merging import merged, weighted_mean
 from lightning_gradkit.functional.trees import mapped, spare_copy, tensors_in
 from lightning_gradkit.host.held_logs import LogCall, merged_calls
 from lightning_gradkit.step.context import Batch
+from lightning_gradkit.step.parameters import parameters_of
 from lightning_gradkit.step.splitting import CannotSplitError, Chunk
 
 if TYPE_CHECKING:
@@ -189,6 +190,8 @@ class Passes:
                 "Return the loss and give the batch a count of 0 instead, with `weight_by='output'`."
             )
         if count or self._runner.sharded:
+            if self._recovery:  # only now, since forward may have built or unfrozen parameters
+                self._recovery.watch.watch(parameters_of(self._optimizer))
             losses.append(self._window.weighted(result.closure_loss, count))
             with nullcontext() if count else muted(losses[0]):
                 host.backward(losses[0], self._optimizer)

@@ -105,7 +105,7 @@ class Pipeline:
         self.manual_windows: ManualWindows | None = None
         self.sharding: Sharding | None = None
         self.backward_passes = 0
-        self.in_backward = self._counters_due = self.is_monitored = False
+        self._started = self.in_backward = self._counters_due = self.is_monitored = False
         self._counters = list(dict.fromkeys(name for stage in active for name in stage._counters))
 
     def start(self) -> None:
@@ -127,6 +127,7 @@ class Pipeline:
         elif self.accumulation:
             self.manual_windows = ManualWindows(self, self.accumulation)
         host.publish(self._counter_figures())
+        self._started = True
 
     def end(self, error: BaseException | None) -> None:
         self.batch = None
@@ -137,7 +138,8 @@ class Pipeline:
             if error is None:
                 raise
         self._write(counters=self._counters_due)
-        self.run("_stage_fit_end", error)
+        if self._started:
+            self.run("_stage_fit_end", error)
 
     def run(self, hook: str, *arguments: Any) -> None:
         if hook not in self._hooks:

@@ -77,7 +77,7 @@ class Updater:
     def _evaluate(self, step: Step, closure: Callable[[], Any]) -> Any:
         loss = self._run_closure(step, closure)
         with torch.no_grad():
-            if self._pipeline.automatic:
+            if self._pipeline.automatic and self._pipeline.automatic.window.entered:
                 loss = self._window_loss(step)
             self._loss = loss = self._unscale(step, loss)
             self._normalise(step)
