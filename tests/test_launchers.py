@@ -32,4 +32,4 @@ def test_the_real_launchers(launcher):
     assert torch.equal(first, second)
     assert_same_training(first, plain_torch(Tagger(), windows, 0.2), Tagger(), 5e-3)
     assert output.count("Gradient report") == 1
-    assert "Memory ran out in 2 batches" in Path("gradient_report.html").read_text()
+    assert "ran out of memory: 2, with 0 of" in Path("gradient_report.html").read_text()

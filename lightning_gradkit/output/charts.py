@@ -94,7 +94,7 @@ def _scale(axes: Any, history: History) -> None:
     axes.step(history.steps, history.peak("scale"), where="post", color="#2e7d32", linewidth=1)
     if (history.peak("scale") > 0).any():
         axes.set_yscale("log", base=2)
-        axes.yaxis.set_major_formatter(PLAIN)
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda scale, _: f"2^{np.log2(scale):.0f}"))
 
 
 def _events(axes: Any, history: History, events: dict[str, tuple[np.ndarray, str]]) -> None:

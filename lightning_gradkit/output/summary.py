@@ -59,7 +59,7 @@ def findings(run: Run) -> list[str]:
         found.append(f"{counts['skipped_overflow']} steps overflowed fp16, more than a loss scale needs. Try bf16.")
     if counts["oom_events"]:
         found.append(
-            f"Memory ran out in {counts['oom_events']} batches, of which {counts['oom_drops']} had to be dropped."
+            f"Batches that ran out of memory: {counts['oom_events']}, with {counts['oom_drops']} of them dropped."
         )
     if run.unreached:
         found.append(f"These trainable parameters never got a gradient: {some(run.unreached)}.")
@@ -105,9 +105,9 @@ def rows(run: Run) -> list[tuple[str, str]]:
     table = [
         ("Steps applied", f"{counts['applied_steps']:,}"),
         ("Steps skipped", f"{counts['skipped_steps']:,}" + (f" ({', '.join(causes)})" if causes else "")),
-        ("Samples dropped", f"{counts['dropped_samples']:,} in {counts['dropped_batches']:,} batches"),
+        ("Samples dropped", f"{counts['dropped_samples']:,}"),
     ]
-    optional = {"split_batches": "Batches split", "lost_batches": "Batches lost on resume"}
+    optional = {"dropped_batches": "Batches dropped", "split_batches": "Batches split", "lost_batches": "Batches lost on resume"}
     table += [(name, f"{counts[key]:,}") for key, name in optional.items() if counts[key]]
     for suffix, history in run.histories.items():
         if (rate := run.ledger.clip_rate(suffix)) is not None:
