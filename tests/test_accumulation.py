@@ -336,3 +336,31 @@ def test_lightnings_own_accumulation_is_refused():
         fit(Given(), rows(1), GradientAccumulation(2), accumulate_grad_batches=2)
     with pytest.raises(ValueError, match="Remove the scheduler"):
         fit(Given(), rows(1), GradientAccumulation(2), GradientAccumulationScheduler({0: 2}))
+
+
+def test_a_rank_without_tokens_still_joins_a_collective_in_backward():
+    class Coupled(Tagger):
+        def loss(self, batch):
+            return super().loss(batch) + 0 * self.all_gather(self.head.bias, sync_grads=True).sum()
+
+    data = [token_batches([0, 5], 1, width=4), token_batches([7, 0], 2, width=4)]
+
+    def run(rank):
+        with pytest.raises(ValueError, match="static_graph"):
+            fit(Tagger(), data[rank], GradientAccumulation(2), **parallel("ddp", static_graph=True))
+        return whole_weights(fit(Coupled(), data[rank], GradientAccumulation(2, "tokens"), **parallel("ddp")))
+
+    for found in on_ranks(2, run):
+        assert_same_training(found, plain_torch(Tagger(), [data[0] + data[1]]), Tagger())
+
+
+def test_an_epoch_cut_at_an_edge_and_a_run_stopped_in_mid_window():
+    class Impatient(Given):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.trainer.should_stop = (self.current_epoch, batch_idx) == (1, 4)
+            return -1 if (self.current_epoch, batch_idx) == (0, 3) else None
+
+    applied = Applied()
+    trainer = fit(Impatient(), rows(*range(9)), GradientAccumulation(3), applied, max_epochs=2)
+    assert applied.values == [1, 1]
+    assert trainer.callback_metrics["grad/lost_batches"] == 2

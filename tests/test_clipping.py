@@ -396,3 +396,10 @@ def test_a_bad_threshold_is_named(rule, argument, value):
 def test_the_trainers_own_clipping_is_refused():
     with pytest.raises(ValueError, match="Remove `gradient_clip_val`"):
         fit(Given(), rows(1), ZClip(), gradient_clip_val=1.0)
+
+
+@pytest.mark.usefixtures("both_paths")
+def test_an_overflow_that_one_rule_hides_does_not_reach_the_next():
+    rule, model = AutoClip(), Given().using(adamw(fused=True))
+    fit(model, rows(1, math.inf, 1), GradientValueClipping(50), rule, plugins=GradKitPrecision())
+    assert rule.state_dict()["states"]["0/"]["seen"] == 2

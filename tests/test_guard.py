@@ -10,6 +10,7 @@ from tests.helpers import (
     Given,
     Module,
     Regressor,
+    Tagger,
     adamw,
     assert_same_training,
     fit,
@@ -20,6 +21,7 @@ from tests.helpers import (
     rows,
     scheduler_steps,
     stock_fp16,
+    token_batches,
     weights,
 )
 from tests.ranks import on_ranks, parallel, whole_weights
@@ -213,3 +215,51 @@ def test_lbfgs_is_rolled_back_when_a_later_evaluation_is_bad():
 def test_bad_arguments_are_named(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         GradientGuard(**arguments)
+
+
+class AccumulatesByItself(Regressor):
+    def __init__(self):
+        super().__init__(norm=True)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        if batch_idx % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+class ReturnsNoneOnNaN(Regressor):
+    def __init__(self):
+        super().__init__(norm=True)
+
+    def training_step(self, batch):
+        return loss if (loss := self.loss(batch)).isfinite() else None
+
+
+@pytest.mark.parametrize("kind", [AccumulatesByItself, ReturnsNoneOnNaN])
+def test_buffers_are_restored_when_the_bad_batch_takes_no_step(kind):
+    batches, model, wanted = regression(4), kind(), kind()
+    with pack_warnings():
+        fit(model, [*batches[:2], poisoned(batches[0]), poisoned(batches[0]), *batches[2:]], GradientGuard())
+    fit(wanted, batches)
+    torch.testing.assert_close(model.state_dict(), wanted.state_dict(), rtol=0, atol=0)
+
+
+def test_a_checkpoint_in_mid_window_has_no_poisoned_buffers():
+    class Saving(Regressor):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.trainer.save_checkpoint(f"{batch_idx}.ckpt")
+
+    with pack_warnings():
+        fit(Saving(norm=True), [poisoned(regression(1)[0]), *regression(1)], GradientGuard(), GradientAccumulation(2))
+    torch.testing.assert_close(torch.load("0.ckpt")["state_dict"], Regressor(norm=True).state_dict())
+
+
+def test_routine_overflows_of_a_summed_loss_are_no_incident():
+    batches = token_batches([100_000] * 3)
+    for batch in batches:
+        batch["labels"].clamp_(max=0)
+    accumulation = GradientAccumulation(1, "tokens", loss_reduction="sum")
+    trainer = fit(Tagger("sum"), batches, GradientGuard(), accumulation, plugins=stock_fp16(2.0**24))
+    assert trainer.callback_metrics["grad/skipped_overflow"] == 3

@@ -10,6 +10,7 @@ import torchmetrics
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from lightning_gradkit import GradientAccumulation, GradKitPrecision, GradKitWarning, OOMSkip, OOMSplit
 from tests.helpers import (
@@ -435,3 +436,13 @@ def test_what_cannot_be_recovered_is_refused():
         return len(cases)
 
     assert on_ranks(2, run) == [5, 5]
+
+
+@pytest.mark.parametrize("length", [2, 10])
+def test_a_time_major_batch_is_not_cut_along_time(length):
+    model = Regressor()
+    short_at(model, {1: "forward"})
+    samples = list(zip(torch.randn(8, length, 4), torch.randn(8, length, 2), strict=True))
+    data = DataLoader(samples, 4, collate_fn=lambda some: [torch.stack(part, 1) for part in zip(*some, strict=True)])
+    with pytest.warns(GradKitWarning, match="along dimension 1"):
+        fit(model, data, OOMSplit())

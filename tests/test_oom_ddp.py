@@ -204,3 +204,27 @@ def test_a_collective_in_forward_fails_at_once(fails_first):
         return str(raised.value)
 
     assert "makes a collective call" in on_ranks(2, run)[0]
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_retry_reads_the_buffers_that_ddp_shared(phase):
+    class Drifting(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("gain", torch.ones(()))
+
+        def forward(self, x):
+            return super().forward(x) * self.gain
+
+        def on_train_batch_end(self, *_):
+            self.gain += 5 * self.global_rank
+
+    data = [regression(3, seed=rank) for rank in range(2)]
+
+    def run(rank):
+        model = Drifting()
+        short_at(model, {1: phase} if rank else {}, fits=4)
+        fit(model, data[rank], OOMSplit(), **parallel("ddp"))
+        return weights(model)
+
+    assert_same_training(on_ranks(2, run)[0], plain_torch(Regressor(), windows_of(data, 1)), Regressor())

@@ -420,3 +420,41 @@ def test_lbfgs_and_sharded_masters_are_refused():
         return raised.type
 
     assert on_ranks(2, run) == [ValueError] * 2
+
+
+@pytest.mark.usefixtures("both_paths")
+def test_an_overflow_in_the_first_step_of_fused_sgd_leaves_no_momentum():
+    model = Given(64).using(sgd(1.0, momentum=0.5, fused=True))
+    trainer = fit(model, rows([math.inf] * 64), plugins=GradKitPrecision())
+    assert not trainer.optimizers[0].state
+
+
+class ClipsEachMicroBatch(Given):
+    def on_after_backward(self):
+        if isinstance(self.trainer.precision_plugin, GradKitPrecision):
+            self.clip_gradients(self.optimizers(), 100.0)
+        elif self.trainer.fit_loop.epoch_loop.batch_idx == 0:
+            self.trainer.scaler.unscale_(self.trainer.optimizers[0])
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
+def test_unscaling_in_mid_window_is_right_or_refused(precision):
+    applied = Applied()
+    fit(
+        ClipsEachMicroBatch(),
+        rows(1, 3, 2, 4),
+        applied,
+        plugins=GradKitPrecision(precision, 256),
+        accumulate_grad_batches=2,
+    )
+    assert applied.values == [2, 3]
+    with pytest.raises(RuntimeError, match="already been called"):
+        fit(ClipsEachMicroBatch(), rows(1, 3), GradientNormClipping(9), plugins=stock_fp16(), accumulate_grad_batches=2)
+
+
+def test_validating_first_does_not_round_the_masters():
+    model, trainer = Regressor().using(sgd(0.0)), make_trainer(plugins=GradKitPrecision("bf16-true"))
+    model.validation_step = lambda batch: None
+    trainer.validate(model, loader(regression(1)), verbose=False)
+    trainer.fit(model, loader(regression(1)))
+    assert torch.equal(flat(trainer.precision_plugin.state_dict()["masters"].values()), weights(Regressor()))

@@ -74,7 +74,12 @@ def test_a_troubled_run_is_told_in_the_table_and_on_the_page(capsys):
     with pack_warnings():
         fit(model, batches, report, kit.GradientGuard(), kit.OOMSkip(), kit.GradientNormClipping(1e-3))
     printed, found = capsys.readouterr().out, Page(report.path)
-    for phrase in ("Step 7 was bad", "ran out of memory: 1, with 1 of", "never got a gradient: spare.weight", "100% of the steps"):
+    for phrase in (
+        "Step 7 was bad",
+        "ran out of memory: 1, with 1 of",
+        "never got a gradient: spare.weight",
+        "100% of the steps",
+    ):
         assert phrase in printed
         assert any(phrase in text for text in found.texts)
     assert found.after("Steps applied") == "28"

@@ -7,6 +7,7 @@ from typing import Any
 from lightning_gradkit.callbacks.base import GradKitCallback
 from lightning_gradkit.functional.arguments import choice, function, whole
 from lightning_gradkit.functional.counting import WEIGHT_MODES, Counting
+from lightning_gradkit.host import strategies
 from lightning_gradkit.host.flavours import is_a
 from lightning_gradkit.step.schedule import Accumulation, Schedule
 
@@ -84,6 +85,10 @@ class GradientAccumulation(GradKitCallback):
             raise ValueError(
                 "GradientAccumulation and GradientAccumulationScheduler would both accumulate. Remove the scheduler, "
                 "and give `batches` a schedule by optimizer step, such as {0: 2, 1000: 8}."
+            )
+        if strategies.has_static_graph(host.strategy) and max(self._schedule.sizes.values()) > 1:
+            raise ValueError(
+                "DDP can't accumulate gradients with `static_graph=True`. Set it to False, or `batches` to 1."
             )
         if host.takes_iterator and self.weight_by not in ("batches", "output"):
             raise ValueError(

@@ -3,6 +3,7 @@
 import math
 import os
 import posixpath
+from collections import deque
 from typing import Any
 
 import torch
@@ -79,6 +80,13 @@ class GradientGuard(GradKitCallback):
         self._used = False
 
     @override
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(trainer, pl_module, checkpoint)
+        # In mid-window, a bad batch is not judged yet. The checkpoint shares the buffers' memory.
+        if buffers := getattr(self, "_buffers", None):
+            buffers.restore(only_poisoned=True)
+
+    @override
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._name_missing()
 
@@ -91,7 +99,7 @@ class GradientGuard(GradKitCallback):
 
     def _stage_start(self) -> None:
         pipeline = self._pipeline
-        pipeline.losses = []
+        pipeline.losses = deque(maxlen=4096)
         # A run that was stopped gets a fresh allowance.
         self._in_a_row = {key: n for key, n in self._in_a_row.items() if n < self.max_consecutive}
         self._module_state = ModuleState(pipeline.host.module)
@@ -106,6 +114,7 @@ class GradientGuard(GradKitCallback):
             self._diagnosis = Diagnosis(pipeline, folder, save_weights=self.save_weights)
 
     def _stage_batch_start(self, batch: Batch) -> None:
+        self._backward_passes = self._pipeline.backward_passes
         if batch.opens_window:
             self._buffers = self._module_state.buffers()
         if self._diagnosis:
@@ -177,8 +186,10 @@ class GradientGuard(GradKitCallback):
 
     def _stage_batch_end(self, batch: Batch) -> None:
         bad = [record.skipped in ("overflow", "nonfinite", "spike") for record in batch.steps]
-        if self._buffers and any(bad):
-            self._buffers.restore(only_poisoned=not all(bad))
+        # A module that meets NaN and returns early gives no bad step, but its buffers are poisoned all the same.
+        unjudged = not batch.fate.kept or self._backward_passes == self._pipeline.backward_passes
+        if self._buffers and (any(bad) or unjudged):
+            self._buffers.restore(only_poisoned=not (bad and all(bad)))
         if self._diagnosis and batch.steps:
             self._diagnosis.release()
         if max(self._in_a_row.values(), default=0) >= self.max_consecutive:

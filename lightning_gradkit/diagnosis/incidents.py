@@ -36,8 +36,10 @@ class HeldBatch:
     fate: Fate
 
 
-def loss_of(output: Any) -> Tensor | None:
-    return output.get("loss") if isinstance(output, Mapping) else output
+def loss_of(output: Any, divisor: float) -> Tensor | None:
+    """The mean loss. The gradient of a sum could overflow fp16 where the run's did not."""
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return None if loss is None else loss / divisor
 
 
 def write_incident(
@@ -51,7 +53,12 @@ def write_incident(
         shapes=_shapes(model),
         evaluating=[plain_name(name) for name, module in model.named_modules() if not module.training],
         batches=[
-            {"index": held.index, "arguments": pack(dict(held.arguments)), "random": held.random_state.as_plain()}
+            {
+                "index": held.index,
+                "divisor": held.fate.divisor,
+                "arguments": pack(dict(held.arguments)),
+                "random": held.random_state.as_plain(),
+            }
             for held in batches
         ],
         weights={name: pack(value) for name, value in _tensors(model).items()} if weights else None,
@@ -78,9 +85,9 @@ def replay_incident(path: str | os.PathLike[str], model: nn.Module) -> Finding |
     device = device_of(model)
     dtype = _AUTOCAST.get(incident["precision"][:2])
 
-    def compute_loss(arguments: dict[str, Any]) -> Tensor | None:
+    def compute_loss(arguments: dict[str, Any], divisor: float) -> Tensor | None:
         with nullcontext() if dtype is None else torch.autocast(device.type, dtype, cache_enabled=False):
-            return loss_of(model.training_step(*arguments.values()))  # type: ignore[operator]
+            return loss_of(model.training_step(*arguments.values()), divisor)  # type: ignore[operator]
 
     with untouched(model), Patches() as patches:
         patches.set(model, "log", lambda *_, **__: None)
@@ -93,7 +100,7 @@ def replay_incident(path: str | os.PathLike[str], model: nn.Module) -> Finding |
         for entry in incident["batches"]:
             arguments = unpack(entry["arguments"], device)
             RandomState.from_plain(entry["random"], device).restore()
-            if finding := trace(model, arguments.get("batch"), partial(compute_loss, arguments)):
+            if finding := trace(model, arguments.get("batch"), partial(compute_loss, arguments, entry["divisor"])):
                 return finding
     return None
 

@@ -19,6 +19,8 @@ from lightning_gradkit.host.seams import wrap_seam
 from lightning_gradkit.step.context import Batch
 from lightning_gradkit.step.pipeline import Pipeline
 
+MOST_HELD_UNREPLAYED = 64
+
 
 @dataclass
 class Verdict:
@@ -50,6 +52,8 @@ class Diagnosis:
             self._held = []
         arguments = {key: spare_copy(value) for key, value in batch.arguments.items() if not self._host.takes_iterator}
         self._held.append(HeldBatch(arguments, batch.index, RandomState(self._host.device), batch.fate))
+        if self._obstacle:  # a module that steps by itself may never close its window
+            del self._held[:-MOST_HELD_UNREPLAYED]
 
     def release(self) -> None:
         self._held = []
@@ -95,7 +99,7 @@ class Diagnosis:
                         return
 
     def _loss(self, held: HeldBatch) -> Tensor | None:
-        return loss_of(self._host.bare_training_step(spare_copy(held.arguments)))
+        return loss_of(self._host.bare_training_step(spare_copy(held.arguments)), held.fate.divisor)
 
     def _write(self, verdict: Verdict, step: int) -> dict[str, Any]:
         position = verdict.micro_batch

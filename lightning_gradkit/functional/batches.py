@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_gradkit.functional.trees import children, rebuilt
+from lightning_gradkit.functional.trees import children, rebuilt, tensors_in
 
 # A list of look-alike tensors this short is taken for fields, such as [input, target].
 MOST_FIELDS = 4
@@ -43,6 +43,7 @@ class BatchReader:
     def __init__(self, batch_size: int | None = None, collated: bool = False) -> None:
         self.batch_size = batch_size
         self.collated = collated
+        self._first, self._time_major = True, False
         self._holds_samples: dict[Path, bool] = {}
 
     def size(self, batch: Any) -> int:
@@ -51,7 +52,17 @@ class BatchReader:
             size = self._size_of_object(batch)
         if size is None:
             raise UnknownLayoutError(f"the batch, a {type(batch).__name__}, holds no tensor or list of samples")
+        if self._is_time_major(batch, size):
+            raise UnknownLayoutError("its samples seem to lie along dimension 1, and not along dimension 0")
         return size
+
+    def _is_time_major(self, batch: Any, size: int) -> bool:
+        """Only a loader's last batch may be short, and none may be long."""
+        first, self._first = self._first, False
+        if self.batch_size and not self.collated and (size > self.batch_size or (first and size != self.batch_size)):
+            widths = {tensor.size(1) for _, tensor in tensors_in(batch) if tensor.dim() > 1 and not tensor.is_nested}
+            self._time_major |= widths == {self.batch_size}
+        return self._time_major
 
     def halves(self, batch: Any) -> tuple[Any, Any]:
         size, plan = self.size(batch), self._plan(batch, (), None)

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from lightning_gradkit.functional.tensors import stored_values
+
 # Masks and position tables are large and constant. Statistics are small, or are saved with the model.
 LARGEST_CONSTANT_COPIED = 1 << 16
 
@@ -44,16 +46,20 @@ def _may_change(module: nn.Module, name: str, buffer: Tensor) -> bool:
     return saved or buffer.numel() <= LARGEST_CONSTANT_COPIED
 
 
+def _finite(buffer: Tensor | None) -> bool:
+    return buffer is None or not buffer.is_floating_point() or bool(stored_values(buffer).isfinite().all())
+
+
 class BufferSnapshot:
     def __init__(self, entries: list[tuple[nn.Module, str, Tensor, Tensor]]) -> None:
         self._entries = entries
 
     def restore(self, *, only_poisoned: bool = False) -> None:
-        """Put the values back: in every module, or in those that now hold NaN or inf."""
+        """Put the values back: in every module, or in those where NaN or inf has appeared."""
         entries = self._entries
         if only_poisoned:
-            now = [(module, module._buffers.get(name)) for module, name, *_ in entries]
-            poisoned = {id(module) for module, buffer in now if buffer is not None and not buffer.isfinite().all()}
+            now = [(module, module._buffers.get(name), value) for module, name, _, value in entries]
+            poisoned = {id(module) for module, buffer, value in now if not _finite(buffer) and _finite(value)}
             entries = [entry for entry in entries if id(entry[0]) in poisoned]
         for module, name, buffer, value in entries:
             if buffer.shape != value.shape:

@@ -24,10 +24,12 @@ class Ranks:
         self._timeout = getattr(strategy, "_timeout", None)
         self._group: Any = None
 
-    def open(self) -> None:
-        """Create the group. Every rank must call this at the same point."""
-        if self.size > 1 and self._group is None:
+    @property
+    def _side_group(self) -> Any:
+        """Made at the first exchange, so that a run that only watches needs no second backend."""
+        if self._group is None:
             self._group = dist.new_group(backend="gloo", timeout=self._timeout)
+        return self._group
 
     def close(self) -> None:
         if self._group is not None and dist.is_initialized():
@@ -44,7 +46,7 @@ class Ranks:
     def _table(self, values: Sequence[float]) -> torch.Tensor:
         # For a few numbers, one exchange is quicker than the two rounds of gloo's ring reduction.
         table = torch.empty(self.size, len(values), dtype=torch.float64)
-        dist.all_gather(list(table), torch.tensor(values, dtype=torch.float64), group=self._group)
+        dist.all_gather(list(table), torch.tensor(values, dtype=torch.float64), group=self._side_group)
         return table
 
     def any(self, flag: bool) -> bool:
@@ -53,7 +55,7 @@ class Ranks:
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self._group)
+            dist.all_gather_object(values, value, group=self._side_group)
         return values
 
 

@@ -17,6 +17,7 @@ class Scaling:
 
     def __init__(self, scaler: Any, device: torch.device, patches: Patches) -> None:
         self._scaler, self._device = scaler, device
+        self._unscaled_here: set[int] = set()
         patches.wrap(scaler, "unscale_", self._unscale_once)
         # A failed step must not leave an optimizer marked as unscaled: the scaler then refuses to be pickled.
         patches.callback(lambda: scaler._per_optimizer_states.clear())
@@ -40,7 +41,9 @@ class Scaling:
     def unscale(self, optimizer: Optimizer) -> Tensor:
         """Unscale now, also for a fused optimizer. The result is above zero if a gradient overflowed."""
         device = self._device
-        self._scaler.unscale_(optimizer)
+        if self._state(optimizer)["stage"] is not OptState.UNSCALED:
+            self._scaler.unscale_(optimizer)
+            self._unscaled_here.add(id(optimizer))
         flags = [local(flag).reshape(()).to(device) for flag in self._state(optimizer)["found_inf_per_device"].values()]
         if not flags:  # torch refuses to step an optimizer for which it has checked no gradient
             self.set_overflow(optimizer, False)
@@ -65,9 +68,13 @@ class Scaling:
         return self._scaler._per_optimizer_states[id(optimizer)]  # type: ignore[no-any-return]
 
     def _unscale_once(self, original: Callable[[Optimizer], None], optimizer: Optimizer) -> None:
-        """The plugin unscales after the pipeline has, and torch takes a second call for a mistake."""
+        """The plugin unscales after the pipeline has, and torch takes a second call for a mistake.
+
+        After a first call by the user, it is one: later micro-batches may have added scaled gradients.
+        """
         optimizer = plain_optimizer(optimizer)
-        if self._state(optimizer)["stage"] is not OptState.UNSCALED:
+        if id(optimizer) not in self._unscaled_here or self._state(optimizer)["stage"] is not OptState.UNSCALED:
+            self._unscaled_here.discard(id(optimizer))
             original(optimizer)
 
 
@@ -84,5 +91,10 @@ def plain_optimizer(optimizer: Any) -> Optimizer:
 
 
 def skips_on_device(optimizer: Optimizer) -> bool:
-    """Whether the optimizer is fused, and so skips an overflowed step without the host's knowing."""
-    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+    """Whether the optimizer is fused, and can skip an overflowed step without the host's knowing.
+
+    Fused SGD can't in its first step: it would keep momentum buffers that it never filled.
+    """
+    with_momentum = (p for group in optimizer.param_groups if group.get("momentum") for p in group["params"])
+    fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+    return fused and all(parameter.grad is None or parameter in optimizer.state for parameter in with_momentum)

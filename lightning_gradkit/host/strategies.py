@@ -57,6 +57,21 @@ def data_parallel_size(strategy: Any) -> int:
     return int((getattr(strategy, "distributed_sampler_kwargs", None) or {}).get("num_replicas", 1))
 
 
+def has_static_graph(strategy: Any) -> bool:
+    return bool(getattr(strategy, "_ddp_kwargs", {}).get("static_graph"))
+
+
+def why_backward_is_needed(strategy: Any) -> str | None:
+    """What makes the other ranks wait for this rank's real backward pass, so that it can't be left out."""
+    if strategy.world_size == 1:
+        return None
+    if is_sharded(strategy):
+        return "FSDP"
+    if has_static_graph(strategy):
+        return "`static_graph=True`"
+    return "SyncBatchNorm" if any(isinstance(m, nn.SyncBatchNorm) for m in strategy.model.modules()) else None
+
+
 def why_unrecoverable(trainer: Any) -> str | None:
     """The reason, and its remedy, why an out-of-memory error can't be survived in this run.
 
@@ -66,7 +81,7 @@ def why_unrecoverable(trainer: Any) -> str | None:
     options = getattr(strategy, "_ddp_kwargs", {})
     if is_sharded(strategy):
         return f"under {type(strategy).__name__} a rank that fails leaves the others waiting for its shards. Use DDP"
-    if options.get("static_graph") or getattr(strategy.model, "static_graph", False):
+    if has_static_graph(strategy):
         return "with `static_graph=True`, DDP lets ranks diverge when a pass is cut short. Set it to False"
     if options.get("delay_all_reduce_named_params") or options.get("mixed_precision"):
         return "DDP's `delay_all_reduce_named_params` and `mixed_precision` reduce outside its buckets. Unset them"

@@ -107,7 +107,11 @@ def rows(run: Run) -> list[tuple[str, str]]:
         ("Steps skipped", f"{counts['skipped_steps']:,}" + (f" ({', '.join(causes)})" if causes else "")),
         ("Samples dropped", f"{counts['dropped_samples']:,}"),
     ]
-    optional = {"dropped_batches": "Batches dropped", "split_batches": "Batches split", "lost_batches": "Batches lost on resume"}
+    optional = {
+        "dropped_batches": "Batches dropped",
+        "split_batches": "Batches split",
+        "lost_batches": "Batches lost on resume",
+    }
     table += [(name, f"{counts[key]:,}") for key, name in optional.items() if counts[key]]
     for suffix, history in run.histories.items():
         if (rate := run.ledger.clip_rate(suffix)) is not None:

@@ -32,16 +32,15 @@ class MasterWeights:
         self._masters: dict[Tensor, Tensor] = {}
         self._names: dict[str, Tensor] = {}
 
-    def convert(self, model: nn.Module, *, training: bool) -> None:
-        """Make the weights half. For training, their present values become the masters."""
+    def convert(self, model: nn.Module) -> None:
+        """Make the weights half. Their present values become the masters, also for a `fit` that comes later."""
         self._names = {plain_name(name): parameter for name, parameter in model.named_parameters()}
         self._masters = {p: self._masters[p] for p in self._names.values() if p in self._masters}
         kept = {p for module in model.modules() if is_normalisation(module) for p in module.parameters(recurse=False)}
         for parameter in self._names.values():
             if parameter in kept or not parameter.is_floating_point() or parameter.dtype == self.dtype:
                 continue
-            if training:
-                self._masters[parameter] = parameter.detach().float()
+            self._masters[parameter] = parameter.detach().to("cpu", torch.float32)
             parameter.grad = None
             parameter.data = parameter.data.to(self.dtype)
 

@@ -98,7 +98,7 @@ class GradKitPrecision(Precision):
             if self.scaler is not None:
                 self.scaler.use_device(trainer.strategy.root_device)
         if self._masters is not None:
-            self._masters.convert(module, training=trainer is None or trainer.state.fn == "fit")
+            self._masters.convert(module)
         return module
 
     @override

@@ -25,10 +25,12 @@ class PrecisionStage(Stage):
             self._pipeline.weight_of = self._plugin._masters.weight_of
 
     def _stage_batch_start(self, batch: Batch) -> None:
-        # Automatic optimisation zeroes what is left of the last step, and a rank may be sent scaled
-        # gradients without a backward pass of its own.
-        if self._plugin.scaler is not None and self._pipeline.host.module.automatic_optimization:
-            self._plugin.scaler.expect_scaled()
+        # A rank may be sent scaled gradients without a backward pass of its own, so it must be ready now.
+        if self._pipeline.host.module.automatic_optimization:
+            if not batch.opens_window:
+                self._plugin._before_backward()
+            elif self._plugin.scaler is not None:  # what is left of the last step is about to be zeroed
+                self._plugin.scaler.expect_scaled()
 
     def _stage_unscale(self, step: Step) -> None:
         self._plugin._widen(list(step.gradients.parameters))

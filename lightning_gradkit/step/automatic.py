@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_gradkit.functional.batches import UnknownLayoutError
 from lightning_gradkit.functional.counting import Counting
+from lightning_gradkit.functional.snapshots import Snapshot
 from lightning_gradkit.functional.trees import shapes, tensors_in
 from lightning_gradkit.host import strategies
 from lightning_gradkit.host.ddp import Reducer
@@ -34,7 +35,9 @@ class AutomaticRunner:
     def __init__(self, pipeline: "Pipeline", patches: Patches) -> None:
         self._pipeline, self._ranks = pipeline, pipeline.ranks
         self.host, self.recovery = pipeline.host, pipeline.recovery
-        self.sharded = strategies.is_sharded(self.host.strategy) and self._ranks.size > 1
+        self.needs_backward = strategies.why_backward_is_needed(self.host.strategy)
+        self.several_ranks = self._ranks.size > 1
+        self.before: Snapshot | None = None
         self.reducer = Reducer.of(self.host.strategy)
         accumulation = pipeline.accumulation
         counting = (
@@ -56,7 +59,7 @@ class AutomaticRunner:
             wrap("before_backward", self._before_backward_once)
             wrap("after_backward", self._defer_after_backward)
             if self.reducer:
-                self.reducer.watch(patches, self.without_collectives)
+                self.reducer.watch(patches, self._enter_ddp_forward)
 
     def _make_closure(self, original: Callable[..., Any], kwargs: Any, optimizer: Optimizer, batch_idx: int) -> Any:
         closure = original(kwargs, optimizer, batch_idx)
@@ -93,6 +96,14 @@ class AutomaticRunner:
         self._announced = False
         if self.reducer:
             self.reducer.begin()
+        elif self.recovery:
+            self.before = self.recovery.state.snapshot()
+
+    def _enter_ddp_forward(self) -> AbstractContextManager[None]:
+        """A retry must start from the buffers that DDP has just shared, not from this rank's older ones."""
+        assert self.recovery is not None
+        self.before = self.recovery.state.snapshot()
+        return self.without_collectives()
 
     def _whole(self, batch: Batch) -> Chunk:
         data = batch.arguments.get("batch")
@@ -144,7 +155,7 @@ class AutomaticRunner:
                 self.recovery.steps_lost_in_a_row = self.recovery.steps_lost_in_a_row + 1 if lost else 0
         if any_dropped or any_event:
             self._report(batch, whole, passes, loss, failed=failed)
-        return bool(any_dropped) and self._ranks.size > 1
+        return bool(any_dropped) and self.several_ranks
 
     def _report(self, batch: Batch, whole: Chunk | None, passes: Passes, loss: Loss, *, failed: bool) -> None:
         if passes.failure is not None and whole is not None:
@@ -179,7 +190,7 @@ class AutomaticRunner:
             self.reducer.forget_gradients()
 
     def holding_logs(self, *, only_if_needed: bool) -> AbstractContextManager[list[LogCall]]:
-        needed = self.recovery is not None or self._ranks.size > 1
+        needed = self.recovery is not None or self.several_ranks
         return self._logs.holding() if needed or not only_if_needed else nullcontext([])
 
     def without_collectives(self) -> AbstractContextManager[None]:

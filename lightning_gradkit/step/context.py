@@ -14,9 +14,15 @@ from lightning_gradkit.step.ledger import Record
 
 @dataclass
 class Fate:
-    """Whether a batch's gradient still counts. A window holds on to this, and not to the data."""
+    """What became of a batch. A window holds on to this, and not to the data.
+
+    Attributes:
+        kept: Whether its gradient still counts.
+        divisor: What turns its loss into a mean.
+    """
 
     kept: bool = True
+    divisor: float = 1.0
 
 
 @dataclass

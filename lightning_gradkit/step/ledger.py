@@ -88,6 +88,12 @@ class Ledger:
                 self.counts[f"clipped_steps{record.suffix}"] += clipped
         return records
 
+    def lose_open_batches(self) -> int:
+        """Count the batches whose gradients never reached a step, because the run ended or was resumed."""
+        lost = int(self.window.pop("batches", 0))
+        self.counts["lost_batches"] += lost
+        return lost
+
     def clip_rate(self, suffix: str = "") -> float | None:
         checks = self.counts[f"clip_checks{suffix}"]
         return self.counts[f"clipped_steps{suffix}"] / checks if checks else None

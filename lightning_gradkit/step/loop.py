@@ -72,11 +72,14 @@ class LoopHooks:
 
     def manual_batch(self, original: Callable[..., Any], kwargs: Any) -> Any:
         windows = self._pipeline.manual_windows
-        batch = Batch(kwargs, self._host.batch_index, windows is None or windows.is_empty)
+        batch = Batch(kwargs, self._host.batch_index, self._at_edge and (windows is None or windows.is_empty))
+        backward_passes = self._pipeline.backward_passes
         self._pipeline.begin_batch(batch)
         output = run_manual_batch(self._pipeline, batch, partial(original, kwargs))
         if windows and self._host.is_last_batch:
             windows.flush()
+        # The module may be accumulating by itself.
+        self._at_edge = bool(batch.steps) or (self._at_edge and self._pipeline.backward_passes == backward_passes)
         self._pipeline.end_batch(ends_step=True)
         return output
 
@@ -117,7 +120,7 @@ class LoopHooks:
     def _close_windows(self) -> None:
         """Step on what is left when an epoch, or the run, turns out to be over."""
         pipeline = self._pipeline
-        if pipeline.automatic and pipeline.automatic.window.entered:
+        if pipeline.automatic:
             self._run_without_batch(pipeline.automatic.window, last=True)
         if pipeline.manual_windows and not pipeline.manual_windows.is_empty:
             with pipeline.outside_batch():

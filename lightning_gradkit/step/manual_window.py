@@ -48,7 +48,7 @@ class ManualWindows:
         self._losses: list[Tensor] = []
         self._count = self._own_count = self.share = 1.0
         self._flushing = False
-        pipeline.ledger.counts["lost_batches"] += int(pipeline.ledger.window.pop("batches", 0))
+        pipeline.ledger.lose_open_batches()
 
     @property
     def is_empty(self) -> bool:

@@ -74,9 +74,8 @@ class Passes:
             return None
         if self._splitter:
             self._splitter.begin_batch()
-        before = self._recovery.state.snapshot() if self._recovery else None
         ahead = self._parts_ahead(whole)
-        outcome = None if ahead else self._attempt(whole, before, wrapped=True)
+        outcome = None if ahead else self._attempt(whole, wrapped=True)
         if isinstance(outcome, Piece):
             return outcome
         if ahead:
@@ -91,8 +90,8 @@ class Passes:
             pieces = self._retry(whole, outcome, Counter()) if outcome else self._run_parts(ahead, Counter())
         except CannotSplitError as obstacle:
             self.reason = str(obstacle)
-            assert before is not None
-            before.restore()
+            assert self._runner.before is not None
+            self._runner.before.restore()
             return None
         self._splitter.note_recovery()
         return self._merged(pieces, whole)
@@ -124,7 +123,7 @@ class Passes:
                 pieces += self._run_parts(smaller, done)
                 continue
             with shielded(list(done)):
-                outcome = self._attempt(part, self._recovery.state.snapshot(), wrapped=False)
+                outcome = self._attempt(part, wrapped=False)
             if isinstance(outcome, Failure):
                 pieces += self._retry(part, outcome, done)
                 continue
@@ -133,10 +132,11 @@ class Passes:
             pieces.append(outcome)
         return pieces
 
-    def _attempt(self, chunk: Chunk, before: Any, *, wrapped: bool) -> Piece | Failure:
+    def _attempt(self, chunk: Chunk, *, wrapped: bool) -> Piece | Failure:
         if self._recovery is None:
             return self._forward_backward(chunk, wrapped, [])
         self._recovery.watch.finished.clear()
+        before = None if wrapped else self._recovery.state.snapshot()
         spare, inputs = chunk.data, []
         if self._splitter:
             spare = spare_copy(chunk.data)
@@ -160,6 +160,8 @@ class Passes:
         self.failure = self.failure or failure
         self.touched |= bool(failure.finished)
         chunk.data = spare
+        before = before or self._runner.before
+        assert before is not None
         before.restore()
         self._prepare_backward(chunk.count)
         if armed:
@@ -184,12 +186,13 @@ class Passes:
         if output is not None:
             count = self._window.counting.of_output(output) if chunk.count is None else chunk.count
         self._prepare_backward(count)
-        if output is None and self._runner.sharded:
+        if output is None and self._runner.needs_backward:
             raise RuntimeError(
-                "`training_step` returned None, but under FSDP the other ranks wait for this one's backward pass. "
-                "Return the loss and give the batch a count of 0 instead, with `weight_by='output'`."
+                f"`training_step` returned None, but with {self._runner.needs_backward} the other ranks wait for this "
+                "one's backward pass. Return the loss and give the batch a count of 0, with `weight_by='output'`."
             )
-        if count or self._runner.sharded:
+        # Even a batch of no weight runs backward, since other ranks may be waiting in a collective there.
+        if count or (wrapped and output is not None and self._runner.several_ranks):
             if self._recovery:  # only now, since forward may have built or unfrozen parameters
                 self._recovery.watch.watch(parameters_of(self._optimizer))
             losses.append(self._window.weighted(result.closure_loss, count))

@@ -1,5 +1,6 @@
 """The one pipeline of a Trainer, to which every callback and the plugin add a stage."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -100,7 +101,7 @@ class Pipeline:
         self.recovery: Recovery | None = None
         self.clock: Clock | None = None
         self.never_reached: NeverReached | None = None
-        self.losses: list[tuple[Fate, Tensor]] | None = None
+        self.losses: deque[tuple[Fate, Tensor]] | None = None
         self.automatic: AutomaticRunner | None = None
         self.manual_windows: ManualWindows | None = None
         self.sharding: Sharding | None = None
@@ -117,7 +118,6 @@ class Pipeline:
         self.is_monitored = any(
             str(name).startswith(("grad/", "grad_norm/", "weight_norm/", "update_ratio/")) for name in monitors
         )
-        self.ranks.open()
         self.catalogue = Catalogue(host.module)
         self.reader = host.batch_reader()
         self.sharding = strategies.sharding(host.strategy)
@@ -137,15 +137,19 @@ class Pipeline:
             # The error that ends the run may have left the device unable to answer.
             if error is None:
                 raise
-        self._write(counters=self._counters_due)
+        lost = self.ledger.lose_open_batches()
+        self._write(counters=self._counters_due or lost > 0)
         if self._started:
             self.run("_stage_fit_end", error)
 
-    def run(self, hook: str, *arguments: Any) -> None:
-        if hook not in self._hooks:
-            default = getattr(Stage, hook)
-            self._hooks[hook] = [getattr(s, hook) for s in self._active if getattr(type(s), hook) is not default]
-        for method in self._hooks[hook]:
+    def hooks(self, name: str) -> list[Callable[..., None]]:
+        if name not in self._hooks:
+            default = getattr(Stage, name)
+            self._hooks[name] = [getattr(s, name) for s in self._active if getattr(type(s), name) is not default]
+        return self._hooks[name]
+
+    def run(self, name: str, *arguments: Any) -> None:
+        for method in self.hooks(name):
             method(*arguments)
 
     def begin_batch(self, batch: Batch) -> None:

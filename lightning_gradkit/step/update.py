@@ -216,15 +216,19 @@ class Updater:
         return bool(self._pipeline.sharding) or any(p.grad is not None for p in step.gradients.parameters)
 
     def _skip_if_overflowed(self, step: Step) -> None:
-        """Learn the scaler's finding now only if that is free, or if a scheduler must wait for it."""
         scaling = self._pipeline.scaling
-        if scaling is None or not self._pipeline.acts:
-            return
-        schedules = any(config.interval == "step" for config in self._host.trainer.lr_scheduler_configs)
-        if isinstance(step.overflow, bool) or schedules or not skips_on_device(step.optimizer):
+        if scaling is not None and self._pipeline.acts and not self._can_skip_on_device(step):
             scaling.set_overflow(step.optimizer, step.overflowed())
             if step.overflow:
                 step.skip("overflow")
+
+    def _can_skip_on_device(self, step: Step) -> bool:
+        """Whether an overflow can be left to a fused optimizer, which spares the host a read."""
+        if isinstance(step.overflow, bool) or on_host(self._host.device) or not skips_on_device(step.optimizer):
+            return False
+        schedules = any(config.interval == "step" for config in self._host.trainer.lr_scheduler_configs)
+        # One rule can hide an overflow from the next, which would then learn from it.
+        return not schedules and len(self._pipeline.hooks("_stage_clip")) < 2
 
     def _note_clipping(self, step: Step) -> None:
         if step.evaluations > 1:

@@ -44,10 +44,9 @@ class Window:
         self._schedule = schedule
         self.counting = counting
         self._reference = 1.0 if counting.weight_by == "batches" else ledger.window.get("reference", 0.0)
-        # Gradients are not checkpointed, so a resumed window has lost the batches that it had seen.
-        lost = int(ledger.window.pop("batches", 0))
-        ledger.counts["lost_batches"] += lost
-        self._begin_at(host.batches_begun - lost)
+        # Gradients are not checkpointed, so a resumed window keeps its edge but has lost its batches.
+        ledger.lose_open_batches()
+        self._begin_at(host.batches_begun - int(ledger.window.get("seen", 0)))
 
     @property
     def size(self) -> int:
@@ -64,7 +63,7 @@ class Window:
 
     def enter(self) -> None:
         self.entered += 1
-        self._ledger.window["batches"] = self.entered
+        self._ledger.window.update(batches=self.entered, seen=self._host.batches_begun - self._start)
 
     def calibrate(self, count: float | None) -> None:
         """Settle the reference before the first backward pass. Every rank must call this once a window."""
@@ -84,6 +83,7 @@ class Window:
         loss = loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
         self.loss = loss * (own * (1.0 if self.counting.summed else count)) + self.loss
         self.count += count
+        fate.divisor = count if self.counting.summed else 1.0
         self.kept.append((fate, samples))
 
     def discard(self) -> list[tuple[Fate, int]]:
@@ -107,7 +107,7 @@ class Window:
 
     def _begin_at(self, position: int) -> None:
         self._start = position
-        self._ledger.window.pop("batches", None)
+        self._ledger.window.update(batches=0, seen=self._host.batches_begun - position)
         self.entered = 0
         self.count = self.total = 0.0
         self.loss = 0.0
