@@ -252,3 +252,13 @@ def test_a_bad_file_or_another_model_gets_a_clear_error():
     for name, message in [("later.pt", "Upgrade"), ("other.pt", "not an incident file"), ("cut.pt", "damaged")]:
         with pytest.raises(ValueError, match=message):
             replay_incident(name, Trapped())
+
+
+def test_masked_nan_labels_are_not_blamed_for_a_fault_in_backward():
+    class Masking(Trapped):
+        def loss(self, batch):
+            return super().loss((batch[0], batch[1].nan_to_num(0.0)))
+
+    x, y = planted("backward")[4]
+    y[3, 1] = math.nan
+    assert WHERE["backward"][0] in diagnosed(Masking(), [(x, y)])

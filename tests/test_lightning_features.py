@@ -118,9 +118,10 @@ def test_time_based_checkpoints_resume():
 def test_the_learning_rate_finder_trains_with_clipping_and_leaves_no_trace():
     model, trainer = Complete(), make_trainer(*pack(), kit.AutoClip(100), logger=MemoryLogger())
     finder = Tuner(trainer).lr_find(
-        model, loader(regression(6)), num_training=20, max_lr=1e6, early_stop_threshold=None, update_attr=False
+        model, loader(regression(40)), num_training=20, max_lr=1e6, early_stop_threshold=None, update_attr=False
     )
     assert max(finder.results["loss"]) < 1e13
+    assert len(set(finder.results["lr"])) == len(finder.results["lr"]) == 20
     assert not trainer.logger.rows
     trainer.fit(model, loader(regression(6)))
     wanted = Complete()

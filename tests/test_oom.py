@@ -10,7 +10,7 @@ import torchmetrics
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_gradkit import GradientAccumulation, GradKitPrecision, GradKitWarning, OOMSkip, OOMSplit
 from tests.helpers import (
@@ -25,6 +25,7 @@ from tests.helpers import (
     fit,
     in_windows,
     loader,
+    make_trainer,
     out_of_memory,
     pack_warnings,
     plain_torch,
@@ -211,7 +212,13 @@ def test_a_failed_attempt_leaves_no_trace(phase):
             self.error(prediction, y)
             self.log("error", self.error, on_epoch=True)
             self.log("loss", loss := (prediction - y).square().mean(), on_epoch=True)
-            return {"loss": loss, "prediction": prediction, "right": (prediction > 0).sum(), "ids": x[:, 0].tolist()}
+            return {
+                "loss": loss,
+                "prediction": prediction,
+                "right": (prediction > 0).sum(),
+                "wrong": int((prediction < 0).sum()),
+                "ids": x[:, 0].tolist(),
+            }
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
             self.outputs = outputs
@@ -446,3 +453,23 @@ def test_a_time_major_batch_is_not_cut_along_time(length):
     data = DataLoader(samples, 4, collate_fn=lambda some: [torch.stack(part, 1) for part in zip(*some, strict=True)])
     with pytest.warns(GradKitWarning, match="along dimension 1"):
         fit(model, data, OOMSplit())
+
+
+def test_batches_of_several_loaders_are_cut_within_each_or_not_at_all():
+    class Two(Regressor):
+        def training_step(self, batch):
+            return self.loss(batch[0]) + self.loss(batch[1])
+
+    def run(sizes, *callbacks):
+        model = Two()
+        if callbacks:
+            short_at(model, {0: "forward"}, fits=2)
+        data = [DataLoader(TensorDataset(*regression(1, size, seed)[0]), size) for seed, size in enumerate(sizes)]
+        make_trainer(*callbacks).fit(model, data)
+        return weights(model)
+
+    assert_same_training(run([8, 8], OOMSplit(), GradientAccumulation(1)), run([8, 8]), Two())
+    with pytest.warns(GradKitWarning, match="differ in their first dimension"):
+        assert torch.equal(run([8, 4], OOMSplit()), weights(Two()))
+    with pytest.raises(ValueError, match="several loaders"):
+        run([8, 4], GradientAccumulation(2))

@@ -407,6 +407,11 @@ def test_bad_arguments_are_named(arguments, message):
         GradKitPrecision(**arguments)
 
 
+def test_the_plugin_among_the_callbacks_is_explained():
+    with pytest.raises(ValueError, match="to its `plugins`"):
+        make_trainer(GradKitPrecision())
+
+
 def test_lbfgs_and_sharded_masters_are_refused():
     with pytest.raises(ValueError, match="LBFGS.*'bf16-mixed'"):
         fit(Given().using(torch.optim.LBFGS), rows(1), plugins=GradKitPrecision())

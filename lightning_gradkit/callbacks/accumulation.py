@@ -102,7 +102,18 @@ class GradientAccumulation(GradKitCallback):
             )
 
     def _stage_start(self) -> None:
-        optimizers = self._pipeline.host.trainer.optimizers
+        host = self._pipeline.host
+        if self.weight_by == "samples" and host.loaders_differ:
+            raise ValueError(
+                "`weight_by='samples'` can't count a batch from several loaders that differ in batch size or length. "
+                "Give `weight_by` a callable that counts a batch, or use 'batches' for equal weights."
+            )
+        if self not in host.trainer.callbacks and host.module.automatic_optimization:
+            # The Tuner has taken the callbacks away, and it finds the steps by the Trainer's own count.
+            self._pipeline.run_patches.set(
+                host.trainer, "accumulate_grad_batches", self._schedule(host.trainer.global_step)
+            )
+        optimizers = host.trainer.optimizers
         if max(self._schedule.sizes.values()) > 1 and any(is_a(optimizer, "LBFGS") for optimizer in optimizers):
             raise ValueError(
                 "LBFGS evaluates the loss several times a step, but a window's earlier batches are gone by then. "

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -55,9 +55,9 @@ def trace(model: nn.Module, batch: Any, compute_loss: Callable[[], Tensor | None
     suspect = tracer.suspect
     if loss.isfinite().all():
         found = tracer.backward(loss)
-        if found is None or not in_input:
-            return found
-    elif suspect is not None and not (in_input and tracer.inherited):
+        # Bad values that leave the loss finite are masked, as missing labels are, and may be innocent.
+        return replace(found, detail=f"{found.detail} (also, {in_input})") if found and in_input else found
+    if suspect is not None and not (in_input and tracer.inherited):
         return suspect
     if in_input:
         return Finding("input", tracer.first_to_pass_on or ROOT, in_input)

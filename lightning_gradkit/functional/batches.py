@@ -38,13 +38,14 @@ class BatchReader:
     Args:
         batch_size: The loader's batch size, if it has one.
         collated: Whether torch's default collation made the batches, whose lists are always fields.
+        combined: Whether a batch holds one batch from each of several loaders.
     """
 
-    def __init__(self, batch_size: int | None = None, collated: bool = False) -> None:
+    def __init__(self, batch_size: int | None = None, collated: bool = False, combined: bool = False) -> None:
         self.batch_size = batch_size
         self.collated = collated
         self._first, self._time_major = True, False
-        self._holds_samples: dict[Path, bool] = {}
+        self._holds_samples: dict[Path, bool] = {(): False} if combined else {}
 
     def size(self, batch: Any) -> int:
         size = self._plan(batch, (), None).size

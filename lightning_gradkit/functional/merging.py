@@ -18,9 +18,10 @@ def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
 
 
 def merged(values: Sequence[Any], sizes: Sequence[int], weights: Sequence[float]) -> Any:
-    """Join what has an entry for each sample, average floats, and add integer tensors, which count something.
+    """Join what has an entry for each sample, average floats, and add integers, which count something.
 
-    Anything else, such as a batch index, comes from the last chunk.
+    A Python int that is the same in all chunks is taken for a constant, such as a batch index. Like
+    anything else, it comes from the last chunk.
     """
     last = values[-1]
     if len(values) == 1 or any(type(value) is not type(last) for value in values):
@@ -35,7 +36,7 @@ def merged(values: Sequence[Any], sizes: Sequence[int], weights: Sequence[float]
         return weighted_mean(values, weights) if last.is_floating_point() else sum(values)
     if isinstance(last, float):
         return weighted_mean(values, weights)
-    if isinstance(last, int) and list(values) in (list(sizes), list(weights)):
+    if type(last) is int and (len(set(values)) > 1 or list(values) in (list(sizes), list(weights))):
         return sum(values)
     if isinstance(last, list) and all(len(value) == size for value, size in zip(values, sizes, strict=True)):
         return [item for value in values for item in value]

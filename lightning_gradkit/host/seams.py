@@ -34,6 +34,7 @@ SEAMS = {
 
 # Private attributes that `Host` reads or calls without wrapping them.
 ALSO_USED = (
+    "fit_loop._combined_loader",
     f"{_EPOCH}._batches_that_stepped",
     f"{_EPOCH}._num_ready_batches_reached",
     f"{_EPOCH}._should_accumulate",

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
@@ -77,11 +78,18 @@ class Host:
         return is_param_in_hook_signature(self.module.training_step, "dataloader_iter", explicit=True)
 
     def batch_reader(self) -> BatchReader:
-        loader = self.trainer.train_dataloader
-        size = getattr(loader, "batch_size", None) or getattr(
-            getattr(loader, "batch_sampler", None), "batch_size", None
-        )
-        return BatchReader(size, collated=getattr(loader, "collate_fn", None) is default_collate)
+        loaders = self._loaders()
+        collated = all(getattr(loader, "collate_fn", None) is default_collate for loader in loaders)
+        combined = self.trainer.train_dataloader is not loaders[0]
+        return BatchReader(None if combined else _batch_size(loaders[0]), collated=collated, combined=combined)
+
+    @property
+    def loaders_differ(self) -> bool:
+        """Whether several training loaders will, sooner or later, give batches of different sizes."""
+        return len({(_batch_size(each), sized_len(getattr(each, "dataset", None))) for each in self._loaders()}) > 1
+
+    def _loaders(self) -> list[Any]:
+        return self.trainer.fit_loop._combined_loader.flattened  # type: ignore[no-any-return]
 
     def output_folder(self) -> str:
         """The first logger's folder. Every rank must call this."""
@@ -167,6 +175,10 @@ class Host:
             yield
         finally:
             self.module._current_fx_name = name
+
+
+def _batch_size(loader: Any) -> int | None:
+    return getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
 
 
 def use_as_closure(closure: Any, function: Callable[[], Any]) -> Any:

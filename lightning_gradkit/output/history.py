@@ -90,7 +90,7 @@ class History:
         for level in sorted(self._levels) if seen < max(count * percent / 100, 1) else ():
             seen += self._levels[level]
             if seen >= count * percent / 100:
-                return math.exp(level * PERCENTILE_STEP)
+                return min(math.exp(level * PERCENTILE_STEP), float(np.nanmax(self.peak("norm"))))
         return 0.0
 
     def state_dict(self) -> dict[str, Any]:

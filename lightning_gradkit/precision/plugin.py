@@ -88,6 +88,11 @@ class GradKitPrecision(Precision):
         """Whether the latest optimizer step changed the weights; None before the first one."""
         return self._stage.last_step_applied
 
+    @property
+    def state_key(self) -> str:
+        """Lightning asks this of callbacks only, so being asked shows a mistake."""
+        raise ValueError("GradKitPrecision is a plugin. Move it from the Trainer's `callbacks` to its `plugins`.")
+
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
         trainer = trainer_of(module)

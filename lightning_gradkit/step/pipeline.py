@@ -43,6 +43,7 @@ class Pipeline:
         never_reached: The parameters without a gradient so far, if a stage wants them.
         losses: The losses of the open window, if a stage wants them.
         weight_of: Gives the tensor that the optimizer updates for a parameter.
+        run_patches: Undone when training starts again, as it does after each of the Tuner's trials.
         acts: Whether any stage may change the run. If none does, neither does the pipeline.
     """
 
@@ -68,12 +69,12 @@ class Pipeline:
         self.accumulation: Accumulation | None = None
         self.weight_of: Callable[[Tensor], Tensor] = Tensor.detach
         self.batch: Batch | None = None
-        self._run_patches = Patches()
+        self.run_patches = Patches()
         self._ban: CollectiveBan | None = None
         self._reset_run([])
         try:
             host.patches.set(trainer, _ATTRIBUTE, self)
-            host.patches.callback(self._run_patches.close)
+            host.patches.callback(self.run_patches.close)
             host.patches.callback(self.ranks.close)
             for stage in stages:
                 stage._pipeline, stage._ledger = self, self.ledger
@@ -94,7 +95,7 @@ class Pipeline:
         self.host.patches.close()
 
     def _reset_run(self, active: list[Stage]) -> None:
-        self._run_patches.close()
+        self.run_patches.close()
         self._active = active
         self._hooks: dict[str, list[Callable[..., None]]] = {}
         self.acts = not all(stage._watches_only for stage in active)
@@ -123,7 +124,7 @@ class Pipeline:
         self.sharding = strategies.sharding(host.strategy)
         self.run("_stage_start")
         if host.module.automatic_optimization and (self.accumulation or self.recovery):
-            self.automatic = AutomaticRunner(self, self._run_patches)
+            self.automatic = AutomaticRunner(self, self.run_patches)
         elif self.accumulation:
             self.manual_windows = ManualWindows(self, self.accumulation)
         host.publish(self._counter_figures())

@@ -46,8 +46,9 @@ class Recovery:
     def stop(self, event: dict[str, Any]) -> RuntimeError:
         return RuntimeError(
             f"{self.name} stops the run: memory ran out `max_consecutive={self.max_consecutive}` times in a row, "
-            f"last on rank {event['rank']} in {event['phase']} at step {event['step']}. The weights are intact. "
-            "Use smaller batches or a smaller model, or raise `max_consecutive`."
+            f"last on rank {event['rank']} in {event['phase']} at step {event['step']}, where "
+            f"{event['outcome']}. The weights are intact. Use smaller batches or a smaller model, or raise "
+            "`max_consecutive`."
         )
 
 
