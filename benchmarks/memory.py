@@ -25,7 +25,9 @@ def _peak(make_options, window):
     exact_memory()
     make_trainer(**make_options()).fit(Transformer(8, 1), batches(2))
     empty, meter, options = reset_peak(), Meter(window, 2 * window), make_options()
-    make_trainer([meter, *options.pop("callbacks", [])], **options).fit(Transformer(512, 6), batches(2 * window + 1))
+    make_trainer([meter, *options.pop("callbacks", [])], **options).fit(
+        Transformer(512, 6), batches(2 * window + 1, 2, 12)
+    )
     return meter.readings[1][0] - empty
 
 
