@@ -48,7 +48,7 @@ class BatchReader:
         self._holds_samples: dict[Path, bool] = {(): False} if combined else {}
 
     def size(self, batch: Any) -> int:
-        size = self._plan(batch, (), None).size
+        size = _size_of_plain_dict(batch) or self._plan(batch, (), None).size
         if size is None and children(batch) is None:
             size = self._size_of_object(batch)
         if size is None:
@@ -135,6 +135,14 @@ class BatchReader:
                 f"a list of {len(items)} look-alike entries may hold {len(items)} samples, or fields of {as_fields}"
             )
         return False
+
+
+def _size_of_plain_dict(batch: Any) -> int | None:
+    """A short cut for the commonest batch, since the size is asked in every step."""
+    if type(batch) is not dict or not all(type(value) is Tensor and value.dim() for value in batch.values()):
+        return None
+    sizes = {value.size(0) for value in batch.values()}
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def _is_scalar(leaf: Any) -> bool:

@@ -59,7 +59,8 @@ class Counting:
                 f"`label_key` {self.label_key!r} names a {type(labels).__name__}, not a tensor of labels. "
                 "Point it at the labels, or give `weight_by` a callable."
             ) from None
-        return float(sum(((row[..., 1:] if self.shift_labels else row) != self.ignore_index).sum() for row in rows))
+        counts = [((row[..., 1:] if self.shift_labels else row) != self.ignore_index).sum() for row in rows]
+        return float(counts[0] if len(counts) == 1 else sum(counts))
 
     def _labels(self, batch: Any) -> Any:
         key = self.label_key

@@ -158,7 +158,9 @@ class Passes:
         losses.clear()
         release_memory(self._host.device, thorough=bool(self.failure or self._recovery.dropped_in_a_row))
         self.failure = self.failure or failure
-        self.touched |= bool(failure.finished)
+        self.touched |= bool(
+            failure.finished or (failure.phase == "backward" and not self._reducer and not self._window.kept)
+        )
         chunk.data = spare
         before = before or self._runner.before
         assert before is not None
@@ -193,7 +195,9 @@ class Passes:
             )
         # Even a batch of no weight runs backward, since other ranks may be waiting in a collective there.
         if count or (wrapped and output is not None and self._runner.several_ranks):
-            if self._recovery:  # only now, since forward may have built or unfrozen parameters
+            # Only now, since forward may have built or unfrozen parameters. A first pass in one process
+            # needs no watch: if it fails, all gradients are cleared.
+            if self._recovery and (self._reducer or self._window.kept or not wrapped):
                 self._recovery.watch.watch(parameters_of(self._optimizer))
             losses.append(self._window.weighted(result.closure_loss, count))
             with nullcontext() if count else muted(losses[0]):

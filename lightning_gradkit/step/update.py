@@ -164,7 +164,7 @@ class Updater:
             runner.clear_gradients()
             step.skip("out_of_memory" if window.out_of_memory else "empty")
             raise _Skip
-        return torch.as_tensor(window.loss) / (window.count or 1)
+        return window.mean_loss()
 
     def _unscale(self, step: Step, loss: Any) -> Any:
         pipeline, scaling = self._pipeline, self._pipeline.scaling
@@ -181,11 +181,11 @@ class Updater:
 
     def _normalise(self, step: Step) -> None:
         pipeline = self._pipeline
-        loss, items = None, 0.0
+        loss, own_items, items = None, 1.0, 0.0
         if (runner := pipeline.automatic) and runner.window.total:
             if (correction := runner.window.take_correction()) != 1:
                 scale_all_([parameter.grad for parameter in step.gradients.parameters], correction)
-            loss, items = runner.window.loss, runner.window.total
+            loss, own_items, items = self._loss, runner.window.count, runner.window.total
         elif windows := pipeline.manual_windows:
             if step.evaluations > 1:
                 raise RuntimeError(
@@ -201,14 +201,15 @@ class Updater:
                 step.skip("empty")
                 raise _Skip
         if pipeline.accumulation and loss is not None and step.evaluations == 1:
-            self._log_window(step.record, loss, items)
+            self._log_window(step.record, loss, own_items, items)
 
-    def _log_window(self, record: Record, loss: Tensor | float, items: float) -> None:
+    def _log_window(self, record: Record, loss: Tensor | float, weight: float, items: float) -> None:
+        """`loss` times `weight` is this rank's summed loss, and `items` is the count of all ranks."""
         pipeline, ranks = self._pipeline, self._pipeline.ranks
         if record.logs or pipeline.is_monitored or (ranks.size == 1 and on_host(self._host.device)):
             # Ranks of one tensor-parallel group count the same items.
             distinct = items * strategies.data_parallel_size(self._host.strategy) / ranks.size
-            figures = {"grad/window_loss": ranks.sum([float(loss)])[0] / items, "grad/window_items": distinct}
+            figures = {"grad/window_loss": ranks.sum([float(loss) * weight])[0] / items, "grad/window_items": distinct}
             pipeline.publish(figures, record, log=record.logs)
 
     def _has_gradients(self, step: Step) -> bool:

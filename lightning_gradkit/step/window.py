@@ -28,14 +28,13 @@ class Window:
 
     Attributes:
         count: The items of the micro-batches that this rank has kept.
-        loss: Their summed loss.
         kept: The fate and the number of samples of each.
         total: The items of all ranks, as of the latest micro-batch.
         out_of_memory: Whether any rank has dropped data for lack of memory.
     """
 
     count: float
-    loss: Tensor | float
+    _losses: list[tuple[Tensor, float]]
     kept: list[tuple[Fate, int]]
     corrected: bool
 
@@ -79,17 +78,27 @@ class Window:
         return loss if weight == 1 else (loss.float() if loss.dtype in HALF_DTYPES else loss) * weight
 
     def keep(self, fate: Fate, loss: Tensor, count: float, samples: int) -> None:
-        own: int = self._host.trainer.accumulate_grad_batches
-        loss = loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
-        self.loss = loss * (own * (1.0 if self.counting.summed else count)) + self.loss
+        items = 1.0 if self.counting.summed else count
+        self._losses.append((loss, items * self._host.trainer.accumulate_grad_batches))
         self.count += count
         fate.divisor = count if self.counting.summed else 1.0
         self.kept.append((fate, samples))
 
+    def mean_loss(self) -> Tensor:
+        """The mean loss of this rank's items, or zero if it has none."""
+        if len(self._losses) == 1 and self._losses[0][1] == self.count:
+            return self._losses[0][0]
+        if not self._losses:
+            return torch.zeros(())
+        losses = torch.stack([loss.reshape(()) for loss, _ in self._losses])
+        losses = losses.float() if losses.dtype in HALF_DTYPES else losses
+        shares = torch.tensor([items / self.count for _, items in self._losses], dtype=losses.dtype)
+        return losses @ shares.to(losses.device, non_blocking=True)
+
     def discard(self) -> list[tuple[Fate, int]]:
         """Forget this rank's micro-batches, and return them."""
         dropped, self.kept = self.kept, []
-        self.count, self.loss = 0.0, 0.0
+        self.count, self._losses = 0.0, []
         return dropped
 
     def take_correction(self) -> float:
@@ -110,6 +119,6 @@ class Window:
         self._ledger.window.update(batches=0, seen=self._host.batches_begun - position)
         self.entered = 0
         self.count = self.total = 0.0
-        self.loss = 0.0
+        self._losses = []
         self.kept = []
         self.corrected = self.out_of_memory = False
