@@ -10,6 +10,7 @@ from lightning_gradkit.host.flavours import is_a
 
 QUANTILES = {"min": 0, "p01": 0.01, "p25": 0.25, "p50": 0.5, "p75": 0.75, "p99": 0.99, "max": 1}
 WANDB_MOST_BINS = 512
+WIDEST_PAIR = 0.098
 
 Histograms = Mapping[str, Histogram]
 
@@ -32,6 +33,7 @@ def _tensorboard(logger: Any, histograms: Histograms, step: int) -> None:
         centers, counts = histogram.centers, histogram.counts
         with np.errstate(over="ignore", invalid="ignore"):
             total, squares = float((centers * counts).sum()), float((centers * centers * counts).sum())
+        edges, counts = _paired(histogram, logarithmic=tag.startswith("gradients_log10/"))
         logger.experiment.add_histogram_raw(
             _prefixed(logger, tag),
             min=float(histogram.edges[0]),
@@ -39,10 +41,20 @@ def _tensorboard(logger: Any, histograms: Histograms, step: int) -> None:
             num=histogram.count,
             sum=total,
             sum_squares=squares,
-            bucket_limits=histogram.edges[1:].tolist(),
+            bucket_limits=edges[1:].tolist(),
             bucket_counts=counts.tolist(),
             global_step=step,
         )
+
+
+def _paired(histogram: Histogram, *, logarithmic: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Join neighbours that stay under 10% wide together. TensorBoard's writer checksums every byte in Python."""
+    edges = histogram.edges
+    lower, upper = edges[:-2:2], edges[2::2]
+    widest = np.log10(1 + WIDEST_PAIR) if logarithmic else WIDEST_PAIR * np.minimum(np.abs(lower), np.abs(upper))
+    kept = np.ones(len(edges), dtype=bool)
+    kept[1:-1:2] = upper > lower + widest
+    return edges[kept], np.add.reduceat(histogram.counts, np.flatnonzero(kept[:-1]))
 
 
 def _wandb(logger: Any, histograms: Histograms, step: int) -> None:
