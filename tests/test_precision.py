@@ -408,7 +408,9 @@ def test_bad_arguments_are_named(arguments, message):
 
 
 def test_the_plugin_among_the_callbacks_is_explained():
-    with pytest.raises(ValueError, match="to its `plugins`"):
+    # Lightning 2.5.0 refuses it in words of its own, before it asks the plugin anything.
+    message = "Expected a parent" if pl.__version__.startswith("2.5.0") else "to its `plugins`"
+    with pytest.raises(ValueError, match=message):
         make_trainer(GradKitPrecision())
 
 

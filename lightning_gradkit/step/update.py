@@ -71,6 +71,9 @@ class Updater:
             raise
         finally:
             self._step, self._in_closure, self._loss = None, False, None
+        if pipeline.acts and not self._host.module.automatic_optimization:
+            # Lightning 2.5.0 lets autocast cache its half weights, so the rest of the batch would use stale ones.
+            torch.clear_autocast_cache()
         self._record(step)
         return result
 
