@@ -1,6 +1,6 @@
 seed_everything: 0
 trainer:
-  max_epochs: 5
+  max_epochs: 4
   limit_train_batches: 100
   log_every_n_steps: 10
   # Leave `precision` unset: the plugin takes its place.

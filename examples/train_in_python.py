@@ -10,7 +10,7 @@ import lightning_gradkit as kit
 if __name__ == "__main__":
     pl.seed_everything(0)
     trainer = pl.Trainer(
-        max_epochs=int(sys.argv[1]) if len(sys.argv) > 1 else 5,
+        max_epochs=int(sys.argv[1]) if len(sys.argv) > 1 else 4,
         limit_train_batches=100,
         log_every_n_steps=10,
         plugins=[kit.GradKitPrecision("bf16-mixed")],

@@ -138,6 +138,16 @@ def test_tensorboard_gets_each_blocks_gradients_and_weights():
         assert_event(events.Histograms(f"weights/{group}")[0], flat(parameters))
 
 
+def test_tensorboard_gets_log10_magnitudes_to_within_10_percent():
+    values = torch.randn(5000) * 10 ** (-8 * torch.rand(5000))
+    events = logged(Given(5000), rows(values.tolist()), GradientHistogramLogger())
+    found = events.Histograms("gradients_log10/weight")[0].histogram_value
+    edges, counts = 10 ** np.array([found.min, *found.bucket_limit]), np.array(found.bucket, dtype=int)
+    lower, upper, magnitudes = np.repeat(edges[:-1], counts), np.repeat(edges[1:], counts), np.sort(values.abs())
+    assert ((lower * (1 - 1e-9) <= magnitudes) & (magnitudes <= upper * (1 + 1e-9))).all()
+    assert (upper <= 1.1 * lower).all()
+
+
 @pytest.mark.parametrize(("when", "largest"), [("before_clipping", 4), ("after_clipping", 1)])
 @pytest.mark.parametrize("by_trainer", [False, True])
 def test_before_or_after_clipping(when, largest, by_trainer):
