@@ -1,7 +1,8 @@
 """What one look at the gradients costs: histograms, statistics and clipping, beside their peers.
 
 Each variant runs in a real Trainer, on gradients that are already in place. What is timed is the
-call of `optimizer.step()` on an optimizer that does nothing.
+call of `optimizer.step()` on an optimizer that does nothing, and for loggers the wait until the
+event file is written.
 """
 
 import os
@@ -37,10 +38,10 @@ class Idle(torch.optim.Optimizer):
 
 
 class Probe(pl.LightningModule):
-    def __init__(self, model, hook):
+    def __init__(self, model, hook, flush):
         super().__init__()
         self.automatic_optimization = False
-        self.model, self.hook = model, hook
+        self.model, self.hook, self.flush = model, hook, flush
         self.seconds, self.megabytes = [], []
 
     def configure_optimizers(self):
@@ -55,6 +56,8 @@ class Probe(pl.LightningModule):
         before, began = reset_peak(), time.perf_counter()
         self.optimizers().step()
         wait_for_device()
+        if self.flush:
+            self.logger.experiment.flush()
         self.seconds.append(time.perf_counter() - began)
         self.megabytes.append(peak() - before)
 
@@ -74,7 +77,7 @@ def measure(size, variants, rounds, memory=False):
     for _ in range(rounds):
         for name, make in variants.items():
             what = make()
-            probe = Probe(model, what if callable(what) else None)
+            probe = Probe(model, what if callable(what) else None, flush="add_histogram" in variants)
             with tempfile.TemporaryDirectory() as folder:
                 options = {"logger": TensorBoardLogger(folder), "log_every_n_steps": 1000}
                 make_trainer([] if callable(what) else what, **options).fit(probe, [0] * (2 if memory else 4))

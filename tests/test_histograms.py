@@ -78,10 +78,13 @@ def test_every_value_is_counted_in_any_dtype_and_layout(dtype, seed):
 
 @pytest.mark.usefixtures("both_paths")
 @pytest.mark.parametrize("seed", range(4))
-def test_many_chunks_on_threads_with_bad_values_among_them(seed, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+@pytest.mark.parametrize(
+    ("threads", "dtype"), [(3, torch.float32), (3, torch.float64), (16, torch.float32), (16, torch.float64)]
+)
+def test_many_chunks_on_threads_with_bad_values_among_them(seed, threads, dtype, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     rng = random.Random(seed)
-    tensors = [torch.randn(rng.choice([7, 5000, 700_000])) + rng.choice([-9, 0, 9]) for _ in range(8)]
+    tensors = [torch.randn(rng.choice([7, 5000, 700_000]), dtype=dtype) + rng.choice([-9, 0, 9]) for _ in range(8)]
     tensors[3][:5] = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, math.inf])
     metric = TensorHistogram()
     metric.update(*tensors, None)

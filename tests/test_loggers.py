@@ -3,6 +3,7 @@
 import csv
 import json
 import zipfile
+import zlib
 from pathlib import Path
 from unittest.mock import patch
 
@@ -10,6 +11,8 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.loggers import CometLogger, CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
+from tensorboard.summary.writer import record_writer
 
 from lightning_gradkit import GradientHistogramLogger, GradientStatsLogger
 from tests.helpers import Given, MemoryLogger, fit, pack_warnings, read_events
@@ -41,6 +44,22 @@ def test_csv_gets_quantiles_beside_tensorboard():
         [np.linalg.norm(values)] * 3
     )
     assert read_events(board.log_dir).Histograms("run-gradients/weight")[0].histogram_value.num == SIZE
+
+
+def test_tensorboards_records_keep_their_checksums(monkeypatch):
+    monkeypatch.setattr(record_writer, "masked_crc32c", masked_crc32c)
+    run(TensorBoardLogger("board"))
+    assert record_writer.masked_crc32c is not masked_crc32c
+    rng = np.random.default_rng(0)
+    for size in [0, 1, 8, *rng.integers(10_000, size=20)]:
+        data = rng.bytes(size)
+        assert record_writer.masked_crc32c(data) == masked_crc32c(data)
+
+
+def test_a_tensorboard_with_another_checksum_keeps_it(monkeypatch):
+    monkeypatch.setattr(record_writer, "masked_crc32c", zlib.crc32)
+    run(TensorBoardLogger("board"))
+    assert record_writer.masked_crc32c is zlib.crc32
 
 
 def test_a_failing_logger_warns_once_and_spares_the_others():

@@ -6,13 +6,14 @@ no range, sort or concatenation, gives NaN and inf buckets of their own, and add
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gradkit.functional.crew import MOST_THREADS, Crew
 from lightning_gradkit.functional.tensors import (
     CHUNK,
     HALF_DTYPES,
@@ -25,8 +26,6 @@ from lightning_gradkit.functional.tensors import (
 )
 
 PER_OCTAVE = 16
-# Each thread holds up to 3 MB of scratch memory.
-MOST_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -62,11 +61,11 @@ def grid_for(tensors: Iterable[Tensor]) -> Grid:
 
 
 @torch.no_grad()
-def tally(tensors: Sequence[Tensor], grid: Grid, device: torch.device) -> Tally:
+def tally(tensors: Sequence[Tensor], grid: Grid, device: torch.device, crew: Crew) -> Tally:
     """Count every value that this rank holds. Real and imaginary parts count as two values."""
     dense = [as_real(stored_values(tensor.detach())) for tensor in tensors]
     size = sum(local(tensor).numel() * (1 + tensor.is_complex()) for tensor in tensors)
-    result = _tally_on_host(dense, grid) if on_host(device) else _tally_on_device(dense, grid, device)
+    result = _tally_on_host(dense, grid, crew) if on_host(device) else _tally_on_device(dense, grid, device)
     if implicit_zeros := size - sum(values.numel() for values in dense):
         result.counts[0] += implicit_zeros
         result.low, result.high = result.low.clamp(max=0), result.high.clamp(min=0)
@@ -108,36 +107,27 @@ def _joined(pack: list[Tensor], grid: Grid, device: torch.device) -> Tensor:
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
-def _tally_on_host(tensors: list[Tensor], grid: Grid) -> Tally:
+def _tally_on_host(tensors: list[Tensor], grid: Grid, crew: Crew) -> Tally:
     # Each torch call in a thread hands over the GIL, which costs more than the call. Half types wait to be widened.
     packs = [[p if p.dtype in HALF_DTYPES else p.cpu().numpy() for p in pack] for pack in _packs(tensors, CHUNK)]
-    # `bincount` uses one core and releases the GIL.
-    threads = max(1, min(torch.get_num_threads(), MOST_THREADS, len(packs) // 2))
-    if threads == 1:
-        parts = [_count_packs(packs, grid)]
-    else:
-        with ThreadPoolExecutor(threads - 1) as pool:
-            others = [pool.submit(_count_packs, packs[i::threads], grid) for i in range(1, threads)]
-            parts = [_count_packs(packs[::threads], grid), *(other.result() for other in others)]
-    counts, lows, highs = zip(*parts, strict=True)
+    counts, lows, highs = zip(*crew.share(partial(_count_packs, grid=grid), packs), strict=True)
     low, high = torch.tensor([min(lows), max(highs)], dtype=torch.float64)
     return Tally(torch.from_numpy(sum(counts)), low, high)
 
 
-def _count_packs(packs: list[list[Tensor | np.ndarray]], grid: Grid) -> tuple[np.ndarray, float, float]:
-    """NumPy does the work, since torch would start a team of threads inside each of ours."""
+def _count_packs(
+    packs: Iterable[list[Tensor | np.ndarray]], scratch: np.ndarray, grid: Grid
+) -> tuple[np.ndarray, float, float]:
     real, unsigned = (np.float32, np.uint32) if grid is SINGLE else (np.float64, np.uint64)
     half = grid.size // 2
     total = np.zeros(grid.size, np.int64)
-    scratch = np.empty(CHUNK, np.intp)
     low, high = math.inf, -math.inf
     # A pack can move an extreme only if it has values in or beyond the bucket of that extreme.
     top = bottom = 0
     for pack in packs:
         arrays = [piece if isinstance(piece, np.ndarray) else piece.to("cpu", grid.dtype).numpy() for piece in pack]
         values = np.asarray(arrays[0], real).ravel() if len(pack) == 1 else np.concatenate(arrays, None, dtype=real)
-        indices = np.right_shift(values.view(unsigned), grid.shift, out=scratch[: len(values)], casting="unsafe")
-        counts = np.bincount(indices, minlength=grid.size)
+        counts = _count_bits(values.view(unsigned), scratch, grid)
         total += counts
         new_high = high <= 0 or np.count_nonzero(counts[top : grid.inf])
         new_low = low >= 0 or np.count_nonzero(counts[half + bottom : half + grid.inf])
@@ -150,6 +140,15 @@ def _count_packs(packs: list[list[Tensor | np.ndarray]], grid: Grid) -> tuple[np
             low = float(values.min(initial=low))
             bottom = int(real(abs(low)).view(unsigned)) >> grid.shift
     return total, low, high
+
+
+def _count_bits(bits: np.ndarray, scratch: np.ndarray, grid: Grid) -> np.ndarray:
+    """torch's `bincount` is the faster, but starts a full team of threads inside each of ours."""
+    if torch.get_num_threads() > MOST_THREADS:
+        indices = np.right_shift(bits, grid.shift, out=scratch.view(np.intp)[: len(bits)], casting="unsafe")
+        return np.bincount(indices, minlength=grid.size)
+    indices = np.right_shift(bits, grid.shift, out=scratch.view(bits.dtype)[: len(bits)])
+    return torch.bincount(torch.from_numpy(indices.view(f"i{bits.itemsize}")), minlength=grid.size).numpy()
 
 
 def _tally_on_device(tensors: list[Tensor], grid: Grid, device: torch.device) -> Tally:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_gradkit.functional.buckets import DOUBLE, SINGLE, Grid, Tally, grid_for, tally
+from lightning_gradkit.functional.crew import Crew
 from lightning_gradkit.functional.shards import Sharding
 from lightning_gradkit.functional.tensors import on_host, wide_dtype
 
@@ -79,13 +80,14 @@ def histograms(
 
     On an accelerator, all groups together cost two reads.
     """
-    tallies = (_group_tally(members, device, sharding) for members in groups.values())
-    if on_host(device) and sharding is None:
-        return {
-            name: from_counts(t.counts.numpy(), float(t.low), float(t.high))
-            for name, t in zip(groups, tallies, strict=True)
-        }
-    every = list(tallies)
+    with Crew() as crew:
+        tallies = (_group_tally(members, device, sharding, crew) for members in groups.values())
+        if on_host(device) and sharding is None:
+            return {
+                name: from_counts(t.counts.numpy(), float(t.low), float(t.high))
+                for name, t in zip(groups, tallies, strict=True)
+            }
+        every = list(tallies)
     if not every:
         return {}
     counts = torch.cat([t.counts for t in every])
@@ -102,16 +104,16 @@ def histograms(
 
 
 def _group_tally(
-    members: Sequence[tuple[Tensor, Tensor | None]], device: torch.device, sharding: Sharding | None
+    members: Sequence[tuple[Tensor, Tensor | None]], device: torch.device, sharding: Sharding | None, crew: Crew
 ) -> Tally:
     """Under sharding, counts are weighted so that their sum over ranks is the world size times the truth."""
     grid = grid_for(parameter for parameter, _ in members)
     if sharding is None:
-        return tally([tensor for _, tensor in members if tensor is not None], grid, device)
+        return tally([tensor for _, tensor in members if tensor is not None], grid, device, crew)
     inf = torch.full((), math.inf, dtype=wide_dtype(device), device=device)
     total = Tally(torch.zeros(grid.size, dtype=torch.long, device=device), inf, -inf)
     for copies in {sharding.copies(parameter) for parameter, _ in members}:
-        part = tally([t for p, t in members if t is not None and sharding.copies(p) == copies], grid, device)
+        part = tally([t for p, t in members if t is not None and sharding.copies(p) == copies], grid, device, crew)
         total.counts += part.counts * (sharding.world_size // copies)
         total.low, total.high = torch.minimum(total.low, part.low), torch.maximum(total.high, part.high)
     return total

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_gradkit.functional.buckets import DOUBLE, grid_for, tally, widened
+from lightning_gradkit.functional.crew import Crew
 from lightning_gradkit.functional.histogram import Histogram, from_counts
 
 
@@ -43,7 +44,8 @@ class TensorHistogram(Metric):
     def update(self, *tensors: Tensor | None) -> None:
         """Count the values of the tensors. None is passed over, so that `.grad` can be given as it is."""
         present = [tensor for tensor in tensors if tensor is not None]
-        part = tally(present, grid_for(present), self.counts.device)
+        with Crew() as crew:
+            part = tally(present, grid_for(present), self.counts.device, crew)
         self.counts = self.counts + widened(part.counts)
         ends = torch.stack([-part.low, part.high]).double()
         self.ends = torch.maximum(self.ends, _ordered(ends.view(torch.long)))

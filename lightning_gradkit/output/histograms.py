@@ -7,6 +7,7 @@ import numpy as np
 
 from lightning_gradkit.functional.histogram import Histogram
 from lightning_gradkit.host.flavours import is_a
+from lightning_gradkit.output.checksums import speed_up_tensorboard
 
 QUANTILES = {"min": 0, "p01": 0.01, "p25": 0.25, "p50": 0.5, "p75": 0.75, "p99": 0.99, "max": 1}
 WANDB_MOST_BINS = 512
@@ -29,12 +30,14 @@ def _prefixed(logger: Any, tag: str) -> str:
 
 def _tensorboard(logger: Any, histograms: Histograms, step: int) -> None:
     """The sums come from the buckets' centres. TensorBoard draws neither."""
+    writer = logger.experiment
+    speed_up_tensorboard()
     for tag, histogram in histograms.items():
         centers, counts = histogram.centers, histogram.counts
         with np.errstate(over="ignore", invalid="ignore"):
             total, squares = float((centers * counts).sum()), float((centers * centers * counts).sum())
         edges, counts = _paired(histogram, logarithmic=tag.startswith("gradients_log10/"))
-        logger.experiment.add_histogram_raw(
+        writer.add_histogram_raw(
             _prefixed(logger, tag),
             min=float(histogram.edges[0]),
             max=float(histogram.edges[-1]),
@@ -48,7 +51,7 @@ def _tensorboard(logger: Any, histograms: Histograms, step: int) -> None:
 
 
 def _paired(histogram: Histogram, *, logarithmic: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Join neighbours that stay under 10% wide together. TensorBoard's writer checksums every byte in Python."""
+    """Join neighbours that stay under 10% wide together, which makes the event file a third smaller."""
     edges = histogram.edges
     lower, upper = edges[:-2:2], edges[2::2]
     widest = np.log10(1 + WIDEST_PAIR) if logarithmic else WIDEST_PAIR * np.minimum(np.abs(lower), np.abs(upper))
