@@ -104,9 +104,9 @@ def _run(make_options, case, pipe, first, rank, folder):
     return sum(turns.seconds[WARMUP:]) / case["turns"]
 
 
-def race(stock, ours, repeats=3, **case):
+def race(stock, ours, repeats=12, **case):
     """The seconds of a turn, for stock and for ours, in each of several pairs of fresh runs."""
-    case = {"model": Transformer, "batches": 1, "turns": 200, "ranks": 1, "shape": (), **case}
+    case = {"model": Transformer, "batches": 1, "turns": 50, "ranks": 1, "shape": (), **case}
     results = []
     for repeat in range(repeats):
         pipes = [CONTEXT.Pipe() for _ in range(case["ranks"])]
@@ -123,9 +123,11 @@ def race(stock, ours, repeats=3, **case):
 
 
 def report(name, results):
-    costs = sorted(100 * (ours / stock - 1) for stock, ours in results)
+    """Two fresh runs of the same code can differ by several percent, so one pair says little."""
+    costs = [100 * (ours / stock - 1) for stock, ours in results]
+    error = statistics.stdev(costs) / len(costs) ** 0.5
     step = 1000 * statistics.median(stock for stock, _ in results)
-    row(name, f"{step:.0f} ms", f"{statistics.median(costs):+.1f}%", f"{costs[0]:+.1f}% to {costs[-1]:+.1f}%")
+    row(name, f"{step:.0f} ms", f"{statistics.mean(costs):+.1f}% ± {error:.1f}")
 
 
 def stock_fp16():
@@ -141,24 +143,25 @@ def whole_pack():
 
 
 def steps():
-    table("Cost of a training step", "Case", "Stock step", "Extra time, median", "Range")
-    report("Stock against itself", race(dict, dict, turns=100))
-    report("The pack, against stock with clipping", race(clipped, whole_pack))
-    report("The same under 2-rank DDP", race(clipped, whole_pack, ranks=2, turns=100))
+    table("Cost of a training step", "Case", "Stock step", "Extra time")
+    report("Stock against itself", race(dict, dict))
+    # 100 steps hold one histogram step.
+    report("The pack, against stock with clipping", race(clipped, whole_pack, turns=100))
+    report("The same under 2-rank DDP", race(clipped, whole_pack, repeats=6, ranks=2, turns=100))
     accumulation = lambda: {"callbacks": [kit.GradientAccumulation(4, "tokens")]}  # noqa: E731
     report(
         "`GradientAccumulation(4, 'tokens')`",
-        race(lambda: {"accumulate_grad_batches": 4}, accumulation, batches=4, turns=30),
+        race(lambda: {"accumulate_grad_batches": 4}, accumulation, batches=4, turns=15),
     )
     for callback in (kit.OOMSkip, kit.OOMSplit):
         ours = lambda callback=callback: {"callbacks": [callback()]}  # noqa: E731
-        report(f"`{callback.__name__}`", race(dict, ours, turns=100))
-    report("`OOMSplit` under 2-rank DDP", race(dict, ours, ranks=2, turns=60))
-    # A CPU without half-precision matrix units is slow at full size, which would flatter the plugin.
-    half = {"turns": 40, "shape": (2, 12) if DEVICE == "cpu" else ()}
-    report("`GradKitPrecision('16-mixed')`", race(stock_fp16, lambda: {"plugins": kit.GradKitPrecision()}, **half))
+        report(f"`{callback.__name__}`", race(dict, ours))
+    report("`OOMSplit` under 2-rank DDP", race(dict, ours, ranks=2, turns=30))
+    # Most CPUs have no fp16 matrix units and are slow at full size, which would flatter the plugin.
+    fp16 = {"turns": 40, "shape": (2, 12) if DEVICE == "cpu" else ()}
+    report("`GradKitPrecision('16-mixed')`", race(stock_fp16, lambda: {"plugins": kit.GradKitPrecision()}, **fp16))
     bf16 = lambda: {"plugins": kit.GradKitPrecision("bf16-mixed")}  # noqa: E731
-    report("`GradKitPrecision('bf16-mixed')`", race(lambda: {"precision": "bf16-mixed"}, bf16, **half))
+    report("`GradKitPrecision('bf16-mixed')`", race(lambda: {"precision": "bf16-mixed"}, bf16))
 
 
 def fixed_cost():
@@ -172,6 +175,6 @@ def fixed_cost():
         "`GradKitPrecision('16-mixed')`": (stock_fp16, lambda: {"plugins": kit.GradKitPrecision(init_scale=1024)}),
     }
     for name, (stock, ours) in cases.items():
-        results = race(stock, ours, model=tiny, batches=100, turns=10, shape=(2, 2))
+        results = race(stock, ours, repeats=3, model=tiny, batches=100, turns=10, shape=(2, 2))
         extra = statistics.median(mine - theirs for theirs, mine in results)
         row(name, f"{10 * statistics.median(theirs for theirs, _ in results):.2f} ms", f"{10 * extra:+.2f} ms")
