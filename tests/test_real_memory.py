@@ -38,7 +38,12 @@ class Limit(pl.Callback):
         if batch_idx == 1 and trainer.global_rank == trainer.world_size - 1:
             import resource
 
-            ctypes.CDLL(None).mallopt(-3, MEGABYTE)
+            # Keep large blocks out of the heap inherited from other tests. With room at its top,
+            # glibc grows it to the limit, and fragments it until no sample fits.
+            libc = ctypes.CDLL(None)
+            libc.mallopt(-3, MEGABYTE)  # M_MMAP_THRESHOLD
+            libc.mallopt(-1, MEGABYTE)  # M_TRIM_THRESHOLD
+            libc.malloc_trim(0)
             used = 1024 * int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1])
             resource.setrlimit(resource.RLIMIT_DATA, (used + 300 * MEGABYTE, resource.RLIM_INFINITY))
 
