@@ -96,6 +96,11 @@ class Passes:
         self._splitter.note_recovery()
         return self._merged(pieces, whole)
 
+    @property
+    def _can_start_clean(self) -> bool:
+        """Whether a failed whole pass just has all gradients cleared, so that it needs no watch on them."""
+        return not self._reducer and not self._window.kept
+
     def _parts_ahead(self, chunk: Chunk) -> list[Chunk]:
         """The parts of a chunk that is not worth trying whole."""
         if self._splitter and self._splitter.is_too_large(chunk):
@@ -158,9 +163,7 @@ class Passes:
         losses.clear()
         release_memory(self._host.device, thorough=bool(self.failure or self._recovery.dropped_in_a_row))
         self.failure = self.failure or failure
-        self.touched |= bool(
-            failure.finished or (failure.phase == "backward" and not self._reducer and not self._window.kept)
-        )
+        self.touched |= bool(failure.finished) or (failure.phase == "backward" and self._can_start_clean)
         chunk.data = spare
         before = before or self._runner.before
         assert before is not None
@@ -195,9 +198,8 @@ class Passes:
             )
         # Even a batch of no weight runs backward, since other ranks may be waiting in a collective there.
         if count or (wrapped and output is not None and self._runner.several_ranks):
-            # Only now, since forward may have built or unfrozen parameters. A first pass in one process
-            # needs no watch: if it fails, all gradients are cleared.
-            if self._recovery and (self._reducer or self._window.kept or not wrapped):
+            # Only now, since forward may have built or unfrozen parameters.
+            if self._recovery and not (wrapped and self._can_start_clean):
                 self._recovery.watch.watch(parameters_of(self._optimizer))
             losses.append(self._window.weighted(result.closure_loss, count))
             with nullcontext() if count else muted(losses[0]):
