@@ -45,7 +45,11 @@ class MemoryLimit(pl.Callback):
             total = torch.cuda.get_device_properties(module.device).total_memory
             torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + HEADROOM) / total)
             return
-        ctypes.CDLL(None).mallopt(-3, 2**20)  # M_MMAP_THRESHOLD: freed tensors go straight back to the system
+        # Freed tensors must go straight back to the system, or the heap fragments up to the limit.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(-3, 2**20)  # M_MMAP_THRESHOLD
+        libc.mallopt(-1, 2**20)  # M_TRIM_THRESHOLD
+        libc.malloc_trim(0)
         used = 1024 * int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1])
         resource.setrlimit(resource.RLIMIT_DATA, (used + HEADROOM, resource.getrlimit(resource.RLIMIT_DATA)[1]))
 
