@@ -10,6 +10,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CometLogger, CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 from tensorboard.summary.writer import record_writer
@@ -46,19 +47,26 @@ def test_csv_gets_quantiles_beside_tensorboard():
     assert read_events(board.log_dir).Histograms("run-gradients/weight")[0].histogram_value.num == SIZE
 
 
-def test_tensorboards_records_keep_their_checksums(monkeypatch):
-    monkeypatch.setattr(record_writer, "masked_crc32c", masked_crc32c)
-    run(TensorBoardLogger("board"))
-    assert record_writer.masked_crc32c is not masked_crc32c
+def checksum_in_fit():
+    seen = []
+    spy = LambdaCallback(on_train_batch_end=lambda *_: seen.append(record_writer.masked_crc32c))
+    fit(Given(SIZE), [gradient()[None]], GradientHistogramLogger(), spy, logger=TensorBoardLogger("board"))
+    return seen[0]
+
+
+def test_tensorboards_records_keep_their_checksums_and_the_swap_ends_with_fit():
+    ours = checksum_in_fit()
+    assert ours is not masked_crc32c
+    assert record_writer.masked_crc32c is masked_crc32c
     rng = np.random.default_rng(0)
     for size in [0, 1, 8, *rng.integers(10_000, size=20)]:
         data = rng.bytes(size)
-        assert record_writer.masked_crc32c(data) == masked_crc32c(data)
+        assert ours(data) == masked_crc32c(data)
 
 
 def test_a_tensorboard_with_another_checksum_keeps_it(monkeypatch):
     monkeypatch.setattr(record_writer, "masked_crc32c", zlib.crc32)
-    run(TensorBoardLogger("board"))
+    assert checksum_in_fit() is zlib.crc32
     assert record_writer.masked_crc32c is zlib.crc32
 
 

@@ -10,6 +10,7 @@ from lightning_gradkit.functional.arguments import choice, whole
 from lightning_gradkit.functional.groups import GroupsArgument, parse_groups
 from lightning_gradkit.functional.histogram import Histogram, histograms
 from lightning_gradkit.functional.messages import warn
+from lightning_gradkit.output.checksums import speed_up_tensorboard
 from lightning_gradkit.output.histograms import write_histograms
 from lightning_gradkit.step.context import Step
 from lightning_gradkit.step.parameters import Grouping, parameters_of
@@ -47,6 +48,7 @@ class GradientHistogramLogger(GradKitCallback):
         host = self._pipeline.host
         self._grouping = Grouping(self._pipeline.catalogue, self.groups)
         self._cadence = Cadence(self.every_n_steps, host.log_step)
+        speed_up_tensorboard(self._pipeline.run_patches)
         if not host.trainer.loggers and host.trainer.is_global_zero:
             warn("GradientHistogramLogger has no logger to write to. Give the Trainer one, or remove the callback.")
 

@@ -4,15 +4,17 @@ import sys
 
 import google_crc32c
 
+from lightning_gradkit.host.patches import Patches
+
 PROBE = bytes(range(256))
 
 
-def speed_up_tensorboard() -> None:
-    """Swap the function, for this process, only if ours gives its result. The files stay the same."""
+def speed_up_tensorboard(patches: Patches) -> None:
+    """Swap the function until `patches` closes, and only if ours gives its result. The files stay the same."""
     module = sys.modules.get("tensorboard.summary.writer.record_writer")
     current = getattr(module, "masked_crc32c", _masked)
     if current is not _masked and current(PROBE) == _masked(PROBE):
-        vars(module)["masked_crc32c"] = _masked
+        patches.set(module, "masked_crc32c", _masked)
 
 
 def _masked(data: bytes) -> int:

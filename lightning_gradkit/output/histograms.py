@@ -7,7 +7,6 @@ import numpy as np
 
 from lightning_gradkit.functional.histogram import Histogram
 from lightning_gradkit.host.flavours import is_a
-from lightning_gradkit.output.checksums import speed_up_tensorboard
 
 QUANTILES = {"min": 0, "p01": 0.01, "p25": 0.25, "p50": 0.5, "p75": 0.75, "p99": 0.99, "max": 1}
 WANDB_MOST_BINS = 512
@@ -30,14 +29,12 @@ def _prefixed(logger: Any, tag: str) -> str:
 
 def _tensorboard(logger: Any, histograms: Histograms, step: int) -> None:
     """The sums come from the buckets' centres. TensorBoard draws neither."""
-    writer = logger.experiment
-    speed_up_tensorboard()
     for tag, histogram in histograms.items():
         centers, counts = histogram.centers, histogram.counts
         with np.errstate(over="ignore", invalid="ignore"):
             total, squares = float((centers * counts).sum()), float((centers * centers * counts).sum())
         edges, counts = _paired(histogram, logarithmic=tag.startswith("gradients_log10/"))
-        writer.add_histogram_raw(
+        logger.experiment.add_histogram_raw(
             _prefixed(logger, tag),
             min=float(histogram.edges[0]),
             max=float(histogram.edges[-1]),
