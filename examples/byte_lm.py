@@ -1,7 +1,6 @@
 """A small byte-level transformer and its data. Nothing here knows about lightning_gradkit."""
 
 import ast
-import codecs
 import random
 import sysconfig
 from collections import OrderedDict
@@ -110,14 +109,11 @@ def collate(lines: list[bytes]) -> dict[str, Tensor]:
 def read_text(path: Path) -> str:
     remedy = "Give `text_file` a file with text in it, or leave it out to use the built-in text."
     try:
-        content = path.expanduser().read_bytes()
+        text = path.expanduser().read_text(encoding="utf-8-sig")
     except OSError as error:
         raise SystemExit(f"The text file {path} can't be read: {error.strerror}. {remedy}") from None
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+        raise SystemExit(f"The text file {path} is not UTF-8. Save it again with that encoding.") from None
     if not text.strip():
         raise SystemExit(f"The text file {path} is empty. {remedy}")
     return text

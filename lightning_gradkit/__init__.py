@@ -19,11 +19,11 @@ from lightning_gradkit.callbacks.report import GradientReport
 from lightning_gradkit.callbacks.stats import GradientStatsLogger
 from lightning_gradkit.diagnosis.incidents import replay_incident
 from lightning_gradkit.diagnosis.probes import find_sample_leaks, receptive_field
-from lightning_gradkit.functional.messages import GradKitWarning
-from lightning_gradkit.functional.metric import TensorHistogram
-from lightning_gradkit.functional.vectors import gradients_to_vector, vector_to_gradients
+from lightning_gradkit.histograms.metric import TensorHistogram
+from lightning_gradkit.ops.vectors import gradients_to_vector, vector_to_gradients
 from lightning_gradkit.precision.autograd import unscaled_grad
 from lightning_gradkit.precision.plugin import GradKitPrecision
+from lightning_gradkit.utils.messages import GradKitWarning
 
 __version__ = "0.1.0"
 

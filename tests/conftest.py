@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from lightning_gradkit.functional import tensors
+from lightning_gradkit.ops import tensors
 
 os.environ.update(
     WANDB_MODE="offline",
@@ -43,7 +43,7 @@ def _isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def accelerator_paths(monkeypatch):
     """Run the code that is meant for accelerators, on CPU tensors."""
-    monkeypatch.setattr(tensors, "HOST_DEVICE_TYPES", set())
+    monkeypatch.setattr(tensors, "CPU_DEVICE_TYPES", set())
 
 
 @pytest.fixture(params=["host", "accelerator"])

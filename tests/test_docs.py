@@ -21,8 +21,8 @@ from tests.helpers import (
     weights,
 )
 from tests.tables import PAGES, snippets, tables
-from tests.test_cli import BASE, Job, cli
 from tests.test_compatibility import arguments_of
+from tests.trainer.test_cli import BASE, Job, cli
 
 PYTHON, YAML = dict(snippets("python")), dict(snippets("yaml"))
 

@@ -38,7 +38,11 @@ def test_a_users_text_file(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     from byte_lm import Text
 
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
+    for encoding in ("utf-16", "cp1252"):
+        Path("mine.txt").write_bytes("café\r\n".encode(encoding))
+        with pytest.raises(SystemExit, match="mine.txt is not UTF-8. Save it again"):
+            Text("mine.txt")
+    for encoding in ("utf-8", "utf-8-sig"):
         Path("mine.txt").write_bytes("café\r\n\r\nau lait\r\n".encode(encoding))
         assert sorted(Text("mine.txt").training_lines) == [b"au lait", "café".encode()]
     python(EXAMPLES / "train.py", *FIT, "--data.text_file=mine.txt")

@@ -4,6 +4,7 @@ import pytest
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 import lightning_gradkit as kit
+from tests.callbacks.test_clipping import QUICK
 from tests.helpers import (
     MemoryLogger,
     Tagger,
@@ -18,7 +19,6 @@ from tests.helpers import (
 )
 from tests.ranks import on_ranks, parallel, whole_weights
 from tests.tables import tables
-from tests.test_clipping import QUICK
 
 pytestmark = pytest.mark.filterwarnings("ignore:Out of memory at step", "ignore:GradientGuard skipped")
 
@@ -100,7 +100,7 @@ def outcome(feature, column):
 
 @pytest.mark.parametrize("column", COLUMNS)
 def test_each_cell(column, monkeypatch):
-    monkeypatch.setattr("lightning_gradkit.output.page._chart", lambda history: "")
+    monkeypatch.setattr("lightning_gradkit.report.page._chart", lambda history: "")
 
     def run(rank):
         return {feature: outcome(feature, column) for feature in COLUMNS[column]}

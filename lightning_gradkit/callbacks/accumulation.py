@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from lightning_gradkit.batches.counting import WEIGHT_MODES, Counting
 from lightning_gradkit.callbacks.base import GradKitCallback
-from lightning_gradkit.functional.arguments import choice, function, whole
-from lightning_gradkit.functional.counting import WEIGHT_MODES, Counting
-from lightning_gradkit.host import strategies
-from lightning_gradkit.host.flavours import is_a
-from lightning_gradkit.step.schedule import Accumulation, Schedule
+from lightning_gradkit.core.schedule import Accumulation, Schedule
+from lightning_gradkit.trainer import strategies
+from lightning_gradkit.utils.classes import is_a
+from lightning_gradkit.utils.validation import check_callable, check_choice, check_int
 
 
 class GradientAccumulation(GradKitCallback):
@@ -52,15 +52,15 @@ class GradientAccumulation(GradKitCallback):
         self.batches = dict(self._schedule.sizes) if len(self._schedule.sizes) > 1 else self._schedule(0)
         mode = weight_by.strip().lower() if isinstance(weight_by, str) else None
         modes = "".join(f"{name!r}, " for name in WEIGHT_MODES)
-        self.weight_by = mode if mode in WEIGHT_MODES else function("weight_by", weight_by, f"one of {modes}or ")
+        self.weight_by = mode if mode in WEIGHT_MODES else check_callable("weight_by", weight_by, f"one of {modes}or ")
         if not isinstance(label_key, (str, int)):
             raise ValueError(f"`label_key` must be the labels' key or position in a batch, but got {label_key!r}.")
         self.label_key = label_key
-        self.ignore_index = whole("ignore_index", ignore_index, -(2**63))
+        self.ignore_index = check_int("ignore_index", ignore_index, -(2**63))
         self.shift_labels = shift_labels
-        self.loss_reduction = choice("loss_reduction", loss_reduction, ("mean", "sum"))
+        self.loss_reduction = check_choice("loss_reduction", loss_reduction, ("mean", "sum"))
         self.count_key = count_key
-        self.max_consecutive = whole("max_consecutive", max_consecutive)
+        self.max_consecutive = check_int("max_consecutive", max_consecutive)
 
     def _stage_attach(self) -> None:
         self._refuse_company(GradientAccumulation, "GradientAccumulation")

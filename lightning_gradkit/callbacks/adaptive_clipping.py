@@ -8,10 +8,10 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_gradkit.callbacks.clipping import GradientClipping, update_where
-from lightning_gradkit.functional import rules
-from lightning_gradkit.functional.arguments import between, positive, whole
-from lightning_gradkit.functional.gradients import Gradients
-from lightning_gradkit.functional.groups import GroupsArgument
+from lightning_gradkit.model.groups import GroupsArgument
+from lightning_gradkit.ops import rules
+from lightning_gradkit.ops.gradients import Gradients
+from lightning_gradkit.utils.validation import check_int, check_positive, check_range
 
 
 def _count(like: Tensor) -> Tensor:
@@ -34,8 +34,8 @@ class AutoClip(GradientClipping):
         self, percentile: float = 10.0, history_size: int | float = 10_000, groups: GroupsArgument = None
     ) -> None:
         super().__init__(groups)
-        self.percentile = between("percentile", percentile, 0, 100, closed=True)
-        self.history_size = whole("history_size", history_size)
+        self.percentile = check_range("percentile", percentile, 0, 100, closed=True)
+        self.history_size = check_int("history_size", history_size)
 
     @override
     def threshold(self, norm: Tensor, state: dict[str, Any]) -> Tensor:
@@ -71,10 +71,10 @@ class ZClip(GradientClipping):
         groups: GroupsArgument = None,
     ) -> None:
         super().__init__(groups)
-        self.alpha = between("alpha", alpha, 0, 1)
-        self.z_threshold = positive("z_threshold", z_threshold)
-        self.warmup_steps = whole("warmup_steps", warmup_steps)
-        self.max_norm = math.inf if max_norm is None else positive("max_norm", max_norm, allow_inf=True)
+        self.alpha = check_range("alpha", alpha, 0, 1)
+        self.z_threshold = check_positive("z_threshold", z_threshold)
+        self.warmup_steps = check_int("warmup_steps", warmup_steps)
+        self.max_norm = math.inf if max_norm is None else check_positive("max_norm", max_norm, allow_inf=True)
 
     @override
     def threshold(self, norm: Tensor, state: dict[str, Any]) -> Tensor:
@@ -110,10 +110,10 @@ class AdaGC(GradientClipping):
         groups: GroupsArgument = None,
     ) -> None:
         super().__init__(groups)
-        self.ratio = positive("ratio", ratio)
-        self.beta = between("beta", beta, 0, 1)
-        self.warmup_steps = whole("warmup_steps", warmup_steps)
-        self.max_norm = positive("max_norm", max_norm, allow_inf=True)
+        self.ratio = check_positive("ratio", ratio)
+        self.beta = check_range("beta", beta, 0, 1)
+        self.warmup_steps = check_int("warmup_steps", warmup_steps)
+        self.max_norm = check_positive("max_norm", max_norm, allow_inf=True)
 
     @override
     def clip(self, gradients: Gradients, state: dict[str, Any]) -> None:

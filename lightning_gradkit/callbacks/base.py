@@ -4,11 +4,11 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_gradkit.host import strategies
-from lightning_gradkit.host.flavours import Callback
 from lightning_gradkit.step.context import Step
 from lightning_gradkit.step.pipeline import Pipeline
 from lightning_gradkit.step.stage import Stage
+from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.packages import Callback
 
 
 class GradKitCallback(Stage, Callback):
@@ -56,7 +56,7 @@ class GradKitCallback(Stage, Callback):
             raise ValueError(f"A run takes one {what}, but this one has {' and '.join(alike)}. Remove all but one.")
 
 
-class Cadence:
+class Interval:
     """Says when an optimizer's step is the first in a new stretch of `every` steps on the logs' x axis.
 
     An optimizer need not step in every batch, so a plain modulo could miss it for ever.

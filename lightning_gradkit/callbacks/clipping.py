@@ -9,14 +9,14 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_gradkit.callbacks.base import GradKitCallback
-from lightning_gradkit.functional.formats import check_version, stamped
-from lightning_gradkit.functional.gradients import Gradients
-from lightning_gradkit.functional.groups import GroupsArgument, Patterns, parse_groups
-from lightning_gradkit.functional.rules import clip_factor
-from lightning_gradkit.functional.states import from_plain, to_plain
-from lightning_gradkit.functional.tensors import on_host
+from lightning_gradkit.model.groups import GroupsArgument, Patterns, parse_groups
+from lightning_gradkit.model.parameters import Grouping
+from lightning_gradkit.ops.gradients import Gradients
+from lightning_gradkit.ops.rules import clip_factor
+from lightning_gradkit.ops.tensors import is_cpu
 from lightning_gradkit.step.context import Step
-from lightning_gradkit.step.parameters import Grouping
+from lightning_gradkit.utils.serialization import from_plain, to_plain
+from lightning_gradkit.utils.versions import check_version, with_version
 
 
 class GradientClipping(GradKitCallback):
@@ -75,7 +75,7 @@ class GradientClipping(GradKitCallback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return stamped(states=to_plain(self._states, f"{type(self).__name__}'s `state`"))
+        return with_version(states=to_plain(self._states, f"{type(self).__name__}'s `state`"))
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -136,7 +136,7 @@ class GradientClipping(GradKitCallback):
 
 def update_where(condition: Tensor, state: dict[str, Any], **values: Tensor) -> None:
     """Change a rule's state only if `condition` holds, without reading it on an accelerator."""
-    if not on_host(condition.device):
+    if not is_cpu(condition.device):
         state.update({name: torch.where(condition, value, state[name]) for name, value in values.items()})
     elif condition:
         state.update(values)

@@ -6,11 +6,11 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_gradkit.callbacks.clipping import GradientClipping
-from lightning_gradkit.functional.arguments import positive
-from lightning_gradkit.functional.gradients import Gradients
-from lightning_gradkit.functional.groups import GroupsArgument, parse_groups
-from lightning_gradkit.functional.rules import clip_units_
-from lightning_gradkit.host import strategies
+from lightning_gradkit.model.groups import GroupsArgument, parse_groups
+from lightning_gradkit.ops.gradients import Gradients
+from lightning_gradkit.ops.rules import clip_units_
+from lightning_gradkit.trainer import strategies
+from lightning_gradkit.utils.validation import check_positive
 
 
 class _FixedClipping(GradientClipping):
@@ -36,8 +36,8 @@ class GradientNormClipping(_FixedClipping):
 
     def __init__(self, max_norm: float, norm_type: float | str = 2.0, groups: GroupsArgument = None) -> None:
         super().__init__(groups)
-        self.max_norm = positive("max_norm", max_norm, allow_inf=True)
-        self.norm_type = positive("norm_type", norm_type, allow_inf=True)
+        self.max_norm = check_positive("max_norm", max_norm, allow_inf=True)
+        self.norm_type = check_positive("norm_type", norm_type, allow_inf=True)
 
     @override
     def threshold(self, norm: Tensor, state: dict[str, Any]) -> float:
@@ -56,7 +56,7 @@ class GradientValueClipping(_FixedClipping):
 
     def __init__(self, max_value: float, groups: GroupsArgument = None) -> None:
         super().__init__(groups)
-        self.max_value = positive("max_value", max_value)
+        self.max_value = check_positive("max_value", max_value)
 
     @override
     def clip(self, gradients: Gradients, state: dict[str, Any]) -> None:
@@ -81,8 +81,8 @@ class AdaptiveGradientClipping(_FixedClipping):
         self, ratio: float = 0.01, eps: float = 1e-3, exclude: GroupsArgument = None, groups: GroupsArgument = None
     ) -> None:
         super().__init__(groups)
-        self.ratio = positive("ratio", ratio)
-        self.eps = positive("eps", eps)
+        self.ratio = check_positive("ratio", ratio)
+        self.eps = check_positive("eps", eps)
         self.exclude = parse_groups("exclude", exclude or None)
         self._excluded: set[str] = set()
 

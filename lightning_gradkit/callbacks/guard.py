@@ -11,15 +11,15 @@ from typing_extensions import override
 
 from lightning_gradkit.callbacks.base import GradKitCallback
 from lightning_gradkit.diagnosis.replay import Diagnosis, describe_incident
-from lightning_gradkit.functional.arguments import choice, positive, whole
-from lightning_gradkit.functional.formats import check_version, stamped
-from lightning_gradkit.functional.messages import announce, log, some, warn
-from lightning_gradkit.functional.shards import largest_on_any_rank
-from lightning_gradkit.functional.snapshots import BufferSnapshot, ModuleState
-from lightning_gradkit.functional.spikes import SpikeDetector
-from lightning_gradkit.functional.tensors import on_host, read
+from lightning_gradkit.model.parameters import UnusedParameters
+from lightning_gradkit.model.snapshots import BufferSnapshot, ModuleState
+from lightning_gradkit.ops.shards import largest_on_any_rank
+from lightning_gradkit.ops.spikes import SpikeDetector
+from lightning_gradkit.ops.tensors import is_cpu, read
 from lightning_gradkit.step.context import Batch, Step
-from lightning_gradkit.step.parameters import NeverReached
+from lightning_gradkit.utils.messages import announce, log, truncate_list, warn
+from lightning_gradkit.utils.validation import check_choice, check_int, check_positive
+from lightning_gradkit.utils.versions import check_version, with_version
 
 SPIKE_PATIENCE = 5
 # Parameters without a gradient are named after this many steps, or at the end of a shorter first epoch.
@@ -58,11 +58,11 @@ class GradientGuard(GradKitCallback):
         incident_dir: str | os.PathLike | None = None,  # type: ignore[type-arg]
         save_weights: bool = False,
     ) -> None:
-        self.max_consecutive = whole("max_consecutive", max_consecutive)
-        self.spike_sigmas = None if spike_sigmas is None else positive("spike_sigmas", spike_sigmas)
-        self.missing_gradients = choice("missing_gradients", missing_gradients, ("warn", "raise", "ignore"))
+        self.max_consecutive = check_int("max_consecutive", max_consecutive)
+        self.spike_sigmas = None if spike_sigmas is None else check_positive("spike_sigmas", spike_sigmas)
+        self.missing_gradients = check_choice("missing_gradients", missing_gradients, ("warn", "raise", "ignore"))
         self.diagnose = diagnose
-        self.max_incidents = whole("max_incidents", max_incidents)
+        self.max_incidents = check_int("max_incidents", max_incidents)
         self.incident_dir = None if incident_dir is None else os.fspath(incident_dir)
         self.save_weights = save_weights
         self._forget_run()
@@ -70,7 +70,7 @@ class GradientGuard(GradKitCallback):
     @override
     def state_dict(self) -> dict[str, Any]:
         spikes = {key: [list(found.norms), list(found.spikes)] for key, found in self._detectors.items()}
-        return stamped(in_a_row=dict(self._in_a_row), spikes=spikes)
+        return with_version(in_a_row=dict(self._in_a_row), spikes=spikes)
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -107,7 +107,7 @@ class GradientGuard(GradKitCallback):
         self._latest_fault = ""
         self._missing_due = self.missing_gradients != "ignore"
         if self._missing_due:
-            pipeline.never_reached = pipeline.never_reached or NeverReached(pipeline.catalogue.parameters)
+            pipeline.never_reached = pipeline.never_reached or UnusedParameters(pipeline.catalogue.parameters)
         self._diagnosis: Diagnosis | None = None
         if self.diagnose and len(pipeline.ledger.incidents) < self.max_incidents:
             folder = self.incident_dir or posixpath.join(pipeline.host.output_folder(), "incidents")
@@ -137,7 +137,7 @@ class GradientGuard(GradKitCallback):
     def _verdict(self, step: Step) -> tuple[float, bool]:
         """The largest norm on any rank, and whether any overflowed. This is the guard's one read of the device."""
         norm, ranks = step.gradients.norm(), self._pipeline.ranks
-        if ranks.size > 1 and not on_host(norm.device):
+        if ranks.size > 1 and not is_cpu(norm.device):
             values = largest_on_any_rank(torch.stack([norm, torch.as_tensor(step.overflow).to(norm)])).tolist()
         else:
             values = ranks.max(read([norm, step.overflow]))
@@ -212,7 +212,7 @@ class GradientGuard(GradKitCallback):
         self._missing_due = False
         if names := tracker.names(self._pipeline.ranks):
             message = (
-                f"These trainable parameters have had no gradient in {tracker.steps} steps: {some(names, 20)}. Use "
+                f"These trainable parameters have had no gradient in {tracker.steps} steps: {truncate_list(names, 20)}. Use "
                 "them in the loss, freeze them with `requires_grad_(False)`, or set `missing_gradients='ignore'`."
             )
             if self.missing_gradients == "raise":

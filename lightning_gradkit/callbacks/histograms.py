@@ -5,15 +5,14 @@ from functools import partial
 
 from torch import Tensor
 
-from lightning_gradkit.callbacks.base import Cadence, GradKitCallback
-from lightning_gradkit.functional.arguments import choice, whole
-from lightning_gradkit.functional.groups import GroupsArgument, parse_groups
-from lightning_gradkit.functional.histogram import Histogram, histograms
-from lightning_gradkit.functional.messages import warn
-from lightning_gradkit.output.checksums import speed_up_tensorboard
-from lightning_gradkit.output.histograms import write_histograms
+from lightning_gradkit.callbacks.base import GradKitCallback, Interval
+from lightning_gradkit.histograms.histogram import Histogram, histograms
+from lightning_gradkit.histograms.writers import write_histograms
+from lightning_gradkit.model.groups import GroupsArgument, parse_groups
+from lightning_gradkit.model.parameters import Grouping, parameters_of
 from lightning_gradkit.step.context import Step
-from lightning_gradkit.step.parameters import Grouping, parameters_of
+from lightning_gradkit.utils.messages import warn
+from lightning_gradkit.utils.validation import check_choice, check_int
 
 
 class GradientHistogramLogger(GradKitCallback):
@@ -39,16 +38,15 @@ class GradientHistogramLogger(GradKitCallback):
         weights: bool = True,
         when: str = "before_clipping",
     ) -> None:
-        self.every_n_steps = whole("every_n_steps", every_n_steps)
+        self.every_n_steps = check_int("every_n_steps", every_n_steps)
         self.groups = parse_groups("groups", groups)
         self.weights = weights
-        self.when = choice("when", when, ("before_clipping", "after_clipping"))
+        self.when = check_choice("when", when, ("before_clipping", "after_clipping"))
 
     def _stage_start(self) -> None:
         host = self._pipeline.host
         self._grouping = Grouping(self._pipeline.catalogue, self.groups)
-        self._cadence = Cadence(self.every_n_steps, host.log_step)
-        speed_up_tensorboard(self._pipeline.run_patches)
+        self._cadence = Interval(self.every_n_steps, host.log_step)
         if not host.trainer.loggers and host.trainer.is_global_zero:
             warn("GradientHistogramLogger has no logger to write to. Give the Trainer one, or remove the callback.")
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_gradkit.callbacks.base import GradKitCallback
-from lightning_gradkit.functional.arguments import function
 from lightning_gradkit.step.context import Step
+from lightning_gradkit.utils.validation import check_callable
 
 
 class FinalGradientHook(GradKitCallback):
@@ -24,7 +24,7 @@ class FinalGradientHook(GradKitCallback):
 
     def __init__(self, hook: str | Callable[..., Any] | None = None) -> None:
         overridden = type(self).on_final_gradients is not FinalGradientHook.on_final_gradients
-        self.hook = None if hook is None and overridden else function("hook", hook)
+        self.hook = None if hook is None and overridden else check_callable("hook", hook)
 
     def on_final_gradients(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
         """Runs on every rank, under `torch.no_grad()`."""

@@ -5,19 +5,19 @@ from typing import Any
 
 from torch import nn
 
+from lightning_gradkit.batches.splitting import Splitter
 from lightning_gradkit.callbacks.base import GradKitCallback
-from lightning_gradkit.functional.arguments import choice, function, whole
-from lightning_gradkit.functional.snapshots import ModuleState
-from lightning_gradkit.host import strategies
+from lightning_gradkit.model.snapshots import ModuleState
 from lightning_gradkit.step.recovery import Recovery
-from lightning_gradkit.step.splitting import Splitter
+from lightning_gradkit.trainer import strategies
+from lightning_gradkit.utils.validation import check_callable, check_choice, check_int
 
 
 class _OOMRecovery(GradKitCallback):
     _counters: tuple[str, ...] = ("skipped_steps", "oom_events", "dropped_batches", "dropped_samples", "lost_batches")
 
     def __init__(self, max_consecutive: int | float) -> None:
-        self.max_consecutive = whole("max_consecutive", max_consecutive)
+        self.max_consecutive = check_int("max_consecutive", max_consecutive)
 
     def _stage_attach(self) -> None:
         self._refuse_company(OOMSplit, "OOMSplit")
@@ -79,10 +79,10 @@ class OOMSplit(_OOMRecovery):
         loss_reduction: str | None = None,
     ) -> None:
         super().__init__(max_consecutive)
-        self.min_chunk_size = None if min_chunk_size is None else whole("min_chunk_size", min_chunk_size)
-        self.splitter = None if splitter is None else function("splitter", splitter)
-        self.count_samples = None if count_samples is None else function("count_samples", count_samples)
-        self.loss_reduction = loss_reduction and choice("loss_reduction", loss_reduction, ("mean", "sum"))
+        self.min_chunk_size = None if min_chunk_size is None else check_int("min_chunk_size", min_chunk_size)
+        self.splitter = None if splitter is None else check_callable("splitter", splitter)
+        self.count_samples = None if count_samples is None else check_callable("count_samples", count_samples)
+        self.loss_reduction = loss_reduction and check_choice("loss_reduction", loss_reduction, ("mean", "sum"))
 
     def _stage_order(self) -> tuple[int, str]:
         return 1, ""  # after any OOMSkip, whose request it extends

@@ -6,20 +6,20 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_gradkit.callbacks.base import Cadence, GradKitCallback
-from lightning_gradkit.functional.arguments import whole
-from lightning_gradkit.functional.formats import check_version, stamped
-from lightning_gradkit.functional.groups import GroupsArgument, parse_groups
-from lightning_gradkit.functional.messages import warn
-from lightning_gradkit.host import strategies
-from lightning_gradkit.host.files import write_atomically
-from lightning_gradkit.output import page, summary
-from lightning_gradkit.output.figures import by_group, update_ratios
-from lightning_gradkit.output.history import History
-from lightning_gradkit.step.clock import Clock
+from lightning_gradkit.callbacks.base import GradKitCallback, Interval
+from lightning_gradkit.core.stats import Record
+from lightning_gradkit.core.timer import PhaseTimer
+from lightning_gradkit.model.groups import GroupsArgument, parse_groups
+from lightning_gradkit.model.parameters import Grouping, UnusedParameters
+from lightning_gradkit.report import page, summary
+from lightning_gradkit.report.history import History
+from lightning_gradkit.report.metrics import by_group, update_ratios
 from lightning_gradkit.step.context import Batch, Step
-from lightning_gradkit.step.ledger import Record
-from lightning_gradkit.step.parameters import Grouping, NeverReached
+from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.files import write_atomically
+from lightning_gradkit.utils.messages import warn
+from lightning_gradkit.utils.validation import check_int
+from lightning_gradkit.utils.versions import check_version, with_version
 
 FILE_NAME = "gradient_report.html"
 
@@ -57,13 +57,13 @@ class GradientReport(GradKitCallback):
         self.dirpath = None if dirpath is None else os.fspath(dirpath)
         self.print_summary = print_summary
         every = update_ratio_every_n_steps
-        self.update_ratio_every_n_steps = None if every is None else whole("update_ratio_every_n_steps", every)
+        self.update_ratio_every_n_steps = None if every is None else check_int("update_ratio_every_n_steps", every)
         self._forget_run()
 
     @override
     def state_dict(self) -> dict[str, Any]:
         self._settled_ledger()
-        return stamped(histories={suffix: history.state_dict() for suffix, history in self._histories.items()})
+        return with_version(histories={suffix: history.state_dict() for suffix, history in self._histories.items()})
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -83,10 +83,10 @@ class GradientReport(GradKitCallback):
         pipeline, host = self._pipeline, self._pipeline.host
         self._grouping = Grouping(pipeline.catalogue, self.groups)
         self._folder = self.dirpath or host.output_folder()
-        self._cadence = Cadence(self.update_ratio_every_n_steps or 100, host.log_step)
+        self._cadence = Interval(self.update_ratio_every_n_steps or 100, host.log_step)
         self._oom_events = pipeline.ledger.counts["oom_events"]
-        pipeline.clock = pipeline.clock or Clock(host.device)
-        pipeline.never_reached = pipeline.never_reached or NeverReached(pipeline.catalogue.parameters)
+        pipeline.clock = pipeline.clock or PhaseTimer(host.device)
+        pipeline.never_reached = pipeline.never_reached or UnusedParameters(pipeline.catalogue.parameters)
         sizes = pipeline.catalogue.sizes(pipeline.sharding, host.device)
         self._sizes = {group: sum(sizes[name] for name in names) for group, names in self._grouping.names.items()}
 

@@ -2,15 +2,15 @@
 
 import math
 
-from lightning_gradkit.callbacks.base import Cadence, GradKitCallback
-from lightning_gradkit.functional.arguments import whole
-from lightning_gradkit.functional.groups import GroupsArgument, parse_groups
-from lightning_gradkit.functional.messages import warn
-from lightning_gradkit.output.figures import by_group, update_ratios
-from lightning_gradkit.step.clock import PHASES, Clock
+from lightning_gradkit.callbacks.base import GradKitCallback, Interval
+from lightning_gradkit.core.stats import Record
+from lightning_gradkit.core.timer import PHASES, PhaseTimer
+from lightning_gradkit.model.groups import GroupsArgument, parse_groups
+from lightning_gradkit.model.parameters import Grouping
+from lightning_gradkit.report.metrics import by_group, update_ratios
 from lightning_gradkit.step.context import Batch, Step
-from lightning_gradkit.step.ledger import Record
-from lightning_gradkit.step.parameters import Grouping
+from lightning_gradkit.utils.messages import warn
+from lightning_gradkit.utils.validation import check_int
 
 _TAGS = {
     "norm": "grad/norm",
@@ -45,7 +45,7 @@ class GradientStatsLogger(GradKitCallback):
         update_ratio: bool = True,
         prog_bar: bool = False,
     ) -> None:
-        self.every_n_steps = None if every_n_steps is None else whole("every_n_steps", every_n_steps)
+        self.every_n_steps = None if every_n_steps is None else check_int("every_n_steps", every_n_steps)
         self.groups = parse_groups("groups", groups)
         self.update_ratio = update_ratio
         self.prog_bar = prog_bar
@@ -53,12 +53,12 @@ class GradientStatsLogger(GradKitCallback):
     def _stage_start(self) -> None:
         pipeline, trainer = self._pipeline, self._pipeline.host.trainer
         every = 1 if trainer.fast_dev_run else self.every_n_steps or trainer.log_every_n_steps or 2**62
-        self._cadence = Cadence(every, pipeline.host.log_step, offset=1)
+        self._cadence = Interval(every, pipeline.host.log_step, offset=1)
         self._grouping = Grouping(pipeline.catalogue, self.groups)
         self._published: set[str] = set()
         self._timed = dict(pipeline.ledger.seconds)
         self._times_due: int | None = None
-        pipeline.clock = pipeline.clock or Clock(pipeline.host.device)
+        pipeline.clock = pipeline.clock or PhaseTimer(pipeline.host.device)
         if not (trainer.loggers or pipeline.is_monitored or self.prog_bar) and trainer.is_global_zero:
             warn("GradientStatsLogger has no logger to write to, so its figures reach only `callback_metrics`.")
 

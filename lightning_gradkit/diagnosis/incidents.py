@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_gradkit.diagnosis.isolation import device_of, untouched
 from lightning_gradkit.diagnosis.packing import pack, unpack
 from lightning_gradkit.diagnosis.trace import Finding, trace
-from lightning_gradkit.functional.formats import check_version, stamped
-from lightning_gradkit.functional.groups import plain_name
-from lightning_gradkit.functional.messages import some
-from lightning_gradkit.functional.snapshots import RandomState
-from lightning_gradkit.host.files import read_bytes, write_atomically
-from lightning_gradkit.host.patches import Patches
+from lightning_gradkit.model.groups import plain_name
+from lightning_gradkit.model.isolation import device_of, untouched
+from lightning_gradkit.model.snapshots import RandomState
 from lightning_gradkit.step.context import Fate
+from lightning_gradkit.trainer.files import read_bytes, write_atomically
+from lightning_gradkit.utils.messages import truncate_list
+from lightning_gradkit.utils.patches import Patches
+from lightning_gradkit.utils.versions import check_version, with_version
 
 KIND = "lightning_gradkit incident"
 _AUTOCAST = {"16": torch.float16, "bf": torch.bfloat16}
@@ -45,7 +45,7 @@ def loss_of(output: Any, divisor: float) -> Tensor | None:
 def write_incident(
     folder: str, model: nn.Module, summary: dict[str, Any], batches: Sequence[HeldBatch], precision: str, weights: bool
 ) -> str:
-    content = stamped(
+    content = with_version(
         kind=KIND,
         **summary,
         precision=precision,
@@ -133,7 +133,7 @@ def _check_model(incident: dict[str, Any], model: nn.Module, path: Any) -> None:
     saved, given = incident["shapes"], _shapes(model)
     different = [name for name in {**saved, **given} if saved.get(name) != given.get(name)]
     if different or not hasattr(model, "training_step"):
-        problem = f"these parameters differ: {some(different)}" if different else "it has no `training_step`"
+        problem = f"these parameters differ: {truncate_list(different)}" if different else "it has no `training_step`"
         raise ValueError(
             f"{path} was written for another model, a {incident['model']}. In this {type(model).__name__}, "
             f"{problem}. Pass the LightningModule of that run, built with the same arguments."

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradkit.functional.states import TAG
-from lightning_gradkit.functional.trees import children
+from lightning_gradkit.batches.trees import children
+from lightning_gradkit.utils.serialization import TAG
 
 DEEPEST = 16
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from lightning_gradkit.diagnosis.isolation import untouched
-from lightning_gradkit.functional.groups import plain_name, suggest
-from lightning_gradkit.functional.trees import mapped, tensors_in
+from lightning_gradkit.batches.trees import mapped, tensors_in
+from lightning_gradkit.model.groups import plain_name, suggest
+from lightning_gradkit.model.isolation import untouched
 
 TRIALS = 4
 

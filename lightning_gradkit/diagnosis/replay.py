@@ -6,18 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_gradkit.batches.trees import spare_copy
 from lightning_gradkit.diagnosis.incidents import HeldBatch, loss_of, write_incident
-from lightning_gradkit.diagnosis.isolation import untouched
 from lightning_gradkit.diagnosis.trace import ROOT, Finding, bad_input, trace
-from lightning_gradkit.functional.snapshots import RandomState
-from lightning_gradkit.functional.trees import spare_copy
-from lightning_gradkit.host import strategies
-from lightning_gradkit.host.ddp import Reducer
-from lightning_gradkit.host.held_logs import HeldLogs
-from lightning_gradkit.host.patches import Patches
-from lightning_gradkit.host.seams import wrap_seam
+from lightning_gradkit.distributed.ddp import Reducer
+from lightning_gradkit.model.isolation import untouched
+from lightning_gradkit.model.snapshots import RandomState
 from lightning_gradkit.step.context import Batch
 from lightning_gradkit.step.pipeline import Pipeline
+from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.deferred_logs import DeferredLogs
+from lightning_gradkit.trainer.seams import wrap_seam
+from lightning_gradkit.utils.patches import Patches
 
 MOST_HELD_UNREPLAYED = 64
 
@@ -84,7 +84,7 @@ class Diagnosis:
         return verdict
 
     def _replay(self, verdict: Verdict) -> None:
-        logs = HeldLogs()
+        logs = DeferredLogs()
         ban = self._pipeline.without_collectives("`training_step` makes a collective call, which one rank can't replay")
         with Patches() as patches, untouched(self._host.module), logs.holding(), ban:
             wrap_seam(patches, self._host.trainer, "log", logs.intercept)

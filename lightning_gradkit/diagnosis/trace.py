@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_gradkit.functional.graph import nodes, shielded
-from lightning_gradkit.functional.groups import plain_name
-from lightning_gradkit.functional.tensors import stored_values
-from lightning_gradkit.functional.trees import tensors_in
+from lightning_gradkit.batches.trees import tensors_in
+from lightning_gradkit.model.groups import plain_name
+from lightning_gradkit.ops.graph import nodes, preserve_grads
+from lightning_gradkit.ops.tensors import stored_values
 
 ROOT = "training_step"
 
@@ -175,6 +175,6 @@ def _broken_gradients(loss: Tensor, parameters: list[Any], graph: list[Any]) -> 
             hooks.enter_context(
                 parameter.register_post_accumulate_grad_hook(lambda p: broken.append(p) if _kind(p.grad) else None)
             )
-        with shielded(parameters):
+        with preserve_grads(parameters):
             loss.backward()
     return broken

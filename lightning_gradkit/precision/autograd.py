@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gradkit.host.scaling import current_scale
-from lightning_gradkit.host.trainer import trainer_of
+from lightning_gradkit.trainer.backend import trainer_of
+from lightning_gradkit.trainer.scaling import current_scale
 
 
 def unscaled_grad(

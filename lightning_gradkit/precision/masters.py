@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_gradkit.functional.groups import plain_name
-from lightning_gradkit.functional.tensors import assign_gradient, on_host
-from lightning_gradkit.host.patches import Patches
-from lightning_gradkit.step.parameters import parameters_of
+from lightning_gradkit.model.groups import plain_name
+from lightning_gradkit.model.parameters import parameters_of
+from lightning_gradkit.ops.tensors import assign_gradient, is_cpu
+from lightning_gradkit.utils.patches import Patches
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
 
@@ -114,7 +114,7 @@ class MasterWeights:
         """Compare values, since a write through `.data`, as in WGAN's clamp, leaves no other trace."""
         master = self._master(parameter)
         rounded = master.to(self.dtype)
-        if not (on_host(master.device) and torch.equal(rounded, parameter)):
+        if not (is_cpu(master.device) and torch.equal(rounded, parameter)):
             torch.where(rounded == parameter, master, parameter.float(), out=master)
 
     @contextmanager

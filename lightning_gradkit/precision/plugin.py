@@ -11,20 +11,21 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
 
-from lightning_gradkit.functional.arguments import choice, positive, whole
-from lightning_gradkit.functional.formats import check_version, stamped
-from lightning_gradkit.functional.gradients import Gradients
-from lightning_gradkit.functional.rules import clip_factor
-from lightning_gradkit.functional.tensors import is_dtensor
-from lightning_gradkit.host import strategies
-from lightning_gradkit.host.flavours import Precision, is_a
-from lightning_gradkit.host.scaling import plain_optimizer
-from lightning_gradkit.host.trainer import call_clipping_hook, trainer_of
+from lightning_gradkit.model.parameters import parameters_of
+from lightning_gradkit.ops.gradients import Gradients
+from lightning_gradkit.ops.rules import clip_factor
+from lightning_gradkit.ops.tensors import is_dtensor
 from lightning_gradkit.precision.masters import MasterWeights
 from lightning_gradkit.precision.scaler import LossScaler
 from lightning_gradkit.precision.stage import PrecisionStage
-from lightning_gradkit.step.parameters import parameters_of
 from lightning_gradkit.step.pipeline import Pipeline
+from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.backend import call_clipping_hook, trainer_of
+from lightning_gradkit.trainer.packages import Precision
+from lightning_gradkit.trainer.scaling import plain_optimizer
+from lightning_gradkit.utils.classes import is_a
+from lightning_gradkit.utils.validation import check_choice, check_int, check_positive
+from lightning_gradkit.utils.versions import check_version, with_version
 
 PRECISIONS = ("16-mixed", "bf16-mixed", "16-true", "bf16-true", "32-true")
 ALIASES = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true"}
@@ -62,10 +63,10 @@ class GradKitPrecision(Precision):
         max_consecutive: int | float = 50,
     ) -> None:
         name = ALIASES.get(str(precision).strip().lower(), precision)
-        self.precision = choice("precision", name, PRECISIONS)  # type: ignore[assignment]
-        self.max_consecutive = whole("max_consecutive", max_consecutive)
-        initial, floor = positive("init_scale", init_scale), positive("min_scale", min_scale)
-        ceiling = max(2.0**24, initial) if max_scale is None else positive("max_scale", max_scale)
+        self.precision = check_choice("precision", name, PRECISIONS)  # type: ignore[assignment]
+        self.max_consecutive = check_int("max_consecutive", max_consecutive)
+        initial, floor = check_positive("init_scale", init_scale), check_positive("min_scale", min_scale)
+        ceiling = max(2.0**24, initial) if max_scale is None else check_positive("max_scale", max_scale)
         if fixed_scale:
             floor = ceiling = initial
         if not 2.0**-126 <= floor <= initial <= ceiling <= 2.0**127:
@@ -73,7 +74,7 @@ class GradKitPrecision(Precision):
                 "The loss scale needs `min_scale` <= `init_scale` <= `max_scale`, all within fp32's range, but they "
                 f"are {floor:g}, {initial:g} and {ceiling:g}."
             )
-        pace = whole("growth_interval", growth_interval), whole("hysteresis", hysteresis)
+        pace = check_int("growth_interval", growth_interval), check_int("hysteresis", hysteresis)
         self.scaler = LossScaler(initial, floor, ceiling, *pace) if self.precision.startswith("16") else None
         if self.scaler is not None:
             self.scaler.before_scale = self._before_backward
@@ -205,7 +206,7 @@ class GradKitPrecision(Precision):
             state.update(scaler=self.scaler.state_dict(), strikes=int(self.scaler.strikes))
         if self._masters is not None:
             state.update(masters=self._masters.state_dict())
-        return stamped(**state) if state else {}
+        return with_version(**state) if state else {}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

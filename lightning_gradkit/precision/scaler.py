@@ -10,10 +10,10 @@ from torch.amp import GradScaler
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
-from lightning_gradkit.functional.gradients import scale_all_
-from lightning_gradkit.functional.tensors import local
-from lightning_gradkit.host.scaling import plain_optimizer
-from lightning_gradkit.step.parameters import parameters_of
+from lightning_gradkit.model.parameters import parameters_of
+from lightning_gradkit.ops.gradients import scale_all_
+from lightning_gradkit.ops.tensors import local
+from lightning_gradkit.trainer.scaling import plain_optimizer
 
 
 class LossScaler(GradScaler):

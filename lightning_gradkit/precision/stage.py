@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from lightning_gradkit.core.stats import Record
 from lightning_gradkit.step.context import Batch, Step
-from lightning_gradkit.step.ledger import Record
 from lightning_gradkit.step.stage import Stage
 
 if TYPE_CHECKING:

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_gradkit.functional.batches import UnknownLayoutError
-from lightning_gradkit.functional.counting import Counting
-from lightning_gradkit.functional.snapshots import Snapshot
-from lightning_gradkit.functional.trees import shapes, tensors_in
-from lightning_gradkit.host import strategies
-from lightning_gradkit.host.ddp import Reducer
-from lightning_gradkit.host.held_logs import HeldLogs, LogCall
-from lightning_gradkit.host.patches import Patches
-from lightning_gradkit.host.seams import wrap_seam
-from lightning_gradkit.host.trainer import use_as_closure
+from lightning_gradkit.batches.counting import Counting
+from lightning_gradkit.batches.layout import UnknownLayoutError
+from lightning_gradkit.batches.splitting import Chunk
+from lightning_gradkit.batches.trees import shapes, tensors_in
+from lightning_gradkit.distributed.ddp import Reducer
+from lightning_gradkit.model.snapshots import Snapshot
 from lightning_gradkit.step.context import Batch, Fate
 from lightning_gradkit.step.passes import Passes, Piece
 from lightning_gradkit.step.recovery import Loss, book
-from lightning_gradkit.step.splitting import Chunk
 from lightning_gradkit.step.window import Window
+from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.backend import use_as_closure
+from lightning_gradkit.trainer.deferred_logs import DeferredLogs, LogCall
+from lightning_gradkit.trainer.seams import wrap_seam
+from lightning_gradkit.utils.patches import Patches
 
 if TYPE_CHECKING:
     from lightning_gradkit.step.pipeline import Pipeline
@@ -45,7 +45,7 @@ class AutomaticRunner:
         )
         schedule = accumulation.schedule if accumulation else None
         self.window = Window(self.host, self._ranks, pipeline.ledger, schedule, counting)
-        self._logs = HeldLogs()
+        self._logs = DeferredLogs()
         self._announced = False
         self._after_backward: Callable[[], Any] | None = None
         self._evaluated: Fate | None = None

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_gradkit.functional.gradients import Gradients
-from lightning_gradkit.functional.tensors import local
-from lightning_gradkit.step.ledger import Record
+from lightning_gradkit.core.stats import Record
+from lightning_gradkit.ops.gradients import Gradients
+from lightning_gradkit.ops.tensors import local
 
 
 @dataclass

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from lightning_gradkit.functional.graph import muted
-from lightning_gradkit.functional.messages import warn
-from lightning_gradkit.host.flavours import is_a
+from lightning_gradkit.ops.graph import zero_backward
 from lightning_gradkit.step.context import Batch
 from lightning_gradkit.step.manual import run_manual_batch
 from lightning_gradkit.step.window import Window
+from lightning_gradkit.utils.classes import is_a
+from lightning_gradkit.utils.messages import warn
 
 if TYPE_CHECKING:
     from lightning_gradkit.step.pipeline import Pipeline
@@ -95,7 +95,7 @@ class LoopHooks:
         pipeline.in_backward = True
         interrupted = pipeline.switch_phase("backward")
         try:
-            with nullcontext() if share else muted(loss):
+            with nullcontext() if share else zero_backward(loss):
                 result = original(loss if share == 1 else loss * share, *args, **kwargs)
         finally:
             pipeline.switch_phase(interrupted)

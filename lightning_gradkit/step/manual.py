@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from lightning_gradkit.functional.memory import emptied, is_out_of_memory, release_memory
-from lightning_gradkit.functional.trees import shapes
-from lightning_gradkit.host.patches import Patches
+from lightning_gradkit.batches.trees import shapes
+from lightning_gradkit.ops.memory import emptied, is_out_of_memory, release_memory
 from lightning_gradkit.step.automatic import samples_in
 from lightning_gradkit.step.context import Batch
 from lightning_gradkit.step.recovery import Loss, Recovery, book
+from lightning_gradkit.utils.patches import Patches
 
 if TYPE_CHECKING:
     from lightning_gradkit.step.pipeline import Pipeline

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_gradkit.functional.tensors import HALF_DTYPES, assign_gradient
+from lightning_gradkit.core.schedule import Accumulation
+from lightning_gradkit.ops.tensors import HALF_DTYPES, assign_gradient
 from lightning_gradkit.step.context import Batch, Step
-from lightning_gradkit.step.schedule import Accumulation
 
 if TYPE_CHECKING:
     from lightning_gradkit.step.pipeline import Pipeline

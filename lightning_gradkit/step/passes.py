@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_gradkit.functional.graph import muted, shielded
-from lightning_gradkit.functional.memory import emptied, is_out_of_memory, release_memory
-from lightning_gradkit.functional.merging import merged, weighted_mean
-from lightning_gradkit.functional.trees import mapped, spare_copy, tensors_in
-from lightning_gradkit.host.held_logs import LogCall, merged_calls
+from lightning_gradkit.batches.merging import merged, weighted_mean
+from lightning_gradkit.batches.splitting import CannotSplitError, Chunk
+from lightning_gradkit.batches.trees import mapped, spare_copy, tensors_in
+from lightning_gradkit.model.parameters import parameters_of
+from lightning_gradkit.ops.graph import preserve_grads, zero_backward
+from lightning_gradkit.ops.memory import emptied, is_out_of_memory, release_memory
 from lightning_gradkit.step.context import Batch
-from lightning_gradkit.step.parameters import parameters_of
-from lightning_gradkit.step.splitting import CannotSplitError, Chunk
+from lightning_gradkit.trainer.deferred_logs import LogCall, merged_calls
 
 if TYPE_CHECKING:
     from lightning_gradkit.step.automatic import AutomaticRunner
@@ -127,7 +127,7 @@ class Passes:
             if smaller := self._parts_ahead(part):
                 pieces += self._run_parts(smaller, done)
                 continue
-            with shielded(list(done)):
+            with preserve_grads(list(done)):
                 outcome = self._attempt(part, wrapped=False)
             if isinstance(outcome, Failure):
                 pieces += self._retry(part, outcome, done)
@@ -202,7 +202,7 @@ class Passes:
             if self._recovery and not (wrapped and self._can_start_clean):
                 self._recovery.watch.watch(parameters_of(self._optimizer))
             losses.append(self._window.weighted(result.closure_loss, count))
-            with nullcontext() if count else muted(losses[0]):
+            with nullcontext() if count else zero_backward(losses[0]):
                 host.backward(losses[0], self._optimizer)
             self.touched = True
             self.reduced |= wrapped and self._reducer is not None and self._reducer.syncs

@@ -7,26 +7,26 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_gradkit.functional.batches import BatchReader
-from lightning_gradkit.functional.shards import Sharding
-from lightning_gradkit.functional.tensors import on_host
-from lightning_gradkit.host import strategies
-from lightning_gradkit.host.patches import Patches
-from lightning_gradkit.host.ranks import CollectiveBan, Ranks
-from lightning_gradkit.host.scalars import LoggerWriter
-from lightning_gradkit.host.scaling import Scaling
-from lightning_gradkit.host.trainer import Host
+from lightning_gradkit.batches.layout import BatchReader
+from lightning_gradkit.core.schedule import Accumulation
+from lightning_gradkit.core.stats import SKIP_CAUSES, Ledger, Record
+from lightning_gradkit.core.timer import PhaseTimer
+from lightning_gradkit.distributed.control import CollectiveBan, ControlGroup
+from lightning_gradkit.model.parameters import ParameterIndex, UnusedParameters
+from lightning_gradkit.ops.shards import Sharding
+from lightning_gradkit.ops.tensors import is_cpu
 from lightning_gradkit.step.automatic import AutomaticRunner
-from lightning_gradkit.step.clock import Clock
 from lightning_gradkit.step.context import Batch, Fate
-from lightning_gradkit.step.ledger import SKIP_CAUSES, Ledger, Record
 from lightning_gradkit.step.loop import LoopHooks
 from lightning_gradkit.step.manual_window import ManualWindows
-from lightning_gradkit.step.parameters import Catalogue, NeverReached
 from lightning_gradkit.step.recovery import Recovery
-from lightning_gradkit.step.schedule import Accumulation
 from lightning_gradkit.step.stage import Stage
 from lightning_gradkit.step.update import Updater
+from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.backend import Host
+from lightning_gradkit.trainer.loggers import LoggerWriter
+from lightning_gradkit.trainer.scaling import Scaling
+from lightning_gradkit.utils.patches import Patches
 
 _ATTRIBUTE = "_gradkit_pipeline"
 # On an accelerator, records wait this long at most for a step that has to read the device anyway.
@@ -47,7 +47,7 @@ class Pipeline:
         acts: Whether any stage may change the run. If none does, neither does the pipeline.
     """
 
-    catalogue: Catalogue
+    catalogue: ParameterIndex
     reader: BatchReader
 
     @classmethod
@@ -62,7 +62,7 @@ class Pipeline:
     def __init__(self, trainer: Any, stages: list[Stage]) -> None:
         self.host = host = Host(trainer)
         self.stages = stages
-        self.ranks = Ranks(host.strategy)
+        self.ranks = ControlGroup(host.strategy)
         self.writer = LoggerWriter(trainer)
         continued = (stage._ledger for stage in stages if stage._ledger is not None and trainer.global_step)
         self.ledger = next(continued, None) or Ledger()
@@ -100,8 +100,8 @@ class Pipeline:
         self._hooks: dict[str, list[Callable[..., None]]] = {}
         self.acts = not all(stage._watches_only for stage in active)
         self.recovery: Recovery | None = None
-        self.clock: Clock | None = None
-        self.never_reached: NeverReached | None = None
+        self.clock: PhaseTimer | None = None
+        self.never_reached: UnusedParameters | None = None
         self.losses: deque[tuple[Fate, Tensor]] | None = None
         self.automatic: AutomaticRunner | None = None
         self.manual_windows: ManualWindows | None = None
@@ -119,7 +119,7 @@ class Pipeline:
         self.is_monitored = any(
             str(name).startswith(("grad/", "grad_norm/", "weight_norm/", "update_ratio/")) for name in monitors
         )
-        self.catalogue = Catalogue(host.module)
+        self.catalogue = ParameterIndex(host.module)
         self.reader = host.batch_reader()
         self.sharding = strategies.sharding(host.strategy)
         self.run("_stage_start")
@@ -184,7 +184,7 @@ class Pipeline:
         self.batch.steps.append(record)
         self.ledger.pending.append(record)
         wanted = record.skipped or record.readers or (record.logs and self._counters)
-        if wanted or on_host(self.host.device) or len(self.ledger.pending) >= MOST_PENDING:
+        if wanted or is_cpu(self.host.device) or len(self.ledger.pending) >= MOST_PENDING:
             self.settle()
 
     def settle(self) -> None:

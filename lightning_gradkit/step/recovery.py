@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_gradkit.functional.graph import FinishWatch
-from lightning_gradkit.functional.messages import announce, some
-from lightning_gradkit.functional.snapshots import ModuleState
-from lightning_gradkit.step.ledger import Ledger
-from lightning_gradkit.step.splitting import Splitter
+from lightning_gradkit.batches.splitting import Splitter
+from lightning_gradkit.core.stats import Ledger
+from lightning_gradkit.model.snapshots import ModuleState
+from lightning_gradkit.ops.graph import FinishWatch
+from lightning_gradkit.utils.messages import announce, truncate_list
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Recovery:
 def describe(event: dict[str, Any]) -> str:
     return (
         f"Out of memory at step {event['step']} (batch {event['batch']}) on rank {event['rank']}, in "
-        f"{event['phase']}, with {some(event['shapes'], 4) or 'no tensors in the batch'}: {event['outcome']}."
+        f"{event['phase']}, with {truncate_list(event['shapes'], 4) or 'no tensors in the batch'}: {event['outcome']}."
     )
 
 

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from lightning_gradkit.core.stats import Ledger, Record
 from lightning_gradkit.step.context import Batch, Step
-from lightning_gradkit.step.ledger import Ledger, Record
 
 if TYPE_CHECKING:
     from lightning_gradkit.step.pipeline import Pipeline

@@ -16,15 +16,15 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from lightning_gradkit.functional.gradients import Gradients, scale_all_
-from lightning_gradkit.functional.memory import is_out_of_memory
-from lightning_gradkit.functional.messages import announce
-from lightning_gradkit.functional.snapshots import OptimizerSnapshot
-from lightning_gradkit.functional.tensors import on_host
-from lightning_gradkit.host import strategies
-from lightning_gradkit.host.scaling import plain_optimizer, skips_on_device
+from lightning_gradkit.core.stats import Record
+from lightning_gradkit.model.snapshots import OptimizerSnapshot
+from lightning_gradkit.ops.gradients import Gradients, scale_all_
+from lightning_gradkit.ops.memory import is_out_of_memory
+from lightning_gradkit.ops.tensors import is_cpu
 from lightning_gradkit.step.context import Step
-from lightning_gradkit.step.ledger import Record
+from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.scaling import plain_optimizer, skips_on_device
+from lightning_gradkit.utils.messages import announce
 
 if TYPE_CHECKING:
     from lightning_gradkit.step.pipeline import Pipeline
@@ -209,7 +209,7 @@ class Updater:
     def _log_window(self, record: Record, loss: Tensor | float, weight: float, items: float) -> None:
         """`loss` times `weight` is this rank's summed loss, and `items` is the count of all ranks."""
         pipeline, ranks = self._pipeline, self._pipeline.ranks
-        if record.logs or pipeline.is_monitored or (ranks.size == 1 and on_host(self._host.device)):
+        if record.logs or pipeline.is_monitored or (ranks.size == 1 and is_cpu(self._host.device)):
             # Ranks of one tensor-parallel group count the same items.
             distinct = items * strategies.data_parallel_size(self._host.strategy) / ranks.size
             figures = {"grad/window_loss": ranks.sum([float(loss) * weight])[0] / items, "grad/window_items": distinct}
@@ -228,7 +228,7 @@ class Updater:
 
     def _can_skip_on_device(self, step: Step) -> bool:
         """Whether an overflow can be left to a fused optimizer, which spares the host a read."""
-        if isinstance(step.overflow, bool) or on_host(self._host.device) or not skips_on_device(step.optimizer):
+        if isinstance(step.overflow, bool) or is_cpu(self._host.device) or not skips_on_device(step.optimizer):
             return False
         schedules = any(config.interval == "step" for config in self._host.trainer.lr_scheduler_configs)
         # One rule can hide an overflow from the next, which would then learn from it.

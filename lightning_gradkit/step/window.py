@@ -11,13 +11,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightning_gradkit.functional.counting import Counting
-from lightning_gradkit.functional.tensors import HALF_DTYPES
-from lightning_gradkit.host.ranks import Ranks
-from lightning_gradkit.host.trainer import Host
+from lightning_gradkit.batches.counting import Counting
+from lightning_gradkit.core.schedule import Schedule
+from lightning_gradkit.core.stats import Ledger
+from lightning_gradkit.distributed.control import ControlGroup
+from lightning_gradkit.ops.tensors import HALF_DTYPES
 from lightning_gradkit.step.context import Fate
-from lightning_gradkit.step.ledger import Ledger
-from lightning_gradkit.step.schedule import Schedule
+from lightning_gradkit.trainer.backend import Host
 
 # The reference falls slowly, so that one short window can't make the next one overflow.
 REFERENCE_DECAY = 0.9
@@ -38,7 +38,9 @@ class Window:
     kept: list[tuple[Fate, int]]
     corrected: bool
 
-    def __init__(self, host: Host, ranks: Ranks, ledger: Ledger, schedule: Schedule | None, counting: Counting) -> None:
+    def __init__(
+        self, host: Host, ranks: ControlGroup, ledger: Ledger, schedule: Schedule | None, counting: Counting
+    ) -> None:
         self._host, self._ranks, self._ledger = host, ranks, ledger
         self._schedule = schedule
         self.counting = counting

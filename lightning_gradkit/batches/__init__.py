@@ -1,0 +1,1 @@
+"""The layout of a batch: counting, splitting and merging."""

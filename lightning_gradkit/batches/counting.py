@@ -1,0 +1,86 @@
+"""How much a micro-batch weighs in its window."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
+from lightning_gradkit.batches.trees import children
+
+WEIGHT_MODES = ("samples", "tokens", "batches", "output")
+
+
+@dataclass(frozen=True)
+class Counting:
+    """The arguments of `GradientAccumulation` that say what a loss is the mean, or the sum, of."""
+
+    weight_by: str | Callable[[Any], Any] = "batches"
+    label_key: str | int = "labels"
+    ignore_index: int = -100
+    shift_labels: bool = False
+    count_key: str = "count"
+    summed: bool = False
+
+    def of_batch(self, batch: Any, reader: BatchReader) -> float | None:
+        """The batch's count, or None if only the output of `training_step` tells it."""
+        if callable(self.weight_by):
+            return _checked(self.weight_by(batch), "The `weight_by` callable returned")
+        if self.weight_by == "tokens":
+            return self._tokens(batch)
+        if self.weight_by == "samples":
+            try:
+                return reader.size(batch)
+            except UnknownLayoutError as error:
+                raise ValueError(
+                    f"`weight_by='samples'` can't tell the size of the batch: {error}. Give `weight_by` a callable "
+                    "that counts a batch, or use 'batches' for equal weights."
+                ) from None
+        return 1.0 if self.weight_by == "batches" else None
+
+    def of_output(self, output: Any) -> float:
+        if not isinstance(output, Mapping) or self.count_key not in output:
+            found = f"the keys {list(output)}" if isinstance(output, Mapping) else "a bare loss"
+            raise ValueError(
+                f"`weight_by='output'` needs `training_step` to return {{'loss': ..., {self.count_key!r}: ...}}, "
+                f"but it returned {found}. Return the count, or set `count_key` to its key."
+            )
+        return _checked(output[self.count_key], f"Under `count_key`, {self.count_key!r}, `training_step` returned")
+
+    def _tokens(self, batch: Any) -> float:
+        labels = self._labels(batch)
+        parts = labels if isinstance(labels, (list, tuple)) else [labels]
+        try:
+            rows = [torch.as_tensor(part) for part in parts]
+        except (TypeError, ValueError, RuntimeError):
+            raise ValueError(
+                f"`label_key` {self.label_key!r} names a {type(labels).__name__}, not a tensor of labels. "
+                "Point it at the labels, or give `weight_by` a callable."
+            ) from None
+        counts = [((row[..., 1:] if self.shift_labels else row) != self.ignore_index).sum() for row in rows]
+        return float(counts[0] if len(counts) == 1 else sum(counts))
+
+    def _labels(self, batch: Any) -> Any:
+        key = self.label_key
+        position = int(key) if str(key).lstrip("-").isdigit() else None
+        if isinstance(batch, (list, tuple)) and position is not None and -len(batch) <= position < len(batch):
+            return batch[position]
+        entries = children(batch)
+        if entries is None and isinstance(key, str) and hasattr(batch, key):
+            return getattr(batch, key)
+        if entries and key in entries:
+            return entries[key]
+        remedy = f"Set `label_key` to one of {list(entries)[:20]}" if entries else "Give `weight_by` a callable"
+        raise ValueError(f"`label_key` {key!r} is not in the batch, a {type(batch).__name__}. {remedy}.")
+
+
+def _checked(value: Any, source: str) -> float:
+    try:
+        count = float(value)
+    except (TypeError, ValueError, RuntimeError):
+        count = math.nan
+    if not 0 <= count < math.inf:
+        raise ValueError(f"{source} {value!r}, but a count must be one finite number, zero or more.")
+    return count

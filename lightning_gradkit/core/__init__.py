@@ -1,0 +1,1 @@
+"""The training step, free of any framework."""

@@ -1,1 +1,0 @@
-"""Plain torch: nothing here knows Lightning."""

@@ -1,0 +1,1 @@
+"""Counting values into buckets, and writing them to loggers."""

@@ -1,1 +1,0 @@
-"""The only code that touches private parts of Lightning, DDP and GradScaler."""

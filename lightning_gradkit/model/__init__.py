@@ -1,0 +1,1 @@
+"""Parameter names and groups, and snapshots of a model."""

@@ -1,0 +1,1 @@
+"""Operations on tensors, gradients and autograd graphs."""

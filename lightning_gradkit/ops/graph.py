@@ -1,0 +1,109 @@
+"""Small operations on autograd graphs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+
+def nodes(loss: Tensor) -> list[Any]:
+    """Every node that a backward pass from `loss` reaches."""
+    found = [] if loss.grad_fn is None else [loss.grad_fn]
+    seen = set(found)
+    for node in found:
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                found.append(following)
+    return found
+
+
+def leaves(loss: Tensor) -> list[Tensor]:
+    return [node.variable for node in nodes(loss) if hasattr(node, "variable")]
+
+
+class _DummyLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> Tensor:
+        return torch.zeros((), device=parameters[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+
+def dummy_loss(parameters: Sequence[Tensor]) -> Tensor:
+    """A loss whose backward pass visits the parameters and gives them nothing, not even zeros."""
+    with torch.enable_grad():
+        return _DummyLoss.apply(*parameters)  # type: ignore[no-any-return, no-untyped-call]
+
+
+@contextmanager
+def without_tensor_hooks(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Set aside the hooks of `Tensor.register_hook`, which expect a gradient and would get None from a tie."""
+    hooks = [(p._backward_hooks, dict(p._backward_hooks)) for p in parameters if p._backward_hooks]
+    for live, _ in hooks:
+        live.clear()
+    try:
+        yield
+    finally:
+        for live, saved in hooks:
+            live.update(saved)
+
+
+@contextmanager
+def zero_backward(loss: Tensor) -> Iterator[None]:
+    """Make the backward pass from `loss` run in full, collectives included, but add exact zeros.
+
+    Multiplying by zero can't do that for a NaN loss.
+    """
+
+    def zeros(gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        return tuple(None if gradient is None else torch.zeros_like(gradient) for gradient in gradients)
+
+    with ExitStack() as hooks:
+        for node in nodes(loss):
+            hooks.enter_context(node.register_prehook(zeros))
+        yield
+
+
+class FinishWatch:
+    """Lists the parameters whose gradient a backward pass has added, so that a failed pass can be completed."""
+
+    def __init__(self) -> None:
+        self.finished: list[Tensor] = []
+        self._watched: dict[int, Any] = {}
+
+    def watch(self, parameters: Sequence[Tensor]) -> None:
+        for parameter in parameters:
+            if id(parameter) not in self._watched and parameter.requires_grad and not is_lazy(parameter):
+                handle = parameter.register_post_accumulate_grad_hook(self.finished.append)
+                # First in line, since a later hook may be what fails.
+                hooks = handle.hooks_dict_ref()
+                for key in [key for key in hooks if key != handle.id]:
+                    hooks[key] = hooks.pop(key)
+                self._watched[id(parameter)] = handle
+
+    def close(self) -> None:
+        for handle in self._watched.values():
+            handle.remove()
+        self._watched.clear()
+        self.finished.clear()
+
+
+@contextmanager
+def preserve_grads(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Keep these parameters' gradients as they are through backward passes, at the cost of one gradient's memory."""
+    kept = [(parameter, parameter.grad) for parameter in parameters]
+    with ExitStack() as hooks:
+        for parameter in parameters:
+            parameter.grad = None
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None)))
+        try:
+            yield
+        finally:
+            for parameter, gradient in kept:
+                parameter.grad = gradient

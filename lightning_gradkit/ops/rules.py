@@ -1,0 +1,101 @@
+"""The arithmetic of the clipping rules. Nothing here reads a value from the device."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from lightning_gradkit.ops.tensors import is_dtensor, local, wide_dtype
+
+EPS = 1e-6
+
+
+def clip_factor(norm: Tensor, limit: Tensor | float) -> Tensor:
+    """`min(1, limit / (norm + 1e-6))`, and 1 for a norm that is not finite, so that NaN does not spread."""
+    return torch.where(norm.isfinite(), (limit / (norm + EPS)).clamp(max=1.0), 1.0)
+
+
+def remember(history: Tensor, seen: Tensor, value: Tensor) -> Tensor:
+    """A ring buffer with `value` written after the `seen` earlier ones."""
+    return history.index_copy(0, (seen % len(history)).view(1), value.view(1))
+
+
+def percentile(history: Tensor, count: Tensor, percent: float) -> Tensor:
+    """The linearly interpolated percentile of the `count` finite entries; unused entries hold inf."""
+    position = (count - 1).to(history.dtype) * (percent / 100)
+    smallest = history.topk(min(len(history), math.ceil(len(history) * percent / 100) + 1), largest=False).values
+    below, above = smallest[torch.stack([position.floor(), position.ceil()]).long()]
+    return torch.lerp(below, above, position.frac())
+
+
+def zclip(
+    norm: Tensor, mean: Tensor, variance: Tensor, seen: Tensor, *, alpha: float, z: float, warmup: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One step of ZClip: the norm to clip to (inf for none), and the next mean and variance."""
+    warming = seen < warmup
+    deviation = variance.sqrt()
+    score = (norm - mean) / (deviation + EPS)
+    spike = (score > z) & ~warming
+    accepted = torch.where(spike, mean + z * z * deviation / score, norm)
+    # Warm-up is Welford's update, which ends on the exact mean and population variance.
+    rate = torch.where(warming, 1 / (seen + 1).to(norm.dtype), torch.full_like(norm, 1 - alpha))
+    next_mean = mean + rate * (accepted - mean)
+    spread = (accepted - next_mean) * (accepted - torch.where(warming, mean, next_mean))
+    return torch.where(spike, accepted, math.inf), next_mean, variance + rate * (spread - variance)
+
+
+def adagc(
+    norms: Tensor, gamma: Tensor, warming: Tensor, warmup_factor: Tensor, *, ratio: float, beta: float
+) -> tuple[Tensor, Tensor]:
+    """One step of AdaGC: each tensor's factor and the next `gamma`, in which 0 means "no norm seen yet".
+
+    A tensor whose first gradient comes after the warm-up is clipped as in the warm-up, once.
+    """
+    unknown = gamma == 0
+    factors = torch.where(warming | unknown, warmup_factor, (ratio * gamma / norms).clamp(max=1.0))
+    clipped = factors * norms
+    learned = torch.where(warming, torch.minimum(gamma, clipped), beta * gamma + (1 - beta) * clipped)
+    return factors, torch.where(norms == 0, gamma, torch.where(unknown, clipped, learned))
+
+
+def clip_units_(gradient: Tensor, weight: Tensor, ratio: float, eps: float) -> None:
+    """Adaptive gradient clipping, in place: no unit's gradient norm exceeds `ratio` times its weight norm."""
+    if gradient.is_sparse:
+        gradient.data = gradient.coalesce()
+        _clip_sparse_units_(gradient, weight, ratio, eps)
+    elif gradient.numel():
+        local(gradient).mul_(_unit_factors(_unit_norms(gradient), _unit_norms(weight), ratio, eps, gradient))
+
+
+def _unit_factors(norms: Tensor, weight_norms: Tensor, ratio: float, eps: float, like: Tensor) -> Tensor:
+    limit = ratio * weight_norms.clamp(min=eps)
+    factors = torch.where((norms > limit) & norms.isfinite(), limit / norms.clamp(min=EPS), 1.0)
+    return factors.to(torch.promote_types(like.dtype, torch.float32))
+
+
+def _unit_norms(tensor: Tensor) -> Tensor:
+    """The norm of each slice along dim 0, shaped to broadcast over the local tensor. A vector is one unit."""
+    values = local(tensor)
+    values = values.abs() if values.is_complex() else values
+    dims = tuple(range(1, values.dim())) or None
+    norms: Tensor = vector_norm(values, dim=dims, keepdim=True, dtype=wide_dtype(values.device))
+    if is_dtensor(tensor):
+        for axis, place in enumerate(tensor.placements):  # type: ignore[attr-defined]
+            if not place.is_replicate() and (dims is None or getattr(place, "dim", None) != 0):
+                norms = norms.square()
+                torch.distributed.all_reduce(norms, group=tensor.device_mesh.get_group(axis))  # type: ignore[attr-defined]
+                norms = norms.sqrt()
+    return norms
+
+
+def _clip_sparse_units_(gradient: Tensor, weight: Tensor, ratio: float, eps: float) -> None:
+    values = gradient.values()
+    if not values.numel():
+        return
+    rows = gradient.indices()[0] if weight.dim() > 1 else torch.zeros_like(gradient.indices()[0])
+    weight_norms = _unit_norms(weight).view(-1)
+    squares = values.reshape(len(values), -1).abs().to(weight_norms.dtype).square().sum(dim=1)
+    norms = torch.zeros_like(weight_norms).index_add_(0, rows, squares).sqrt()
+    factors = _unit_factors(norms, weight_norms, ratio, eps, values)
+    values.mul_(factors[rows].view(-1, *[1] * (values.dim() - 1)))

@@ -1,0 +1,92 @@
+"""Views of dense, sparse and sharded tensors that copy as little as they can."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CPU_DEVICE_TYPES = {"cpu"}
+CHUNK = 1 << 18
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+
+def is_cpu(device: torch.device) -> bool:
+    """Whether reading a value is free. On an accelerator, a read waits for all queued kernels."""
+    return device.type in CPU_DEVICE_TYPES
+
+
+def wide_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return type(tensor) is not Tensor and hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, or the tensor itself."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """The values that this rank holds: a shard's, or a sparse tensor's with repeated indices summed."""
+    tensor = local(tensor)
+    if tensor.layout is torch.strided:
+        return tensor
+    return tensor.coalesce().values() if tensor.is_sparse else tensor.values()
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def flat_view(tensor: Tensor) -> Tensor | None:
+    """A one-dimensional view in memory order, or None if the memory has gaps."""
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+        if not tensor.is_contiguous():
+            return None
+    return tensor.view(-1)
+
+
+def chunks(tensor: Tensor, size: int = CHUNK) -> Iterator[Tensor]:
+    """Views of at most `size` values that cover the tensor, in no fixed order."""
+    flat = flat_view(tensor)
+    if flat is not None:
+        if flat.numel():
+            yield from flat.split(size)
+    elif tensor.numel() <= size:
+        yield tensor
+    elif len(tensor) == 1:
+        yield from chunks(tensor[0], size)
+    else:
+        for half in tensor.chunk(2):
+            yield from chunks(half, size)
+
+
+def assign_gradient(parameter: Tensor, gradient: Tensor) -> None:
+    """Set `.grad`, also to an fp32 gradient for a half parameter, which plain assignment refuses."""
+    if gradient.dtype == parameter.dtype:
+        parameter.grad = gradient
+        return
+    parameter.grad = holder = torch.empty_like(gradient, dtype=parameter.dtype)
+    holder.data = gradient
+
+
+def read(values: Sequence[Tensor | float]) -> list[Any]:
+    """Turn scalars into floats and vectors into lists of floats, with at most one read of the device."""
+    remote = [value for value in values if isinstance(value, Tensor) and not is_cpu(value.device)]
+    fetched: Iterator[float] = iter(())
+    if remote:
+        device = remote[0].device
+        fetched = iter(torch.cat([v.detach().reshape(-1).to(device, wide_dtype(device)) for v in remote]).tolist())
+
+    def one(value: Tensor | float) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if is_cpu(value.device):
+            return value.tolist() if value.dim() else float(value.item())
+        return [next(fetched) for _ in range(value.numel())] if value.dim() else next(fetched)
+
+    return [one(value) for value in values]

@@ -1,1 +1,0 @@
-"""Logger adapters, the run summary and the report page."""

@@ -1,0 +1,105 @@
+"""Holding `self.log` calls back until it is known that their batch counts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_gradkit.batches.merging import weighted_mean
+
+
+@dataclass
+class LogCall:
+    hook: str
+    name: str
+    value: Tensor | Metric
+    options: dict[str, Any]
+    # What a Metric showed for its latest batch when it was logged.
+    shown: Any = None
+
+    @property
+    def involves_other_ranks(self) -> bool:
+        synced = self.options.get("sync_dist") or isinstance(self.value, Metric)
+        return bool(synced) and not self.options.get("rank_zero_only")
+
+
+class DeferredLogs:
+    """Sits on the seam below `self.log`, where values are validated, copied and tagged with their hook."""
+
+    def __init__(self) -> None:
+        self._calls: list[LogCall] | None = None
+        self._log: Callable[..., None] | None = None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def intercept(self, original: Callable[..., None], fx: str, name: str, value: Any, **options: Any) -> None:
+        self._log = original
+        if self._calls is None:
+            original(fx, name, value, **options)
+            return
+        if isinstance(value, Tensor) and not options.get("enable_graph"):
+            value = value.detach()
+        self._calls.append(LogCall(fx, name, value, options, getattr(value, "_forward_cache", None)))
+
+    @contextmanager
+    def holding(self) -> Iterator[list[LogCall]]:
+        previous, self._calls = self._calls, []
+        try:
+            yield self._calls
+        finally:
+            self._calls = previous
+
+    def release(self, calls: Sequence[LogCall], *, local_only: bool) -> None:
+        """Make the calls. With `local_only`, leave out those that a rank without this batch would not join."""
+        for call in calls:
+            if self._log is not None and not (local_only and call.involves_other_ranks):
+                if isinstance(call.value, Metric) and call.shown is not None:
+                    call.value._forward_cache = call.shown
+                self._log(call.hook, call.name, call.value, **call.options)
+
+
+def merged_calls(
+    chunks: Sequence[Sequence[LogCall]], weights: Sequence[float], summed_losses: Sequence[Tensor] | None, samples: int
+) -> list[LogCall]:
+    """The calls that the whole batch would have made, from those of its chunks.
+
+    Args:
+        chunks: Each chunk's calls.
+        weights: Each chunk's share of the loss.
+        summed_losses: Each chunk's loss if losses are sums, so that a logged loss is added up too.
+        samples: The size of the whole batch.
+    """
+    alike: dict[tuple[str, int], list[tuple[int, LogCall]]] = {}
+    for index, calls in enumerate(chunks):
+        repeats: dict[str, int] = {}
+        for call in calls:
+            repeats[call.name] = repeats.get(call.name, 0) + 1
+            alike.setdefault((call.name, repeats[call.name]), []).append((index, call))
+
+    merged = []
+    for entries in alike.values():
+        last = entries[-1][1]
+        options = dict(last.options)
+        shares = [weights[index] for index, _ in entries]
+        given = [call.options.get("batch_size") for _, call in entries]
+        if None not in given and set(given) != {samples}:
+            shares, options["batch_size"] = [float(size or 0) for size in given], sum(size or 0 for size in given)
+        if isinstance(last.value, Metric):
+            shown = [call.shown for _, call in entries]
+            mean = weighted_mean(shown, shares) if all(isinstance(value, Tensor) for value in shown) else None
+            merged.append(LogCall(last.hook, last.name, last.value, options, mean))
+            continue
+        values: list[Any] = [call.value for _, call in entries]
+        reduction = options.get("reduce_fx", "mean")
+        reduction = str(getattr(reduction, "__name__", reduction)).lower()
+        if summed_losses and all(v == summed_losses[index] for v, (index, _) in zip(values, entries, strict=True)):
+            reduction = "sum"
+        if reduction in ("sum", "max", "min"):
+            value = getattr(torch, reduction)(torch.stack(values))
+        else:
+            value = weighted_mean(values, shares)
+        merged.append(LogCall(last.hook, last.name, value, options))
+    return merged

@@ -1,0 +1,96 @@
+"""What kind of parallelism a strategy stands for, and what the pack can't do under it."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_gradkit.ops.shards import Sharding
+from lightning_gradkit.ops.tensors import is_dtensor
+from lightning_gradkit.utils.classes import is_a
+
+
+def is_flat_sharded(strategy: Any) -> bool:
+    return is_a(strategy, "FSDPStrategy")
+
+
+def is_sharded(strategy: Any) -> bool:
+    return is_a(strategy, "FSDPStrategy", "ModelParallelStrategy")
+
+
+def refuse_foreign_engine(strategy: Any, who: str) -> None:
+    """DeepSpeed and XLA run backward, scaling and the step inside their own engines."""
+    if is_a(strategy, "DeepSpeedStrategy"):
+        remedy = "set `gradient_clipping`, `gradient_accumulation_steps` and `fp16` in DeepSpeed's config"
+    elif is_a(strategy, "XLAStrategy", "SingleDeviceXLAStrategy"):
+        remedy = "use the Trainer's `gradient_clip_val`, `accumulate_grad_batches` and `precision`"
+    else:
+        return
+    raise ValueError(
+        f"{who} can't work under {type(strategy).__name__}, which owns the gradients and the optimizer step. "
+        f"Remove it and {remedy}, or use the DDP or FSDP strategy."
+    )
+
+
+def refuse_manual_flat_sharding(strategy: Any, who: str) -> None:
+    """Lightning runs a manual `training_step` inside FSDP1's forward, where gradients are never finalised."""
+    if is_flat_sharded(strategy) and not strategy.lightning_module.automatic_optimization:
+        raise ValueError(
+            f"{who} can't work with manual optimisation under {type(strategy).__name__}, where Lightning steps on "
+            "gradients that FSDP has not finished. Use automatic optimisation, or FSDP2 through ModelParallelStrategy."
+        )
+
+
+def sharding(strategy: Any) -> Sharding | None:
+    """How the wrapped model is spread over ranks; None if every rank holds all of it."""
+    if strategy.world_size == 1:
+        return None
+    if is_flat_sharded(strategy):
+        wrapper = next((m for m in strategy.model.modules() if is_a(m, "FullyShardedDataParallel")), None)
+        whole = wrapper is None or wrapper.sharding_strategy.name == "NO_SHARD"
+        return Sharding(strategy.world_size, strategy.world_size // (1 if whole else wrapper.world_size))  # type: ignore[union-attr]
+    return Sharding(strategy.world_size) if any(map(is_dtensor, strategy.model.parameters())) else None
+
+
+def data_parallel_size(strategy: Any) -> int:
+    """How many different batches the ranks work on at a time."""
+    return int((getattr(strategy, "distributed_sampler_kwargs", None) or {}).get("num_replicas", 1))
+
+
+def has_static_graph(strategy: Any) -> bool:
+    return bool(getattr(strategy, "_ddp_kwargs", {}).get("static_graph"))
+
+
+def why_backward_is_needed(strategy: Any) -> str | None:
+    """What makes the other ranks wait for this rank's real backward pass, so that it can't be left out."""
+    if strategy.world_size == 1:
+        return None
+    if is_sharded(strategy):
+        return "FSDP"
+    if has_static_graph(strategy):
+        return "`static_graph=True`"
+    return "SyncBatchNorm" if any(isinstance(m, nn.SyncBatchNorm) for m in strategy.model.modules()) else None
+
+
+def why_unrecoverable(trainer: Any) -> str | None:
+    """The reason, and its remedy, why an out-of-memory error can't be survived in this run.
+
+    Some reasons show only once the model is wrapped, so this is asked at setup and again before training.
+    """
+    strategy, module = trainer.strategy, trainer.lightning_module
+    options = getattr(strategy, "_ddp_kwargs", {})
+    if is_sharded(strategy):
+        return f"under {type(strategy).__name__} a rank that fails leaves the others waiting for its shards. Use DDP"
+    if has_static_graph(strategy):
+        return "with `static_graph=True`, DDP lets ranks diverge when a pass is cut short. Set it to False"
+    if options.get("delay_all_reduce_named_params") or options.get("mixed_precision"):
+        return "DDP's `delay_all_reduce_named_params` and `mixed_precision` reduce outside its buckets. Unset them"
+    if strategy.world_size == 1:
+        return None
+    if not is_a(strategy, "DDPStrategy") or not isinstance(strategy.model, (DistributedDataParallel, type(module))):
+        return f"it does not know how {type(strategy).__name__} reduces gradients. Use DDP"
+    if not module.automatic_optimization:
+        return "in manual optimisation, other ranks may have stepped before one fails. Use one process"
+    if getattr(strategy, "_layer_sync", None) or any(isinstance(m, nn.SyncBatchNorm) for m in module.modules()):
+        return "SyncBatchNorm makes ranks wait for each other inside forward. Turn `sync_batchnorm` off"
+    return None

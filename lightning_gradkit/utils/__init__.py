@@ -1,0 +1,1 @@
+"""Validation, warnings, patches and serialization."""
