@@ -24,6 +24,8 @@ class Gradients:
         limit: The limit on their total norm, if a clipping rule has set one.
     """
 
+    limit: Tensor | float | None = None
+
     def __init__(
         self,
         parameters: Sequence[Tensor],
@@ -36,7 +38,6 @@ class Gradients:
         self.sharding = sharding
         self.weight_of = weight_of
         self.device = parameters[0].device if parameters else torch.device("cpu")
-        self.limit: Tensor | float | None = None
         self._factors: list[Tensor] = []
         self._norms: dict[float, Tensor] = {}
         self._totals: dict[float, Tensor] = {}
@@ -61,7 +62,7 @@ class Gradients:
         """Multiply the gradients by one factor, or by a vector with a factor for each parameter."""
         factor = torch.as_tensor(factor, dtype=wide_dtype(self.device), device=self.device)
         host = is_cpu(self.device)
-        (self._parent[0] if self._parent else self)._factors.append(factor.min() if factor.dim() else factor)
+        self._factors.append(factor.min() if factor.dim() else factor)
         if factor.dim():
             for parameter, each in zip(self.parameters, factor.tolist() if host else factor, strict=True):
                 if parameter.grad is not None and not (host and each == 1):
@@ -96,7 +97,17 @@ class Gradients:
             [self.parameters[i] for i in indices], [self.names[i] for i in indices], self.sharding, self.weight_of
         )
         part._parent = (self, torch.tensor(indices, dtype=torch.long).to(self.device, non_blocking=True))
+        part._factors = self._factors
         return part
+
+    def uncached(self) -> "Gradients":
+        """A view for code that may edit `.grad` directly, whose norms are measured anew on every call."""
+        self.forget_norms()
+        return _UncachedGradients(self)
+
+    def set_limit(self, limit: Tensor | float | None) -> None:
+        """Note the limit that a rule has put on the total norm, for the loggers."""
+        self.limit = limit
 
     def least_factor(self) -> Tensor | None:
         """The smallest factor that `scale_` has applied, here or in a subset."""
@@ -146,6 +157,38 @@ class Gradients:
             parent, indices = self._parent
             ones = factor.new_ones(len(parent.parameters))
             parent._rescale_norms(ones.index_copy(0, indices, factor.expand(len(indices))))
+
+
+class _UncachedGradients(Gradients):
+    """Keeps no norms and lets its source keep none. Factors and the limit are noted in the source."""
+
+    def __init__(self, source: Gradients) -> None:
+        super().__init__(source.parameters, source.names, source.sharding, source.weight_of)
+        self._source = source
+        self._factors = source._factors
+
+    @property
+    def limit(self) -> Tensor | float | None:
+        return self._source.limit
+
+    @limit.setter
+    def limit(self, limit: Tensor | float | None) -> None:
+        self._source.set_limit(limit)
+
+    def norms(self, p: float = 2.0) -> Tensor:
+        return self.norms_of([parameter.grad for parameter in self.parameters], p)
+
+    def norm(self, p: float = 2.0) -> Tensor:
+        return total_norm(self.norms(p), p)
+
+    def subset(self, indices: Sequence[int]) -> Gradients:
+        return self._source.subset(indices).uncached()
+
+    def forget_norms(self) -> None:
+        self._source.forget_norms()
+
+    def _rescale_norms(self, factor: Tensor) -> None:
+        self.forget_norms()
 
 
 def scale_all_(gradients: Sequence[Tensor | None], factor: Tensor | float) -> None:

@@ -1,0 +1,40 @@
+import pytest
+import torch
+from torch import nn
+
+from lightning_gradkit.ops.gradients import Gradients
+
+pytestmark = pytest.mark.usefixtures("both_paths")
+
+
+def gradients_of(*values):
+    parameters = [nn.Parameter(torch.zeros(1)) for _ in values]
+    for parameter, value in zip(parameters, values, strict=True):
+        parameter.grad = torch.tensor([value])
+    return Gradients(parameters, [str(index) for index in range(len(values))])
+
+
+@pytest.mark.parametrize(
+    "view",
+    [Gradients.uncached, lambda whole: whole.subset([0]).uncached(), lambda whole: whole.uncached().subset([0])],
+    ids=["whole", "of a subset", "its subset"],
+)
+def test_an_uncached_view_sees_direct_edits_and_reports_its_factor(view):
+    whole = gradients_of(100.0, 0.0)
+    assert whole.norm() == 100
+    gradients = view(whole)
+    assert gradients.norm() == 100
+    gradients.parameters[0].grad.clamp_(max=1)
+    gradients.scale_(0.5 / gradients.norm())
+    assert whole.parameters[0].grad == 0.5
+    assert whole.least_factor() == 0.5
+    gradients.parameters[0].grad.mul_(4)
+    assert whole.norm() == 2
+
+
+def test_an_uncached_view_passes_its_limit_on():
+    whole = gradients_of(1.0)
+    whole.uncached().set_limit(3.0)
+    assert whole.limit == 3
+    whole.uncached().limit = 4.0
+    assert whole.limit == whole.uncached().limit == 4
