@@ -1,0 +1,177 @@
+"""Reads what a loss is the mean of from the loss's own graph."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from enum import Enum
+
+from torch import Tensor
+
+from lightning_gradkit.ops.tensors import local, read
+from lightning_gradkit.ops.terms import Kind, Term, TermFinder
+
+# A term with at most this share of the largest coefficient is an auxiliary loss.
+MINOR = 0.1
+# Counts this close are in proportion. It allows for an epsilon that guards a division.
+TOLERANCE = 1e-4
+
+
+class Reduction(Enum):
+    MEAN = "mean"
+    SUM = "sum"
+    SCALED_SUM = "scaled_sum"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Denominator:
+    """What a loss is divided by.
+
+    Attributes:
+        reduction: MEAN where the graph tells a count. SCALED_SUM for a sum over a Python number, which may be a
+            count, as `len(x)` is, or a constant.
+        count: The count of a MEAN, or the divisor of a SCALED_SUM.
+        mixed: Whether no one weight suits all terms of the loss. `count` is then that of the main term.
+    """
+
+    reduction: Reduction
+    count: float | None = None
+    mixed: bool = False
+
+
+_REDUCTIONS = {
+    Kind.TENSOR: Reduction.MEAN,
+    Kind.SHAPE: Reduction.MEAN,
+    Kind.CONSTANT: Reduction.SCALED_SUM,
+    Kind.NOTHING: Reduction.SUM,
+    Kind.UNKNOWN: Reduction.UNKNOWN,
+}
+
+
+@dataclass(frozen=True)
+class _MainTerm:
+    """How to find the main term again: it is number `position` of the `siblings` terms that divide by `op`."""
+
+    reduction: Reduction
+    op: str
+    position: int
+    siblings: int
+    siblings_agree: bool
+
+
+class DenominatorReader:
+    """Reads the denominators of one run's losses, all in the same unit.
+
+    Only the ratios of counts matter, so a count of tokens beside a count of rows would be a wrong weight. The first
+    loss therefore fixes the main term and the reduction. The choice rests on the graph's structure and constants and
+    never on its values, so that every rank makes the same one.
+    """
+
+    def __init__(self) -> None:
+        self._finder = TermFinder()
+        self._main: _MainTerm | None = None
+        self._ratios: dict[tuple[str, int, int], float] = {}
+        self._counted = self._samples = 0.0
+
+    def read(self, loss: Tensor, samples: int) -> Denominator:
+        """The denominator of a loss as `training_step` returned it, before its backward pass. It never raises.
+
+        Args:
+            loss: The loss, with its graph.
+            samples: The number of rows that it was computed from.
+        """
+        try:
+            terms = self._finder.terms(loss, samples) if loss.grad_fn is not None else []
+            return self._read(terms, loss, samples)
+        except Exception:
+            # Any library may add nodes and tensor types, and a loss that can't be read must still train.
+            return self._estimate(samples)
+
+    def _read(self, found: list[Term], loss: Tensor, samples: int) -> Denominator:
+        terms = [term for term in found if term.coefficient]
+        if found and not terms:
+            # `output.sum() * 0` is how a step says that its batch has nothing to learn from.
+            if all(term.kind is Kind.NOTHING for term in found) and self._counts():
+                return Denominator(self._main.reduction if self._main else Reduction.MEAN, 0.0)
+            terms = found
+        if not terms:
+            return self._estimate(samples)
+        counts = _counts(terms, loss)
+        main = self._main or _choose(terms, counts)
+        if main.reduction in (Reduction.SUM, Reduction.UNKNOWN):
+            self._main = main
+            mixed = main.reduction is Reduction.SUM and any(term.kind is not Kind.NOTHING for term in terms)
+            return Denominator(main.reduction, None, mixed)
+        count = _count_of(main, terms, counts)
+        if count is None:
+            return self._estimate(samples)
+        if count or self._main:
+            self._main = main
+        self._counted += count
+        self._samples += samples
+        return Denominator(main.reduction, count, self._differ(terms, counts, count))
+
+    def _counts(self) -> bool:
+        return self._main is None or self._main.reduction in (Reduction.MEAN, Reduction.SCALED_SUM)
+
+    def _estimate(self, samples: int) -> Denominator:
+        """For a loss without the main term: its samples, in the unit of the counts so far."""
+        if self._main is None:
+            return Denominator(Reduction.UNKNOWN)
+        if not self._counts():
+            return Denominator(self._main.reduction)
+        return Denominator(self._main.reduction, samples * self._counted / (self._samples or 1), mixed=True)
+
+    def _differ(self, terms: list[Term], counts: list[float], main: float) -> bool:
+        """Whether some term's count has left its proportion to the main one. In proportion, one weight suits both."""
+        if len(terms) == 1:
+            return False
+        if any(term.kind >= Kind.NOTHING for term in terms):
+            return True
+        if not main:
+            return any(count > TOLERANCE for count in counts)
+        siblings, seen = Counter(term.op for term in terms), Counter[str]()
+        differ = False
+        for term, count in zip(terms, counts, strict=True):
+            seen[term.op] += 1
+            first = self._ratios.setdefault((term.op, seen[term.op], siblings[term.op]), count / main)
+            differ |= not math.isclose(count / main, first, rel_tol=TOLERANCE)
+        return differ
+
+
+def _counts(terms: list[Term], loss: Tensor) -> list[float]:
+    """Each term's denominator, with at most one read of the device."""
+    divisors = [divisor.reshape(()) if divisor.dim() else divisor for term in terms for divisor in term.divisors]
+    guarded = any(term.op == "Div" and (term.divisors or term.size == 1) for term in terms)
+    if not divisors and not guarded:
+        return [term.size for term in terms]
+    values = read([*divisors, local(loss).detach().reshape(())] if guarded else divisors)
+    remaining = iter(values)
+    counts = [term.size * math.prod(abs(next(remaining)) for _ in term.divisors) for term in terms]
+    if guarded and values[-1] == 0:
+        # An empty sum over `count.clamp(min=1)`, `max(count, 1)` or `count + eps` has counted nothing.
+        return [
+            0.0 if t.op == "Div" and n <= 1 and t.kind is not Kind.SHAPE else n
+            for t, n in zip(terms, counts, strict=True)
+        ]
+    return counts
+
+
+def _choose(terms: list[Term], counts: list[float]) -> _MainTerm:
+    largest = max(term.coefficient for term in terms)
+    main = min(terms, key=lambda term: (term.coefficient <= MINOR * largest, term.kind))
+    siblings = [(term, count) for term, count in zip(terms, counts, strict=True) if term.op == main.op]
+    position = next(index for index, (term, _) in enumerate(siblings) if term is main)
+    agree = len({count for _, count in siblings}) == 1
+    return _MainTerm(_REDUCTIONS[main.kind], main.op, position, len(siblings), agree)
+
+
+def _count_of(main: _MainTerm, terms: list[Term], counts: list[float]) -> float | None:
+    siblings = [count for term, count in zip(terms, counts, strict=True) if term.op == main.op]
+    if len(siblings) == main.siblings:
+        count = siblings[main.position]
+    elif main.siblings_agree and len(set(siblings)) == 1:
+        count = siblings[0]
+    else:
+        return None
+    return float(count) if math.isfinite(count) else None

@@ -1,0 +1,142 @@
+"""What single nodes of an autograd graph say about the forward pass, read without running any of it again."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_gradkit.ops.tensors import is_dtensor, local
+
+# torch has no common type for its own nodes and those of a custom Function, and none declares its saved values.
+Node = Any
+
+# These pass on the same values, but for their sign, dtype, device or arrangement.
+TRANSPARENT = frozenset(
+    {"Alias", "Clone", "Neg", "NanToNum", "Permute", "ReshapeAlias", "Squeeze", "T", "ToCopy", "Transpose"}
+    | {"UnsafeView", "Unsqueeze", "View", "Redistribute", "_FromTorchTensor", "_ToTorchTensor"}
+)
+SUMS = frozenset({"Sum", "Nansum"})
+# What penalties on the weights are made of. Each of these also has to keep its input's size, or shrink it.
+_PENALTY_OPS = (
+    TRANSPARENT
+    | SUMS
+    | {
+        "Select",
+        "Unbind",
+        "Abs",
+        "Add",
+        "Clamp",
+        "ClampMin",
+        "Div",
+        "Exp",
+        "LinalgVectorNorm",
+        "Log",
+        "Log1P",
+        "Mean",
+        "Mul",
+        "Norm",
+    }
+    | {"Pow", "Reciprocal", "Relu", "Rsub", "Sigmoid", "Softmax", "Softplus", "Sqrt", "Sub", "Tanh"}
+)
+_HALF = torch.zeros((), dtype=torch.float16, device="cpu")
+_BYTE = torch.zeros((), dtype=torch.int8, device="cpu")
+
+
+class Value:
+    """A tensor of the forward pass, known by the node that made it and its place among that node's outputs.
+
+    Attributes:
+        op: The operation's name, as "Mean" for MeanBackward0.
+    """
+
+    __slots__ = ("_inputs", "_output", "_shape", "node", "op")
+
+    def __init__(self, node: Node, output: int) -> None:
+        self.node, self._output = node, output
+        self.op = type(node).__name__.partition("Backward")[0]
+        self._shape: tuple[int, ...] | None = None
+        self._inputs: list[Value] | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self._shape is None:
+            self._shape = tuple(self.node._input_metadata[self._output].shape)
+        return self._shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def inputs(self) -> list["Value"]:
+        """The inputs that need a gradient."""
+        if self._inputs is None:
+            self._inputs = [Value(node, output) for node, output in self.node.next_functions if node is not None]
+        return self._inputs
+
+    def chain(self, most: int = 8) -> Iterator["Value"]:
+        """This value, its first input, that one's first input, and so on."""
+        value = self
+        for _ in range(most):
+            yield value
+            if not (inputs := value.inputs):
+                return
+            value = inputs[0]
+
+
+def reduced_dims(node: Node, ndim: int) -> set[int]:
+    """The dimensions that a sum or a mean takes away."""
+    # A negative dimension comes back as an unsigned 64-bit number.
+    dims = [dim - (1 << 64) if dim >= 1 << 63 else dim for dim in getattr(node, "_saved_dim", None) or ()]
+    return {dim % max(ndim, 1) for dim in dims} or set(range(ndim))
+
+
+def saved_scalar(node: Node, name: str) -> Tensor | float | None:
+    """An operand that a node saved: a float for a Python number, a tensor for one value, else None.
+
+    Unpacking runs a saved-tensor hook, which may recompute a checkpoint or hand over an offloaded tensor for the only
+    time. So a value that a hook packed is taken only if it is in plain sight.
+    """
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    if getattr(raw, "unpack_hook", None) is None:
+        value = getattr(node, f"_saved_{name}")
+    else:
+        packed = raw.data  # type: ignore[union-attr]
+        value = packed[1] if isinstance(packed, tuple) and isinstance(packed[0], torch.device) else packed
+        if not isinstance(value, Tensor) or value.element_size() < 4:
+            return None
+    if not isinstance(value, Tensor):
+        return float(value) if isinstance(value, (int, float)) else None
+    if value.numel() != 1 or (is_dtensor(value) and any(p.is_partial() for p in value.placements)):  # type: ignore[attr-defined]
+        return None
+    return float(value) if _was_python_number(value) else local(value)
+
+
+def _was_python_number(value: Tensor) -> bool:
+    """Autograd saves a Python number as a tensor. It differs from a real one only in that it promotes no dtype."""
+    narrow = _HALF if value.dtype is torch.float64 else _BYTE if value.dtype is torch.int64 else None
+    return narrow is not None and type(value) is Tensor and torch.result_type(value, narrow) is narrow.dtype
+
+
+def ignores_batch(value: Value, most: int = 4096) -> bool:
+    """Whether a value comes from parameters alone, as a penalty on the weights or a learned loss weight does."""
+    pending: list[Value] = [value]
+    elementwise: list[Value] = []
+    for _ in range(most):
+        if not pending:
+            # Data has no node. It shows where a parameter is broadcast against it.
+            return all(value.size <= max(each.size for each in value.inputs) for value in elementwise)
+        value = pending.pop()
+        op, inputs = value.op, value.inputs
+        if op == "AccumulateGrad":
+            # An input that requires a gradient is a leaf too.
+            if not isinstance(value.node.variable, torch.nn.Parameter):
+                return False
+        elif op in _PENALTY_OPS and inputs:
+            elementwise.append(value)
+        elif op not in ("Cat", "Stack", "Mm") or len(inputs) < len(value.node.next_functions):
+            return False
+        pending += inputs
+    return False

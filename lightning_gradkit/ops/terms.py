@@ -1,0 +1,232 @@
+"""Takes a loss apart into the terms that it adds up, and finds what each of them is divided by."""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lightning_gradkit.ops.nodes import SUMS, TRANSPARENT, Value, ignores_batch, reduced_dims, saved_scalar
+
+MOST_NODES = 8192
+_MEAN, _SUM = 1, 2  # The values of `reduction` in torch's own losses.
+_ADDITIVE = frozenset({"Add", "Sub", "Rsub", "Where", "Stack", "Cat"})
+_ROW_LOSSES = frozenset({"MultiMarginLoss", "MultilabelMarginLoss"})
+
+
+class Kind(IntEnum):
+    """What a term is divided by, from the most telling to the least."""
+
+    TENSOR = 0
+    SHAPE = 1
+    CONSTANT = 2
+    NOTHING = 3
+    UNKNOWN = 4
+
+
+@dataclass
+class Term:
+    """One reduction in a loss. Its denominator is `size` times the `divisors`.
+
+    Attributes:
+        op: The operation that divides, by which the term is known again in the next batch.
+        coefficient: The size of the constant that the loss multiplies the term by.
+    """
+
+    op: str
+    kind: Kind
+    coefficient: float
+    size: float = 1.0
+    divisors: tuple[Tensor, ...] = ()
+
+
+class _Scale(NamedTuple):
+    """What the nodes between the loss and a term do to the term."""
+
+    factor: float = 1.0
+    constant: float | None = None
+    divisors: tuple[Tensor, ...] = ()
+    hidden_factor: bool = False
+
+    def over(self, divisor: Tensor | float) -> "_Scale":
+        if isinstance(divisor, Tensor):
+            return self._replace(divisors=(*self.divisors, divisor))
+        return self._replace(constant=abs(divisor) * (1.0 if self.constant is None else self.constant))
+
+    def times(self, factor: Tensor | float | None) -> "_Scale":
+        if isinstance(factor, float):
+            return self._replace(factor=self.factor * abs(factor))
+        return self._replace(hidden_factor=True)
+
+    def mean(self, op: str, size: float, count: Tensor | None = None) -> Term:
+        divisors = self.divisors if count is None else (*self.divisors, count)
+        return Term(op, Kind.TENSOR if divisors else Kind.SHAPE, self.factor / (self.constant or 1.0), size, divisors)
+
+    def sum(self) -> Term:
+        if self.divisors:
+            return self.mean("Div", 1.0)
+        if self.constant is not None:
+            return Term("Div", Kind.CONSTANT, self.factor, self.constant)
+        # The factor may be one over a count.
+        return self.unknown() if self.hidden_factor else Term("Sum", Kind.NOTHING, self.factor)
+
+    def unknown(self) -> Term:
+        return Term("", Kind.UNKNOWN, self.factor)
+
+
+class TermFinder:
+    """Walks down from a loss through its linear operations. It keeps what one batch alone may leave in doubt."""
+
+    def __init__(self) -> None:
+        self._loops_over_rows: bool | None = None
+
+    def terms(self, loss: Tensor, samples: int) -> list[Term]:
+        """The terms that depend on the batch, from left to right."""
+        found: list[tuple[Term, Value]] = []
+        pending = [(Value(loss.grad_fn, loss.output_nr), _Scale())]
+        for _ in range(MOST_NODES):
+            if not pending:
+                return self._join_rows([each for each in found if not ignores_batch(each[1])], samples)
+            value, scale = pending.pop()
+            step = _step(value, scale, samples)
+            if isinstance(step, Term):
+                found.append((step, value))
+            else:
+                pending += reversed(step)
+        return [_Scale().unknown()]
+
+    def _join_rows(self, found: list[tuple[Term, Value]], samples: int) -> list[Term]:
+        """A loop over the rows leaves a term for each. Their own denominators say nothing of the batch's."""
+        terms = [term for term, _ in found]
+        if not terms or self._loops_over_rows is False:
+            return terms
+        if self._loops_over_rows is None:
+            self._loops_over_rows = _is_loop_over_rows(found, samples)
+            if not self._loops_over_rows:
+                return terms
+        rows = terms
+        if len(terms) % samples:
+            rows = [term for term, value in found if _covers_one_row(value, samples) is not False]
+        if not rows:
+            return terms
+        others = [term for term in terms if not any(term is row for row in rows)]
+        # The number of rows that the loop divides by is in the coefficient, or in a sum's constant.
+        share = rows[0].coefficient / (rows[0].size if rows[0].kind is Kind.CONSTANT else 1.0)
+        if share >= 1 and samples > 1 and len(rows) > 1:
+            return [Term("Sum", Kind.NOTHING, share), *others]
+        looped = round(1 / share) if share and math.isclose(share * len(rows), 1.0) else samples
+        return [Term("Rows", Kind.SHAPE, share * looped, looped), *others]
+
+
+def _is_loop_over_rows(found: list[tuple[Term, Value]], samples: int) -> bool:
+    if all(term.kind in (Kind.CONSTANT, Kind.NOTHING) for term, _ in found):
+        return False
+    if samples == 1:
+        return any(each.op == "Unbind" and each.node._saved_dim == 0 for each in found[0][1].chain())
+    evidence = [_covers_one_row(value, samples) for _, value in found]
+    alike = [term for term, _ in found if term.op == found[0][0].op and math.isclose(term.coefficient * samples, 1.0)]
+    return evidence.count(True) > 1 or evidence.count(None) == len(alike) == samples
+
+
+def _covers_one_row(term: Value, samples: int) -> bool | None:
+    """True if the term picks one row from the batch, False if it takes them all, and None if neither shows."""
+    chain = [value for value in term.chain() if value.op != "AccumulateGrad"]
+    for value in chain:
+        if value.op in ("Select", "Unbind", "Slice", "Split") and value.node._saved_dim == 0:
+            source = value.inputs[0].shape
+            if source[0] == samples and value.size * samples == math.prod(source):
+                return True
+    return False if any(len(value.shape) > 1 and value.shape[0] == samples for value in chain) else None
+
+
+def _step(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[Value, _Scale]]:
+    """The term that a value is, or the values that it is a linear function of."""
+    op, node, inputs = value.op, value.node, value.inputs
+    if op in TRANSPARENT or op in _ADDITIVE:
+        if op in ("Add", "Sub") and node.next_functions[-1][0] is not None and len(node.next_functions) == 2:
+            return [*((each, scale) for each in inputs[:-1]), (inputs[-1], scale.times(float(node._saved_alpha)))]
+        return [(each, scale) for each in inputs]
+    if op in ("Mul", "Div"):
+        return _product(value, scale)
+    if op == "Mean" or op in SUMS:
+        return _reduction(value, scale, samples)
+    reduction = getattr(node, "_saved_reduction", None)
+    if reduction == _SUM:
+        return scale.sum()
+    if reduction != _MEAN:
+        return scale.unknown()
+    if op.startswith("NllLoss"):
+        count = saved_scalar(node, "total_weight")
+        return scale.mean("NllLoss", 1.0, count) if isinstance(count, Tensor) else scale.unknown()
+    shape = inputs[0].shape
+    return scale.mean(op, math.prod(shape[:-1] if op in _ROW_LOSSES else shape))
+
+
+def _product(value: Value, scale: _Scale) -> Term | list[tuple[Value, _Scale]]:
+    node, inputs, divides = value.node, value.inputs, value.op == "Div"
+    if len(inputs) == 2:
+        if ignores_batch(inputs[1]):
+            return [(inputs[0], scale)]
+        return [(inputs[1], scale)] if not divides and ignores_batch(inputs[0]) else scale.unknown()
+    is_first = node.next_functions[0][0] is not None
+    if not divides:
+        return [(inputs[0], scale.times(saved_scalar(node, "other" if is_first else "self")))]
+    divisor = saved_scalar(node, "other") if is_first else None
+    if divisor is None:
+        return scale.unknown()
+    if len(node.next_functions) == 1 and isinstance(divisor, float) and _is_sum(inputs[0]):
+        # Python's `/` never makes this node. Cross entropy does, to average over probability targets.
+        return scale.mean("Div", divisor)
+    return [(inputs[0], scale.over(divisor))]
+
+
+def _is_sum(value: Value) -> bool:
+    return next((each.op for each in value.chain() if each.op not in TRANSPARENT), "") in SUMS
+
+
+def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[Value, _Scale]]:
+    """A sum or mean runs over the batch, unless what it reduces has no rows left."""
+    source, is_mean = value.inputs[0], value.op == "Mean"
+    size = source.size
+    outer = scale.mean("Mean", size) if is_mean else scale.sum()
+    linear = True
+    for inner in source.chain():
+        op, inputs = inner.op, inner.inputs
+        if not inputs or inner.size != size:
+            break
+        if op in ("Stack", "Cat") and all(_is_scalar(each) for each in inputs):
+            if not linear:
+                return outer if size == samples else scale.unknown()
+            return [(source, scale.over(float(size)) if is_mean else scale)]
+        if not inner.shape and (samples > 1 or getattr(inner.node, "_saved_reduction", None) == _MEAN):
+            return [(source, scale)]
+        if op == "Mean" or op in SUMS:
+            return _nested(inner, linear, is_mean, scale, samples) or outer
+        if op == "Div" and linear and not is_mean and len(inputs) == 1 and inner.node.next_functions[0][0] is not None:
+            divisor = saved_scalar(inner.node, "other")
+            if isinstance(divisor, Tensor):
+                return scale.over(divisor).sum()
+        linear &= op in TRANSPARENT or (op in ("Mul", "Add", "Sub", "Rsub") and len(inputs) == 1)
+    return outer
+
+
+def _is_scalar(value: Value) -> bool:
+    return not value.shape or (value.op in TRANSPARENT and value.size == 1 and not value.inputs[0].shape)
+
+
+def _nested(inner: Value, linear: bool, is_mean: bool, scale: _Scale, samples: int) -> Term | None:
+    """The term, if it is the inner of two reductions that runs over the rows."""
+    shape = inner.inputs[0].shape
+    dims = reduced_dims(inner.node, len(shape))
+    if 0 not in dims:
+        return None
+    kept = [length for dim, length in enumerate(shape) if dim not in dims]
+    if inner.op == "Mean" and linear:
+        if is_mean:
+            return scale.mean("Mean", math.prod(shape))
+        if shape[0] == samples or samples not in kept:
+            return scale.mean("Mean", math.prod(shape[dim] for dim in dims))
+    if shape[0] == samples > 1 and samples not in kept:
+        return scale.sum() if linear else scale.unknown()
+    return None

@@ -1,0 +1,232 @@
+"""The test of a count is what it is for: batches weighted by it must give the gradient of their union."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
+
+WIDTH, CLASSES = 6, 5
+CLASS_WEIGHTS = torch.linspace(0.2, 2, CLASSES, dtype=torch.float64)
+
+
+class Rows:
+    """A model's output and targets for some rows of one seeded data set."""
+
+    def __init__(self, rows=slice(0, 8), layer=None):
+        generator = torch.Generator().manual_seed(0)
+        x = torch.randn(24, WIDTH, 3, generator=generator, dtype=torch.float64)
+        y = torch.randint(CLASSES, (24, WIDTH), generator=generator)
+        mask = torch.arange(WIDTH) < torch.randint(1, WIDTH + 1, (24, 1), generator=generator)
+        self.layer = layer or nn.Linear(3, CLASSES).double()
+        self.x, self.y, self.mask = x[rows], y[rows], mask[rows]
+        self.labels = self.y.masked_fill(~self.mask, -100)
+        self.out = self.layer(self.x)
+        self.target = F.one_hot(self.y, CLASSES).double() * 0.5 + 0.1
+        self.errors = (self.out - self.target).pow(2).sum(-1)
+
+    def tokens(self, **options):
+        return F.cross_entropy(self.out.flatten(0, 1), self.labels.flatten(), **options)
+
+    def masked(self):
+        return (self.errors * self.mask).sum()
+
+    def each_row(self):
+        return [F.cross_entropy(out, labels) for out, labels in zip(self.out, self.labels, strict=True)]
+
+    def penalty(self):
+        return sum(parameter.pow(2).sum() for parameter in self.layer.parameters())
+
+
+MEANS = {
+    "labels": lambda b: b.tokens(),
+    "labels in two dimensions": lambda b: F.cross_entropy(b.out.transpose(1, 2), b.labels),
+    "class weights": lambda b: b.tokens(weight=CLASS_WEIGHTS),
+    "label smoothing": lambda b: b.tokens(label_smoothing=0.1),
+    "smoothing and weights": lambda b: b.tokens(label_smoothing=0.95, weight=CLASS_WEIGHTS),
+    "probabilities": lambda b: F.cross_entropy(b.out[:, 0], b.target[:, 0]),
+    "summed labels over their count": lambda b: b.tokens(reduction="sum") / b.mask.sum(),
+    "mask": lambda b: b.masked() / b.mask.sum(),
+    "float mask": lambda b: b.masked() / b.mask.double().sum(),
+    "clamped mask": lambda b: b.masked() / b.mask.sum().clamp(min=1),
+    "mask and epsilon": lambda b: b.masked() / (b.mask.double().sum() + 1e-12),
+    "mean over the mask's mean": lambda b: (b.errors * b.mask).mean() / b.mask.double().mean(),
+    "divided before the sum": lambda b: (b.errors * b.mask / b.mask.sum()).sum(),
+    "nanmean": lambda b: b.errors.masked_fill(~b.mask, torch.nan).nanmean(),
+    "selection": lambda b: b.errors[b.mask].mean(),
+    "loss of a selection": lambda b: F.smooth_l1_loss(b.out[b.mask], b.target[b.mask]),
+    "mse": lambda b: F.mse_loss(b.out, b.target),
+    "l1": lambda b: F.l1_loss(b.out, b.target),
+    "bce": lambda b: F.binary_cross_entropy_with_logits(b.out, b.target),
+    "margin": lambda b: F.multi_margin_loss(b.out[b.mask], b.y[b.mask]),
+    "means of rows": lambda b: b.errors.mean(-1).mean(),
+    "means of columns": lambda b: b.errors.mean(0).mean(),
+    "sum of the columns' means": lambda b: (b.errors.mean(-2) * torch.arange(WIDTH)).sum(),
+    "sums of rows": lambda b: b.errors.sum(1).mean(),
+    "sums over time first": lambda b: b.errors.T.sum(0).mean(),
+    "masked means of rows": lambda b: ((b.errors * b.mask).sum(1) / b.mask.sum(1)).mean(),
+    "roots of rows": lambda b: b.errors.mean(1).sqrt().mean(),
+    "ctc": lambda b: F.ctc_loss(
+        b.out.log_softmax(-1).transpose(0, 1), b.y[:, :2] % 4 + 1, [6] * len(b.x), [2] * len(b.x)
+    ),
+    "scalar arithmetic": lambda b: (1 - (-b.tokens() * 3 / 7).view(1).clone()).squeeze().mean(),
+    "tensor factor": lambda b: torch.tensor(0.3) * b.tokens(),
+    "guarded against NaN": lambda b: b.tokens().nan_to_num(),
+    "stacked heads": lambda b: torch.stack([b.tokens(), b.tokens(label_smoothing=0.2), b.tokens()]).mean(),
+    "weighted heads": lambda b: (torch.stack([b.tokens(), b.tokens()]) * torch.tensor([1, 0.4])).sum(),
+    "averaged heads": lambda b: sum([b.tokens(), b.masked() / b.mask.sum()]) / 2,
+    "loop over rows": lambda b: sum(b.each_row()) / len(b.x),
+    "stacked rows": lambda b: torch.stack(b.each_row()).mean(),
+    "a pass for each row": lambda b: (
+        sum(F.cross_entropy(b.layer(x), y) for x, y in zip(b.x, b.labels, strict=True)) / len(b.x)
+    ),
+    "a slice for each row": lambda b: (
+        sum(b.errors[i : i + 1][b.mask[i : i + 1]].mean() for i in range(len(b.x))) / len(b.x)
+    ),
+    "multiples of the rows": lambda b: (
+        F.mse_loss(b.out, b.target)
+        + F.cross_entropy(b.out[:, 0], b.y[:, 0])
+        + F.kl_div(b.out.log_softmax(-1), b.target, reduction="batchmean")
+    ),
+    "weight penalty": lambda b: 5 * b.penalty() + b.tokens() + b.layer.weight.norm() + b.layer.weight.abs().mean(),
+    "learned loss weight": lambda b: torch.exp(-b.layer.bias[0]) * b.tokens() + b.layer.bias[0],
+    "a term that is switched off": lambda b: b.tokens() + 0.0 * b.out.sum(),
+}
+SCALED_SUMS = {
+    "len": lambda b: b.errors.sum() / len(b.x),
+    "item": lambda b: b.masked() / b.mask.sum().item(),
+    "batchmean": lambda b: F.kl_div(b.out.log_softmax(-1), b.target, reduction="batchmean"),
+    "summed rows": lambda b: sum(row.sum() for row in b.errors) / len(b.x),
+}
+
+
+def read_all(loss_of, sizes):
+    """The denominators of consecutive batches, their weighted gradient, and the gradient of all their rows."""
+    layer, reader, start, found, total = nn.Linear(3, CLASSES).double(), DenominatorReader(), 0, [], 0
+    for size in sizes:
+        loss = loss_of(Rows(slice(start, start + size), layer))
+        found.append(reader.read(loss, size))
+        total = total + torch.autograd.grad(loss, layer.weight)[0] * (found[-1].count or 0)
+        start += size
+    whole = torch.autograd.grad(loss_of(Rows(slice(0, start), layer)), layer.weight)[0]
+    return found, total / (sum(each.count or 0 for each in found) or 1), whole
+
+
+@pytest.mark.parametrize("name", [*MEANS, *SCALED_SUMS])
+def test_batches_weighted_by_their_counts_give_the_gradient_of_one_big_batch(name):
+    draw = random.Random(name)
+    for sizes in [(8, 3, 1, 6, 2, 4), (2, 2, 5), (3, 1), *([draw.randint(2, 5) for _ in range(4)] for _ in range(5))]:
+        found, weighted, whole = read_all({**MEANS, **SCALED_SUMS}[name], sizes)
+        assert {each.reduction for each in found} == {Reduction.MEAN if name in MEANS else Reduction.SCALED_SUM}
+        assert not any(each.mixed for each in found), sizes
+        torch.testing.assert_close(weighted, whole, msg=str(sizes))
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "expected"),
+    [
+        (lambda b: b.errors.sum(), Denominator(Reduction.SUM)),
+        (lambda b: 0.5 * b.tokens(reduction="sum") + b.penalty(), Denominator(Reduction.SUM)),
+        (lambda b: b.errors.mean(1).sum(), Denominator(Reduction.SUM)),
+        (lambda b: b.errors.sum(0).mean(), Denominator(Reduction.SUM)),
+        (lambda b: sum(b.each_row()), Denominator(Reduction.SUM)),
+        (lambda b: b.errors.sum() / 1000, Denominator(Reduction.SCALED_SUM, 1000)),
+        (lambda b: b.errors.mean().sqrt(), Denominator(Reduction.UNKNOWN)),
+        (lambda b: b.errors.mean().log().mean(), Denominator(Reduction.UNKNOWN)),
+        (lambda b: b.errors.mean(0).sqrt().mean(), Denominator(Reduction.UNKNOWN)),
+        (lambda b: (b.errors.sum(0) / b.mask.sum(0)).mean(), Denominator(Reduction.UNKNOWN)),
+        (lambda b: b.masked() / b.errors.sum(), Denominator(Reduction.UNKNOWN)),
+        (lambda b: b.masked() * (1 / b.mask.sum()), Denominator(Reduction.UNKNOWN)),
+        (lambda b: torch.compile(lambda e: e.mean(), backend="aot_eager")(b.errors), Denominator(Reduction.UNKNOWN)),
+        (lambda b: torch.zeros((), requires_grad=True), Denominator(Reduction.UNKNOWN)),
+        (lambda b: None, Denominator(Reduction.UNKNOWN)),
+    ],
+)
+def test_a_loss_that_tells_no_count_is_not_given_one(loss_of, expected):
+    assert DenominatorReader().read(loss_of(Rows()), 8) == expected
+
+
+@pytest.mark.parametrize(
+    "other", [lambda b: b.errors.mean(), lambda b: b.errors.sum(), lambda b: b.errors.mean().sqrt()]
+)
+def test_terms_with_different_denominators_follow_the_main_one(other):
+    found, _, _ = read_all(lambda b: 0.01 * other(b) + b.tokens(), (4, 4, 4))
+    assert [each.count for each in found] == [Rows(slice(i, i + 4)).mask.sum() for i in (0, 4, 8)]
+    assert found[-1].mixed
+
+
+def test_a_pass_for_each_row_is_called_mixed_if_a_row_is_as_long_as_the_first_batch():
+    found, _, _ = read_all(MEANS["a pass for each row"], (WIDTH, WIDTH))
+    assert found[-1].mixed
+
+
+def test_the_main_term_stays_when_the_coefficients_change():
+    reader, batch = DenominatorReader(), Rows()
+    counts = [reader.read(weight * batch.tokens() + batch.errors.mean(), 8).count for weight in (1e-3, 1.0, 1e3)]
+    assert counts == [8 * WIDTH] * 3
+
+
+def test_a_loss_without_the_main_term_keeps_the_unit():
+    reader, batch = DenominatorReader(), Rows()
+    count = reader.read(batch.tokens(), 8).count
+    assert reader.read(Rows(slice(4)).errors.mean().sqrt(), 4) == Denominator(Reduction.MEAN, count / 2, mixed=True)
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda b: b.tokens(),
+        lambda b: b.tokens(label_smoothing=0.1),
+        lambda b: b.errors[b.mask].mean(),
+        lambda b: b.masked() / b.mask.sum(),
+        lambda b: b.masked() / b.mask.sum().clamp(min=1),
+        lambda b: b.masked() / max(b.mask.sum(), 1),
+        lambda b: b.masked() / (b.mask.sum() + 1e-8),
+        lambda b: b.tokens() if b.mask.any() else b.out.sum() * 0,
+    ],
+)
+def test_a_batch_with_nothing_to_count_has_a_count_of_zero(loss_of):
+    reader, empty, full = DenominatorReader(), Rows(), Rows()
+    empty.mask, empty.labels = torch.zeros_like(empty.mask), torch.full_like(empty.labels, -100)
+    found = [reader.read(loss_of(batch), 8) for batch in (empty, full, empty)]
+    assert [each.count for each in found] == [0, pytest.approx(full.mask.sum().item()), 0]
+    assert found[1].reduction is Reduction.MEAN
+    assert not any(each.mixed for each in found)
+
+
+def test_a_checkpointed_loss_is_not_recomputed():
+    batch, calls = Rows(), []
+
+    def loss_of(out):
+        calls.append(None)
+        return F.cross_entropy(out.flatten(0, 1), batch.labels.flatten())
+
+    loss = checkpoint(loss_of, batch.out, use_reentrant=False)
+    assert DenominatorReader().read(loss, 8).reduction is Reduction.UNKNOWN
+    assert len(calls) == 1
+
+
+def test_saved_tensor_hooks_are_not_run():
+    store = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: store.append(t) or len(store), lambda _: store.clear()):
+        loss = Rows().tokens()
+    assert DenominatorReader().read(loss, 8).reduction is Reduction.UNKNOWN
+    assert store
+
+
+def test_a_count_that_was_offloaded_is_read():
+    with torch.autograd.graph.save_on_cpu():
+        batch = Rows()
+        loss = batch.tokens()
+    assert DenominatorReader().read(loss, 8).count == batch.mask.sum()
+
+
+def test_a_graph_that_doubles_at_each_step_is_given_up():
+    loss = Rows().tokens()
+    for _ in range(60):
+        loss = loss + loss
+    assert DenominatorReader().read(loss, 8).reduction is Reduction.UNKNOWN
