@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -28,6 +29,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+def pytest_collection_finish():
+    # Recovery from lack of memory collects garbage, which would otherwise walk all imported modules each time.
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -50,3 +56,9 @@ def accelerator_paths(monkeypatch):
 def both_paths(request):
     if request.param == "accelerator":
         request.getfixturevalue("accelerator_paths")
+
+
+@pytest.fixture
+def no_charts(monkeypatch):
+    """Drawing the report's charts takes far longer than a tiny run."""
+    monkeypatch.setattr("lightning_gradkit.report.page._chart", lambda history: "")
