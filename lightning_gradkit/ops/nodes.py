@@ -111,7 +111,11 @@ def saved_scalar(node: Node, name: str) -> Tensor | float | None:
         return float(value) if isinstance(value, (int, float)) else None
     if value.numel() != 1 or (is_dtensor(value) and any(p.is_partial() for p in value.placements)):  # type: ignore[attr-defined]
         return None
-    return float(value) if _was_python_number(value) else local(value)
+    if not _was_python_number(value):
+        return local(value)
+    # A dispatch mode would turn it back into a number, which no operation on tensors accepts.
+    with torch._C._DisableTorchDispatch():
+        return float(value)
 
 
 def _was_python_number(value: Tensor) -> bool:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
 
@@ -223,6 +224,11 @@ def test_a_count_that_was_offloaded_is_read():
         batch = Rows()
         loss = batch.tokens()
     assert DenominatorReader().read(loss, 8).count == batch.mask.sum()
+
+
+def test_constants_are_read_under_a_dispatch_mode():
+    with FlopCounterMode(display=False):
+        assert DenominatorReader().read(Rows().errors.sum() * 0.5 / 8, 8) == Denominator(Reduction.SCALED_SUM, 8)
 
 
 def test_a_graph_that_doubles_at_each_step_is_given_up():

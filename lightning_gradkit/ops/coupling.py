@@ -1,0 +1,56 @@
+"""Signs in a loss's graph that the rows of a batch affect each other."""
+
+from torch import Tensor
+
+from lightning_gradkit.ops.graph import nodes
+from lightning_gradkit.ops.nodes import SUMS, Value, ignores_batch
+
+BATCH_NORM = "BatchNorm in training mode normalizes each chunk by that chunk's own statistics"
+ROOT = "the loss takes a root or a logarithm of a mean over the batch, which is not a mean over rows"
+PAIRS = "the loss compares the rows of a batch with each other, and a chunk of one row has none to compare"
+
+
+def coupling(loss: Tensor, *, single_row: bool) -> str | None:
+    """The first such sign, in words. Some show only as a degenerate shape, in the graph of a single row."""
+    for node in nodes(loss):
+        value = Value(node, 0)
+        if value.op.endswith("BatchNorm") and _uses_batch_statistics(value):
+            return BATCH_NORM
+        if _is_root_of_mean(value, single_row):
+            return ROOT
+        if single_row and _pairs_rows(value):
+            return PAIRS
+    return None
+
+
+def _uses_batch_statistics(value: Value) -> bool:
+    if not getattr(value.node, "_saved_training", True):
+        return False
+    # InstanceNorm runs the same kernel, on a view that has moved the rows into the channels.
+    return not (value.shape[0] == 1 and value.inputs[0].op == "View" and len(value.inputs) != 3) and not any(
+        each.op == "Repeat" for each in value.inputs
+    )
+
+
+def _is_root_of_mean(value: Value, single_row: bool) -> bool:
+    if value.op not in ("Sqrt", "Log", "Log10") or value.shape or ignores_batch(value):
+        return False
+    for each in value.inputs[0].chain(3):
+        if each.op == "Mean" or hasattr(each.node, "_saved_reduction") or (each.op in SUMS and not single_row):
+            return True
+    return False
+
+
+def _pairs_rows(value: Value) -> bool:
+    if value.op == "Pdist":
+        return True
+    if value.op in ("Mm", "Cdist", "EuclideanDist") and value.shape == (1, 1):
+        return len(value.inputs) == 2 and not any(ignores_batch(each) for each in value.inputs)
+    if value.op in ("LogSoftmax", "Softmax"):
+        return value.shape == (1, 1)
+    return (
+        value.op in ("Index", "MaskedSelect")
+        and not value.size
+        and value.inputs[0].shape == (1, 1)
+        and any(each.op in ("Mm", "Cdist", "Sub") and len(each.inputs) == 2 for each in value.chain())
+    )
