@@ -1,39 +1,28 @@
 """Finding the samples in a batch, and cutting a batch between them."""
 
-from collections.abc import Callable, Sized
-from dataclasses import dataclass
-from numbers import Number
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
-from lightning_gradkit.batches.trees import children, rebuilt, tensors_in
+from lightning_gradkit.batches.columns import DENSE
+from lightning_gradkit.batches.containers import GRAPH, container_for
+from lightning_gradkit.batches.cutting import Cut
+from lightning_gradkit.batches.errors import UnknownLayoutError
+from lightning_gradkit.batches.fields import Field, Inventory, Path, Surveyor, is_setting, may_be_shared
+from lightning_gradkit.batches.history import History
+from lightning_gradkit.batches.packed import Marker, MarkerFinder
+from lightning_gradkit.ops.memory import is_out_of_memory
 
-# A list of look-alike tensors this short is taken for fields, such as [input, target].
-MOST_FIELDS = 4
-
-Path = tuple[Any, ...]
-
-
-class UnknownLayoutError(ValueError):
-    """The batch does not show where one sample ends and the next begins."""
-
-
-@dataclass
-class Plan:
-    """How many samples a part of a batch holds (None if it is shared by all), and how to take a range of them."""
-
-    size: int | None
-    take: Callable[[int, int], Any]
-    obstacle: str | None = None
+__all__ = ["BatchReader", "UnknownLayoutError"]
 
 
 class BatchReader:
-    """Reads the layout of one loader's batches.
+    """Reads the layout of one loader's batches. It learns from each, so give it the whole batch before its chunks.
 
-    A list is the hard case: it may hold fields, as `[x, y]`, or samples, as `[image0, image1]`.
+    Every method raises `UnknownLayoutError`, with the cause, where it would have to guess. A chunk may
+    share tensors with its batch, but no container.
 
     Args:
         batch_size: The loader's batch size, if it has one.
@@ -44,121 +33,137 @@ class BatchReader:
     def __init__(self, batch_size: int | None = None, collated: bool = False, combined: bool = False) -> None:
         self.batch_size = batch_size
         self.collated = collated
+        self._combined = combined
+        self._surveyor = Surveyor(batch_size, collated, combined)
+        self._finder = MarkerFinder(batch_size, collated)
+        self._history = History(collated)
         self._first, self._time_major = True, False
-        self._holds_samples: dict[Path, bool] = {(): False} if combined else {}
+        self._anchors: set[Path] = set()
+        self._simple_keys: tuple[Any, ...] | None = None
 
     def size(self, batch: Any) -> int:
-        size = _size_of_plain_dict(batch) or self._plan(batch, (), None).size
-        if size is None and children(batch) is None:
-            size = self._size_of_object(batch)
-        if size is None:
-            raise UnknownLayoutError(f"the batch, a {type(batch).__name__}, holds no tensor or list of samples")
-        if self._is_time_major(batch, size):
-            raise UnknownLayoutError("its samples seem to lie along dimension 1, and not along dimension 0")
-        return size
+        """The number of samples."""
+        keys, size = _simple_layout(batch)
+        if size and keys == self._simple_keys and size <= (self.batch_size or size):
+            return size
+        with _explained(batch):
+            found, markers, counted = self._read(batch)
+        if size == counted and not markers and len(found.columns) == len(keys):
+            self._simple_keys = keys
+        return counted
 
-    def _is_time_major(self, batch: Any, size: int) -> bool:
-        """Only a loader's last batch may be short, and none may be long."""
+    def halves(self, batch: Any) -> tuple[Any, Any]:
+        size = self.size(batch)
+        if size < 2:
+            raise UnknownLayoutError("the batch has fewer than two samples")
+        middle = (size + 1) // 2
+        return self.take(batch, 0, middle), self.take(batch, middle, size)
+
+    def take(self, batch: Any, start: int, stop: int) -> Any:
+        """The samples from `start` up to `stop`."""
+        return self.select(batch, range(start, stop))
+
+    def select(self, batch: Any, rows: Sequence[int]) -> Any:
+        """The samples at `rows`, in that order. There must be at least one, and one may come more than once."""
+        with _explained(batch):
+            found, markers, size = self._read(batch, thorough=True)
+        rows = [int(row) for row in rows]
+        if not rows or min(rows) < 0 or max(rows) >= size:
+            raise IndexError(f"`rows` must be one or more of 0 to {size - 1}, but it is {rows}.")
+        with _explained(batch):
+            chunk = Cut(found, markers, self._history, size, rows).of(batch)
+            self._verify(chunk, len(rows), {each.path for each in found.containers if each.size == size})
+        return chunk
+
+    def _verify(self, chunk: Any, wanted: int, sized: set[Path]) -> None:
+        """An object may keep its length, or its samples, where they can't be seen."""
+        found, _, size = self._read(chunk)
+        stale = next(
+            (each for each in found.containers if each.path in sized and each.size not in (None, wanted)), None
+        )
+        if stale or size != wanted:
+            culprit = stale or Field(chunk, size=size)
+            raise UnknownLayoutError(
+                f"{culprit.text}, a {type(culprit.value).__name__}, has no slicing of its own, and counts "
+                f"{culprit.size} samples when its entries are cut to {wanted}"
+            )
+
+    def _read(self, batch: Any, *, thorough: bool = False) -> tuple[Inventory, list[Marker], int]:
+        found = self._surveyor.survey(batch)
+        markers = self._finder.find(found.columns, thorough=thorough)
         first, self._first = self._first, False
+        if first and self.batch_size:
+            self._anchors = {each.path for each in found.columns + found.containers if each.size == self.batch_size}
+        size = self._count(found, markers)
+        if not markers and self._is_time_major(found, size, first):
+            raise UnknownLayoutError("its samples seem to lie along dimension 1, and not along dimension 0")
+        self._history.note(found.columns, size)
+        return found, markers, size
+
+    def _count(self, found: Inventory, markers: list[Marker]) -> int:
+        voters = _voters(found)
+        # The kinds of marker that need no read from the device come first.
+        counts = (marker.count() for marker in sorted(markers, key=lambda marker: marker.marks.value))
+        if not self._combined and (count := next(filter(None, counts), None)):
+            return count
+        anchored = [each for each in found.columns + found.containers if each.path in self._anchors and each.size]
+        agree = len({each.size for each in voters}) == 1
+        if anchored and not (agree and any(each.path in self._anchors for each in voters)):
+            # These had the loader's batch size in the first batch. Only a short batch makes them differ.
+            return min(each.size or 0 for each in anchored)
+        outside = voters if agree or self._combined else [each for each in voters if not each.is_in_object]
+        if len({each.size for each in outside}) == 1:
+            return outside[0].size or 0
+        if voters:
+            listed = ", ".join(f"{each.text} has {each.size}" for each in voters[:6])
+            raise UnknownLayoutError(f"the batch's entries differ in their first dimension ({listed})")
+        if any(container_for(type(each.value)) is GRAPH for each in found.columns):
+            return 1
+        doubt = next((each.doubt for each in found.columns if each.doubt), None)
+        raise UnknownLayoutError(doubt or "the batch holds no tensor or list of samples")
+
+    def _is_time_major(self, found: Inventory, size: int, first: bool) -> bool:
+        """Only a loader's last batch may be short, and none may be long."""
         if self.batch_size and not self.collated and (size > self.batch_size or (first and size != self.batch_size)):
-            widths = {tensor.size(1) for _, tensor in tensors_in(batch) if tensor.dim() > 1 and not tensor.is_nested}
+            widths = {each.value.shape[1] for each in found.columns if each.column is DENSE and each.value.ndim > 1}
             self._time_major |= widths == {self.batch_size}
         return self._time_major
 
-    def halves(self, batch: Any) -> tuple[Any, Any]:
-        size, plan = self.size(batch), self._plan(batch, (), None)
-        if plan.obstacle:
-            raise UnknownLayoutError(f"the batch holds a {plan.obstacle}, which can't be cut between samples")
-        middle = (size + 1) // 2
-        return plan.take(0, middle), plan.take(middle, size)
 
-    def _size_of_object(self, batch: Any) -> int | None:
-        if isinstance(graphs := getattr(batch, "num_graphs", None), int):  # PyTorch Geometric
-            return graphs
-        size = self._plan(getattr(batch, "__dict__", None), ("__dict__",), None).size
-        return len(batch) if size is None and isinstance(batch, Sized) and not _is_scalar(batch) else size
-
-    def _plan(self, node: Any, path: Path, known: int | None) -> Plan:
-        if isinstance(node, (Tensor, np.ndarray)) and node.ndim:
-            if isinstance(node, Tensor) and (node.is_nested or node.is_sparse_csr):
-                return Plan(node.size(0), lambda *_: node, "nested or compressed tensor")
-            if isinstance(node, Tensor) and node.is_sparse:
-                return Plan(len(node), lambda start, stop: node.narrow_copy(0, start, stop - start))
-            return Plan(len(node), lambda start, stop: node[start:stop])
-        if isinstance(node, PackedSequence):
-            return Plan(int(node.batch_sizes[0]), lambda *_: node, "PackedSequence")
-        entries = children(node)
-        if entries is None:
-            return Plan(None, lambda *_: node, None if _is_scalar(node) else type(node).__name__)
-        if type(node) in (list, tuple) and self._is_samples(node, path, known):
-            return Plan(len(node), lambda start, stop: node[start:stop])
-        return self._fields(node, entries, path, known)
-
-    def _fields(self, node: Any, entries: dict[Any, Any], path: Path, known: int | None) -> Plan:
-        if known is None:
-            known = next((v.size(0) for v in entries.values() if isinstance(v, Tensor) and v.dim()), None)
-        plans = {key: self._plan(value, (*path, key), known) for key, value in entries.items()}
-        sizes = {key: plan.size for key, plan in plans.items() if plan.size is not None}
-        if len(set(sizes.values())) > 1:
-            listed = ", ".join(f"{key!r} has {size}" for key, size in list(sizes.items())[:6])
-            raise UnknownLayoutError(f"the batch's entries differ in their first dimension ({listed})")
-        return Plan(
-            next(iter(sizes.values()), None),
-            lambda start, stop: rebuilt(node, {key: plan.take(start, stop) for key, plan in plans.items()}),
-            next((plan.obstacle for plan in plans.values() if plan.obstacle), None),
-        )
-
-    def _is_samples(self, items: list[Any] | tuple[Any, ...], path: Path, known: int | None) -> bool:
-        if not items:
-            return False
-        if all(isinstance(item, (str, bytes, Number)) for item in items):
-            return True
-        if self.collated or len({_signature(item) for item in items}) > 1:
-            return False
-        if path not in self._holds_samples:
-            self._holds_samples[path] = self._judge(items, known)
-        return self._holds_samples[path]
-
-    def _judge(self, items: list[Any] | tuple[Any, ...], known: int | None) -> bool:
-        """Decide from the first batch, which is a full one, whether look-alike items are samples."""
-        try:
-            as_fields = BatchReader(collated=True).size(items) if _has_arrays(items[0]) else None
-        except UnknownLayoutError:
-            as_fields = None
-        expected = known or self.batch_size
-        if expected is not None and (len(items) == expected) != (as_fields == expected):
-            return len(items) == expected
-        if as_fields is None:
-            return expected is None or len(items) <= expected
-        if len(items) > MOST_FIELDS:
-            raise UnknownLayoutError(
-                f"a list of {len(items)} look-alike entries may hold {len(items)} samples, or fields of {as_fields}"
-            )
-        return False
+def _voters(found: Inventory) -> list[Field]:
+    """The fields that are the best evidence of the batch's size. An object with a length speaks for its entries."""
+    ranks: dict[Field, int] = {}
+    has_length = any(each.size is not None for each in found.containers)
+    for each in found.columns:
+        rank = 3 if is_setting(each) else 2 if may_be_shared(each) else 1 if each.is_plain else 0
+        above = [up for up in each.ancestors if up.size is not None] if has_length else []
+        voter = above[-1] if above else each
+        if voter.size is not None:
+            ranks[voter] = min(rank, ranks.get(voter, rank))
+    ranks = {each: 2 for each in found.containers if each.size is not None} | ranks
+    best = min(ranks.values(), default=0)
+    return [each for each, rank in ranks.items() if rank == best]
 
 
-def _size_of_plain_dict(batch: Any) -> int | None:
-    """A short cut for the commonest batch, since the size is asked in every step."""
-    if type(batch) is not dict or not all(type(value) is Tensor and value.dim() for value in batch.values()):
-        return None
-    sizes = {value.size(0) for value in batch.values()}
-    return sizes.pop() if len(sizes) == 1 else None
+def _simple_layout(batch: Any) -> tuple[tuple[Any, ...], int | None]:
+    """The keys and size of a flat batch of equally long tensors: a short cut, since the size is asked in every step."""
+    kind = type(batch)
+    values = batch.values() if kind is dict else batch if kind in (list, tuple) else (batch,)
+    sizes = {
+        value.shape[0] if type(value) is Tensor and value.ndim and not value.is_nested else None for value in values
+    }
+    if len(sizes) != 1 or None in sizes or (kind is dict and "position_ids" in batch and sizes == {1}):
+        return (), None
+    return tuple(batch if kind is dict else range(len(values))), sizes.pop()
 
 
-def _is_scalar(leaf: Any) -> bool:
-    """Whether a leaf that has no batch dimension belongs to all samples alike."""
-    return leaf is None or isinstance(leaf, (Tensor, np.ndarray, np.generic, Number, str, bytes))
-
-
-def _signature(node: Any) -> Any:
-    """What all samples of one data set have in common."""
-    if isinstance(node, (Tensor, np.ndarray)):
-        return node.dtype, node.ndim
-    entries = children(node)
-    if entries is None or type(node) is list:
-        return type(node)
-    return tuple((key, _signature(value)) for key, value in entries.items())
-
-
-def _has_arrays(node: Any) -> bool:
-    return isinstance(node, (Tensor, np.ndarray)) or any(map(_has_arrays, (children(node) or {}).values()))
+@contextmanager
+def _explained(batch: Any) -> Iterator[None]:
+    """A batch's own code runs while it is read, and may raise anything."""
+    try:
+        yield
+    except UnknownLayoutError:
+        raise
+    except Exception as error:
+        what = "memory ran out" if is_out_of_memory(error) else f"{type(error).__name__} was raised ({error})"
+        raise UnknownLayoutError(f"{what} while the batch, a {type(batch).__name__}, was taken apart") from error

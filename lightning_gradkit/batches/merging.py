@@ -1,12 +1,25 @@
 """One result from the results of a split batch's chunks."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
-from lightning_gradkit.batches.trees import children, rebuilt
+from lightning_gradkit.batches.columns import nested_like, packed_like
+from lightning_gradkit.batches.containers import DICT, GRAPH, TENSOR_DICT, Attribute, container_of
+from lightning_gradkit.batches.errors import UnknownLayoutError
+from lightning_gradkit.batches.graphs import is_collated, joined_graphs
+from lightning_gradkit.batches.joining import Evidence, joined, token_counts
+from lightning_gradkit.batches.lists import is_list, is_scalar, look_alike
+from lightning_gradkit.batches.names import Names
+from lightning_gradkit.batches.trees import DEEPEST
+
+_LARGEST, _SMALLEST = Names(r"max(_\w+)?|\w+_max"), Names(r"min(_\w+)?|\w+_min")
+_SUMS = Names(r"(sum|count)(_\w+)?|\w+_(sum|counts?)|counts|(n|num)_correct")
 
 
 def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
@@ -17,30 +30,129 @@ def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
     return sum(value * (weight / total) for value, weight in zip(values, weights, strict=True) if weight)
 
 
-def merged(values: Sequence[Any], sizes: Sequence[int], weights: Sequence[float]) -> Any:
-    """Join what has an entry for each sample, average floats, and add integers, which count something.
+def merged(values: Sequence[Any], sizes: Sequence[int], weights: Sequence[float], chunks: Sequence[Any] = ()) -> Any:
+    """The output that the whole batch would have given, as far as the outputs of its chunks show it.
 
-    A Python int that is the same in all chunks is taken for a constant, such as a batch index. Like
-    anything else, it comes from the last chunk.
+    Containers are merged entry by entry. What has rows for each sample or token is joined, by the rule
+    in `joining.joined`. What has the same shape whatever the chunk, as a scalar or a value for each
+    class does, is reduced: floats are averaged by weight, and integers, which count something, are
+    added. A name such as `max_logit`, `min_length` or `loss_sum` chooses that reduction instead.
+
+    A Python int that is the same in all chunks is taken for a constant, such as a batch index, unless it
+    is their size or weight. Like text, flags and anything else, it comes from the last chunk.
+
+    Args:
+        values: The output of each chunk.
+        sizes: The samples in each chunk.
+        weights: What each chunk's means are over, such as its samples or its tokens.
+        chunks: The chunks themselves. Their shapes tell flattened tokens from a value for each class.
+
+    Example:
+        >>> outputs = [{"rows": torch.ones(2), "per_class": torch.ones(10)} for _ in range(2)]
+        >>> {name: len(value) for name, value in merged(outputs, [2, 2], [2, 2]).items()}
+        {'rows': 4, 'per_class': 10}
     """
-    last = values[-1]
-    if len(values) == 1 or any(type(value) is not type(last) for value in values):
-        return last
-    if isinstance(last, Tensor):
-        if last.dim() and len({value.shape[1:] for value in values}) == 1:
-            per_sample = all(len(value) == size for value, size in zip(values, sizes, strict=True))
-            if per_sample or len({len(value) for value in values}) > 1 or len(last) % sizes[-1] == 0:
-                return torch.cat(list(values))
-        if len({value.shape for value in values}) > 1 or last.dtype is torch.bool:
+    return _Merge(Evidence(sizes, weights, tokens=token_counts(chunks[-1], sizes[-1]) if chunks else None)).of(values)
+
+
+@dataclass
+class _Merge:
+    evidence: Evidence
+    depth: int = 0
+    done: dict[tuple[int, ...], Any] = field(default_factory=dict)
+
+    def of(self, values: Sequence[Any]) -> Any:
+        present = [index for index, value in enumerate(values) if value is not None]
+        if len(present) < 2:
+            return values[present[0] if present else -1]
+        if len(present) < len(values):
+            return replace(self, evidence=self.evidence.among(present)).of([values[index] for index in present])
+        last = values[-1]
+        if all(type(value) in (int, float) for value in values):
+            return self._numbers(values)
+        if any(isinstance(value, Tensor) for value in values):
+            return self._tensors(values)
+        if any(type(value) is not type(last) for value in values):
             return last
-        return weighted_mean(values, weights) if last.is_floating_point() else sum(values)
-    if isinstance(last, float):
-        return weighted_mean(values, weights)
-    if type(last) is int and (len(set(values)) > 1 or list(values) in (list(sizes), list(weights))):
-        return sum(values)
-    if isinstance(last, list) and all(len(value) == size for value, size in zip(values, sizes, strict=True)):
-        return [item for value in values for item in value]
-    entries = [children(value) or {} for value in values]
-    if not entries[-1] or any(entry.keys() != entries[-1].keys() for entry in entries):
-        return last
-    return rebuilt(last, {key: merged([entry[key] for entry in entries], sizes, weights) for key in entries[-1]})
+        if isinstance(last, (np.ndarray, np.generic)):
+            return self._arrays(values)
+        if isinstance(last, PackedSequence):
+            return packed_like(last, [sample for value in values for sample in unpack_sequence(value)])
+        if is_list(last) and self._hold_samples(values):
+            items = [item for value in values for item in value]
+            return items if isinstance(last, list) else tuple(items)
+        return self._containers(values)
+
+    def _numbers(self, values: Sequence[Any]) -> Any:
+        evidence = self.evidence
+        counts = list(values) in (list(evidence.sizes), list(evidence.weights)) and type(values[-1]) is int
+        if len(set(values)) == 1 and not counts and evidence.name not in _SUMS:
+            return values[-1]
+        is_whole = all(type(value) is int for value in values)
+        return self._reduced([torch.tensor(v, dtype=torch.int64 if is_whole else torch.float64) for v in values]).item()
+
+    def _tensors(self, values: Sequence[Any]) -> Any:
+        model = next(value for value in values if isinstance(value, Tensor))
+        if not all(isinstance(value, (Tensor, int, float)) for value in values):
+            return values[-1]
+        tensors = [value if isinstance(value, Tensor) else model.new_tensor(value) for value in values]
+        if model.is_nested:
+            return nested_like(model, [sample for tensor in tensors for sample in tensor.unbind()])
+        if model.dim() and all(tensor is model for tensor in tensors) and set(self.evidence.sizes) != {len(model)}:
+            return model
+        whole = joined(tensors, self.evidence)
+        if whole is None and len({tensor.shape for tensor in tensors}) == 1 and model.dtype is not torch.bool:
+            return self._reduced(tensors)
+        return tensors[-1] if whole is None else whole
+
+    def _arrays(self, values: Sequence[Any]) -> Any:
+        if values[-1].dtype.kind in "bifc" or values[-1].dtype == np.uint8:
+            whole = self._tensors([torch.from_numpy(np.array(value)) for value in values]).numpy()
+            return whole if isinstance(values[-1], np.ndarray) else whole[()]
+        per_sample = [value.shape[:1] for value in values] == [(size,) for size in self.evidence.sizes]
+        return np.concatenate(values) if per_sample else values[-1]
+
+    def _reduced(self, values: list[Tensor]) -> Tensor:
+        name, weights = self.evidence.name, self.evidence.weights
+        if name in _LARGEST or name in _SMALLEST:
+            return torch.stack(values).amax(0) if name in _LARGEST else torch.stack(values).amin(0)
+        is_mean = (values[-1].is_floating_point() or values[-1].is_complex()) and name not in _SUMS
+        return weighted_mean(values, weights) if is_mean else sum(values[1:], values[0])
+
+    def _hold_samples(self, lists: Sequence[Sequence[Any]]) -> bool:
+        lengths, sizes = [len(items) for items in lists], list(self.evidence.sizes)
+        if len(set(lengths)) > 1:
+            return True
+        if lengths != sizes or not all(map(look_alike, lists)):
+            return False
+        # `(predictions, targets)` from chunks of two samples is as long as they are.
+        items = [item for each in lists for item in each]
+        if all(isinstance(item, Tensor) and not item.is_nested for item in items):
+            have_rows = all(item.dim() and len(item) == sizes[0] for item in items)
+            return not have_rows and (isinstance(lists[0], list) or items[0].dim() > 0)
+        return isinstance(lists[0], list) or all(map(is_scalar, items))
+
+    def _containers(self, values: Sequence[Any]) -> Any:
+        last, kind, key = values[-1], container_of(values[-1]), tuple(map(id, values))
+        if kind is None or self.depth >= DEEPEST or key in self.done or len(set(key)) == 1:
+            return self.done.get(key, last)
+        if kind is GRAPH:
+            try:
+                return joined_graphs(values) if is_collated(last) else last
+            except UnknownLayoutError:
+                return last
+        if kind is TENSOR_DICT and last.batch_dims:
+            return torch.cat(list(values))
+        blank = kind.blank(last)
+        self.done[key] = last if blank is None else blank
+        entries = [kind.entries(value) for value in values]
+        keys = {key: None for each in entries for key in each} if kind is DICT else entries[-1]
+        beside = [value for value in entries[-1].values() if isinstance(value, Tensor) and not value.is_nested]
+        whole = {name: self._below(name, beside).of([each.get(name) for each in entries]) for name in keys}
+        self.done[key] = kind.filled(last, blank, whole)
+        return self.done[key]
+
+    def _below(self, key: Any, beside: list[Tensor]) -> "_Merge":
+        name = key.name if type(key) is Attribute else key if isinstance(key, str) else self.evidence.name
+        evidence = replace(self.evidence, name=name.rpartition("/")[2], beside=[tensor.shape for tensor in beside])
+        return _Merge(evidence, self.depth + 1, self.done)

@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from collections import UserDict, namedtuple
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 from types import SimpleNamespace
 from typing import Any
@@ -12,13 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradkit.batches.trees import children
+from lightning_gradkit.batches.trees import DEEPEST, children
 from lightning_gradkit.utils.serialization import TAG
 
-DEEPEST = 16
+
+def pack(node: Any) -> Any:
+    """A pointer back to an outer container is stored as None, as is all that lies more than `DEEPEST` deep."""
+    return _pack(node, 0, {})
 
 
-def pack(node: Any, depth: int = 0) -> Any:
+def _pack(node: Any, depth: int, done: dict[int, tuple[Any, Any]]) -> Any:
+    if id(node) not in done and depth <= DEEPEST:
+        # The node is kept as well, so that no other object gets its id.
+        done[id(node)] = node, None
+        done[id(node)] = node, _packed(node, lambda child: _pack(child, depth + 1, done))
+    return done.get(id(node), (None, None))[1]
+
+
+def _packed(node: Any, pack: Callable[[Any], Any]) -> Any:
     if isinstance(node, Tensor):
         # A clone, since a slice would drag its whole data set into the file.
         return node.detach().as_subclass(Tensor).cpu().clone()
@@ -27,16 +38,14 @@ def pack(node: Any, depth: int = 0) -> Any:
     if isinstance(node, (np.ndarray, np.generic)):
         if node.dtype.kind in "biufc":
             return {TAG: "array", "value": torch.from_numpy(np.array(node))}
-        return pack(node.tolist(), depth + 1)
+        return pack(node.tolist())
     if type(node) in (list, tuple):
-        return type(node)(pack(item, depth + 1) for item in node)
-    entries = children(node)
+        return type(node)(pack(item) for item in node)
+    entries = node if type(node) is dict else children(node)
     kind = "mapping" if isinstance(node, Mapping) else "tuple" if isinstance(node, tuple) else "object"
-    if entries is None and hasattr(node, "__dict__") and depth < DEEPEST and not callable(node):
-        entries = vars(node)
     if entries is None or isinstance(node, list):
-        return repr(node) if entries is None else pack(list(node), depth)
-    packed = {key if type(key) in (str, int) else repr(key): pack(value, depth + 1) for key, value in entries.items()}
+        return repr(node) if entries is None else pack(list(node))
+    packed = {key if type(key) in (str, int) else repr(key): pack(value) for key, value in entries.items()}
     if type(node) is dict:
         return packed
     return {TAG: kind, "module": type(node).__module__, "name": type(node).__qualname__, "value": packed}
@@ -44,17 +53,28 @@ def pack(node: Any, depth: int = 0) -> Any:
 
 def unpack(node: Any, device: torch.device) -> Any:
     """Rebuild a batch. A class is used only if it is already imported and is a container; nothing is imported."""
+    done: dict[int, Any] = {}
+
+    def once(child: Any) -> Any:
+        if id(child) not in done:
+            done[id(child)] = _unpacked(child, device, once)
+        return done[id(child)]
+
+    return once(node)
+
+
+def _unpacked(node: Any, device: torch.device, unpack: Callable[[Any], Any]) -> Any:
     if isinstance(node, Tensor):
         return node.to(device, copy=True)
     if type(node) in (list, tuple):
-        return type(node)(unpack(item, device) for item in node)
+        return type(node)(unpack(item) for item in node)
     if not isinstance(node, dict):
         return node
     if TAG not in node:
-        return {key: unpack(value, device) for key, value in node.items()}
+        return {key: unpack(value) for key, value in node.items()}
     if node[TAG] == "array":
         return node["value"].numpy()
-    entries = unpack(node["value"], device)
+    entries = unpack(node["value"])
     found = reduce(
         lambda owner, name: getattr(owner, name, None), node["name"].split("."), sys.modules.get(node["module"])
     )

@@ -3,7 +3,6 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from torch.nn.utils.rnn import pack_sequence
 
 from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
 
@@ -53,7 +52,6 @@ def test_each_kind_of_batch_is_halved_between_samples(kind):
     [
         {"x": torch.ones(4, 2), "edges": torch.ones(2, 9)},
         {"x": torch.ones(4, 2), "thing": object()},
-        (pack_sequence([torch.ones(2, 1)] * 2), torch.ones(2)),
         [torch.ones(3, 8, 8)] * 6,
     ],
 )

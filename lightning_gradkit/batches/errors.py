@@ -1,0 +1,5 @@
+"""The error for a batch that can't be counted or cut."""
+
+
+class UnknownLayoutError(ValueError):
+    """The batch does not show where one sample ends and the next begins."""

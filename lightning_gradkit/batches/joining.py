@@ -1,0 +1,114 @@
+"""Whether the chunks' tensors are parts of one longer tensor, and that tensor if they are."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_gradkit.batches.names import Names
+from lightning_gradkit.batches.trees import tensors_in
+
+IGNORED_LABEL = -100
+
+_PER_CLASS = Names(r"\w*((per|by)_(class|label|expert|layer|head)|confusion|confmat|histogram)\w*|class_\w+")
+_PER_ROW = Names(r"\w*(logits|preds|predictions?|labels|targets?|y|y_hat|ids|tokens|per_token\w*|token_loss\w*)")
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What is known about one output of a batch's chunks, apart from its values.
+
+    Attributes:
+        name: Its key.
+        beside: The shapes of the last chunk's other outputs.
+        tokens: The lengths that the last chunk's inputs have when flattened, if the inputs are known.
+    """
+
+    sizes: Sequence[int]
+    weights: Sequence[float]
+    name: str = ""
+    beside: Sequence[torch.Size] = ()
+    tokens: frozenset[int] | None = None
+
+    def among(self, chunks: list[int]) -> "Evidence":
+        return replace(self, sizes=[self.sizes[i] for i in chunks], weights=[self.weights[i] for i in chunks])
+
+
+def token_counts(chunk: Any, size: int) -> frozenset[int]:
+    """The last dimension of a float tensor holds features. A causal loss leaves out one position of each row."""
+    counts = set()
+    for _, tensor in tensors_in(chunk):
+        if not tensor.is_nested:
+            dims = tensor.shape[:-1] if tensor.is_floating_point() and tensor.dim() > 1 else tensor.shape
+            counts |= {math.prod(dims[:end]) for end in range(1, len(dims) + 1)}
+            counts |= {size * (dims[1] - 1)} if len(dims) > 1 else set()
+    return frozenset(counts)
+
+
+def joined(values: list[Tensor], evidence: Evidence) -> Tensor | None:
+    """The tensors end to end, or None if each describes its whole chunk. The first rule that applies decides.
+
+    1. Lengths that differ between chunks are rows: of samples, or of tokens. They are joined, and padded to
+       the greatest width with -100 if they hold that label, and otherwise with 0.
+    2. A dimension 1 that follows uneven chunk sizes holds the samples, as in `(time, batch)`.
+    3. One length for chunks of different sizes is not rows.
+    4. Equal chunks leave it open. A name such as `per_class_f1` decides, and then a length equal to the
+       chunk's size. A multiple of that size is flattened tokens only with evidence: see `_are_tokens`.
+    """
+    sizes = list(evidence.sizes)
+    dims = max(value.dim() for value in values)
+    # `squeeze()` takes the batch dimension from a chunk of one sample.
+    values = [v[None] if size == 1 and v.dim() == dims - 1 else v for v, size in zip(values, sizes, strict=True)]
+    if not dims or any(value.dim() != dims for value in values):
+        return None
+    lengths, even = [len(value) for value in values], len(set(sizes)) == 1
+    second_follows = dims > 1 and [value.size(1) for value in values] == sizes
+    if second_follows and not even:
+        # A matrix of all pairs lacks the pairs between chunks, so it can't be put together.
+        return None if lengths == sizes and dims == 2 else _padded_cat(values, 0 if lengths == sizes else 1)
+    if len(set(lengths)) > 1:
+        return _padded_cat(values, 0)
+    if not even or evidence.name in _PER_CLASS:
+        return _padded_cat(values, 0) if lengths == list(evidence.weights) else None
+    if lengths == sizes:
+        return _padded_cat(values, 0)
+    if second_follows and dims > 2:
+        return _padded_cat(values, 1)
+    return _padded_cat(values, 0) if _are_tokens(values, evidence) else None
+
+
+def _are_tokens(values: list[Tensor], evidence: Evidence) -> bool:
+    """Whether one length, from chunks of one size, is that of their flattened tokens and not of the classes."""
+    last, size = values[-1], evidence.sizes[-1]
+    length = len(last)
+    if all(weight == length for weight in evidence.weights) or evidence.name in _PER_ROW:
+        return True
+    is_square = last.dim() == 2 and last.size(1) == length
+    if is_square or any(len(shape) > 1 and shape[-1] == length != shape[0] for shape in evidence.beside):
+        return False  # a confusion matrix, or as long as the logits are wide
+    if evidence.tokens is not None:
+        return length in evidence.tokens
+    if length % size:
+        return False
+    if last.dim() > 1 or any(len(shape) > 1 and shape[0] == length != shape[1] for shape in evidence.beside):
+        return True
+    if last.is_floating_point() or last.is_complex():
+        return False
+    # Counts for each class add up to no more than was counted.
+    most = max(size, *evidence.weights)
+    return last.dtype is torch.bool or any(bool(value.min() < 0 or value.sum() > most) for value in values if length)
+
+
+def _padded_cat(values: list[Tensor], dim: int) -> Tensor:
+    widest = [max(widths) for widths in zip(*(value.shape for value in values), strict=True)]
+    shapes = [torch.Size([*widest[:dim], value.size(dim), *widest[dim + 1 :]]) for value in values]
+    if shapes == [value.shape for value in values]:
+        return torch.cat(values, dim)
+    are_labels = values[-1].dtype is torch.int64 and any((value == IGNORED_LABEL).any() for value in values)
+    padded = [value.new_full(shape, IGNORED_LABEL * are_labels) for value, shape in zip(values, shapes, strict=True)]
+    for target, value in zip(padded, values, strict=True):
+        target[tuple(map(slice, value.shape))] = value
+    return torch.cat(padded, dim)
