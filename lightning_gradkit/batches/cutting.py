@@ -13,7 +13,8 @@ from lightning_gradkit.batches.errors import UnknownLayoutError
 from lightning_gradkit.batches.fields import TOO_DEEP, Field, Inventory, is_setting, may_be_shared
 from lightning_gradkit.batches.history import History
 from lightning_gradkit.batches.lists import is_list
-from lightning_gradkit.batches.packed import Marker, PackedCut
+from lightning_gradkit.batches.markers import Marker
+from lightning_gradkit.batches.packed import PackedCut
 from lightning_gradkit.batches.trees import REMOVED, Tree, tensors_in
 
 
@@ -33,7 +34,9 @@ class Cut:
         for each in self._found.containers:
             self._try_own_slicing(each)
         markers = {marker.field: marker for marker in self._markers}
-        for each in sorted(filter(self._is_ours, self._found.columns), key=markers.__contains__):
+        # Tensors show what a marker marks, so they come first and the markers last.
+        columns = sorted(self._found.columns, key=lambda each: (each in markers, each.is_plain))
+        for each in filter(self._is_ours, columns):
             chosen = self._packed.marker(markers[each]) if each in markers else None
             self._swap(each, self._rows_of(each) if chosen is None else chosen)
         for each in filter(self._is_ours, self._found.numbers + self._found.cached):

@@ -12,7 +12,7 @@ from lightning_gradkit.batches.cutting import Cut
 from lightning_gradkit.batches.errors import UnknownLayoutError
 from lightning_gradkit.batches.fields import Field, Inventory, Path, Surveyor, is_setting, may_be_shared
 from lightning_gradkit.batches.history import History
-from lightning_gradkit.batches.packed import Marker, MarkerFinder
+from lightning_gradkit.batches.markers import Marker, MarkerFinder, Marks
 from lightning_gradkit.ops.memory import is_out_of_memory
 
 __all__ = ["BatchReader", "UnknownLayoutError"]
@@ -48,7 +48,7 @@ class BatchReader:
             return size
         with _explained(batch):
             found, markers, counted = self._read(batch)
-        if size == counted and not markers and len(found.columns) == len(keys):
+        if size == counted and not markers and all(each.column is DENSE for each in found.columns):
             self._simple_keys = keys
         return counted
 
@@ -106,6 +106,8 @@ class BatchReader:
         counts = (marker.count() for marker in sorted(markers, key=lambda marker: marker.marks.value))
         if not self._combined and (count := next(filter(None, counts), None)):
             return count
+        packed = {marker.field.size for marker in markers if marker.marks is Marks.SAMPLE_IDS}
+        voters = [each for each in voters if each.size not in packed] or voters
         anchored = [each for each in found.columns + found.containers if each.path in self._anchors and each.size]
         agree = len({each.size for each in voters}) == 1
         if anchored and not (agree and any(each.path in self._anchors for each in voters)):
@@ -154,7 +156,7 @@ def _simple_layout(batch: Any) -> tuple[tuple[Any, ...], int | None]:
     }
     if len(sizes) != 1 or None in sizes or (kind is dict and "position_ids" in batch and sizes == {1}):
         return (), None
-    return tuple(batch if kind is dict else range(len(values))), sizes.pop()
+    return (kind, *(batch if kind is dict else range(len(values)))), sizes.pop()
 
 
 @contextmanager
