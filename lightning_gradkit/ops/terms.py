@@ -87,7 +87,9 @@ class TermFinder:
         pending = [(Value(loss.grad_fn, loss.output_nr), _Scale())]
         for _ in range(MOST_NODES):
             if not pending:
-                return self._join_rows([each for each in found if not ignores_batch(each[1])], samples)
+                # Some term has the batch in it, even if one row times a weight of its shape looks like a penalty.
+                of_batch = [each for each in found if not ignores_batch(each[1])] if len(found) > 1 else found
+                return self._join_rows(of_batch or found, samples)
             value, scale = pending.pop()
             step = _step(value, scale, samples)
             if isinstance(step, Term):

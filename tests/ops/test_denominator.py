@@ -231,6 +231,11 @@ def test_constants_are_read_under_a_dispatch_mode():
         assert DenominatorReader().read(Rows().errors.sum() * 0.5 / 8, 8) == Denominator(Reduction.SCALED_SUM, 8)
 
 
+def test_one_row_in_the_shape_of_its_weight_is_not_taken_for_a_penalty():
+    loss = (nn.Parameter(torch.ones(1)) * torch.ones(1, 1)).sum(dim=1).mean()
+    assert DenominatorReader().read(loss, 1) == Denominator(Reduction.MEAN, 1)
+
+
 def test_a_graph_that_doubles_at_each_step_is_given_up():
     loss = Rows().tokens()
     for _ in range(60):
