@@ -5,25 +5,21 @@ no range, sort or concatenation, gives NaN and inf buckets of their own, and add
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_gradkit.histograms.threads import MOST_THREADS, ThreadPool
-from lightning_gradkit.ops.tensors import (
-    CHUNK,
-    HALF_DTYPES,
-    as_real,
-    chunks,
-    is_cpu,
-    local,
-    stored_values,
-    wide_dtype,
-)
+from lightning_gradkit.ops.foreach import kinds, pack_size, packs
+from lightning_gradkit.ops.shards import summed
+from lightning_gradkit.ops.tensors import CHUNK, HALF_DTYPES, as_real, is_cpu, local, stored_values
+from lightning_gradkit.utils.devices import to_device, wide_dtype
 
 PER_OCTAVE = 16
 
@@ -49,11 +45,25 @@ DOUBLE = Grid(torch.float64, torch.int64, 48, 1 << 16)
 
 @dataclass
 class BucketCounts:
-    """Counts by bucket, and the least and greatest finite value (inf and -inf if there is none)."""
+    """Counts by bucket, and the least and greatest finite value (inf and -inf if there is none).
+
+    Each has one row for each group of tensors.
+    """
 
     counts: Tensor
     low: Tensor
     high: Tensor
+
+    @classmethod
+    def empty(cls, groups: int, grid: Grid, device: torch.device) -> "BucketCounts":
+        low = torch.full((groups,), math.inf, dtype=wide_dtype(device), device=device)
+        return cls(torch.zeros(groups, grid.size, dtype=torch.long, device=device), low, -low)
+
+    def add_(self, other: "BucketCounts", weight: int = 1) -> None:
+        device, dtype = self.low.device, self.low.dtype
+        self.counts.add_(to_device(other.counts, device), alpha=weight)
+        self.low = torch.minimum(self.low, to_device(other.low, device, dtype))
+        self.high = torch.maximum(self.high, to_device(other.high, device, dtype))
 
 
 def grid_for(tensors: Iterable[Tensor]) -> Grid:
@@ -61,15 +71,28 @@ def grid_for(tensors: Iterable[Tensor]) -> Grid:
 
 
 @torch.no_grad()
-def count_buckets(tensors: Sequence[Tensor], grid: Grid, device: torch.device, pool: ThreadPool) -> BucketCounts:
-    """Count every value that this rank holds. Real and imaginary parts count as two values."""
-    dense = [as_real(stored_values(tensor.detach())) for tensor in tensors]
-    size = sum(local(tensor).numel() * (1 + tensor.is_complex()) for tensor in tensors)
-    result = _count_on_cpu(dense, grid, pool) if is_cpu(device) else _count_on_device(dense, grid, device)
-    if implicit_zeros := size - sum(values.numel() for values in dense):
-        result.counts[0] += implicit_zeros
-        result.low, result.high = result.low.clamp(max=0), result.high.clamp(min=0)
-    return result
+def count_buckets(
+    groups: Sequence[Sequence[Tensor]], grid: Grid, device: torch.device, pool: ThreadPool
+) -> BucketCounts:
+    """Count every value that this rank holds, on the device that holds it. A complex value counts as two."""
+    tensors = summed([tensor.detach() for group in groups for tensor in group])
+    rows = [row for row, group in enumerate(groups) for _ in group]
+    dense = [as_real(stored_values(tensor)) for tensor in tensors]
+    total = BucketCounts.empty(len(groups), grid, device)
+    for kind in kinds(dense):
+        own_rows = [rows[position] for position in kind.positions]
+        part = BucketCounts.empty(len(groups), grid, kind.device)
+        if is_cpu(kind.device):
+            _count_on_cpu(part, kind.tensors, own_rows, grid, pool)
+        else:
+            _count_on_device(part, kind.tensors, own_rows, grid)
+        total.add_(part)
+    for row, tensor, values in zip(rows, tensors, dense, strict=True):
+        if implicit_zeros := local(tensor).numel() * (1 + tensor.is_complex()) - values.numel():
+            total.counts[row, 0].add_(implicit_zeros)
+            total.low[row].clamp_(max=0)
+            total.high[row].clamp_(min=0)
+    return total
 
 
 def widened(counts: Tensor) -> Tensor:
@@ -87,32 +110,15 @@ def widened(counts: Tensor) -> Tensor:
     return target.view(-1)
 
 
-def _packs(tensors: Iterable[Tensor], size: int) -> Iterator[list[Tensor]]:
-    """Pieces in runs of at most `size` values, so that small tensors share the cost of one count."""
-    pack: list[Tensor] = []
-    filled = 0
-    for tensor in tensors:
-        for piece in chunks(tensor, size):
-            if filled + piece.numel() > size:
-                yield pack
-                pack, filled = [], 0
-            pack.append(piece)
-            filled += piece.numel()
-    if pack:
-        yield pack
-
-
-def _joined(pack: list[Tensor], grid: Grid, device: torch.device) -> Tensor:
-    pieces = [piece.reshape(-1).to(device, grid.dtype) for piece in pack]
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-
-
-def _count_on_cpu(tensors: list[Tensor], grid: Grid, pool: ThreadPool) -> BucketCounts:
-    # Each torch call in a thread hands over the GIL, which costs more than the call. Half types wait to be widened.
-    packs = [[p if p.dtype in HALF_DTYPES else p.cpu().numpy() for p in pack] for pack in _packs(tensors, CHUNK)]
-    counts, lows, highs = zip(*pool.share(partial(_count_packs, grid=grid), packs), strict=True)
-    low, high = torch.tensor([min(lows), max(highs)], dtype=torch.float64)
-    return BucketCounts(torch.from_numpy(sum(counts)), low, high)
+def _count_on_cpu(result: BucketCounts, tensors: list[Tensor], rows: list[int], grid: Grid, pool: ThreadPool) -> None:
+    for row, members in groupby(zip(rows, tensors, strict=True), key=itemgetter(0)):
+        # Each torch call in a thread hands over the GIL, which costs more than the call. Half types wait to be widened.
+        work = [
+            [piece if piece.dtype in HALF_DTYPES else piece.numpy() for piece in pack.pieces]
+            for pack in packs([tensor for _, tensor in members], CHUNK)
+        ]
+        counts, lows, highs = zip(*pool.share(partial(_count_packs, grid=grid), work), strict=True)
+        result.counts[row], result.low[row], result.high[row] = torch.from_numpy(sum(counts)), min(lows), max(highs)
 
 
 def _count_packs(
@@ -151,15 +157,23 @@ def _count_bits(bits: np.ndarray, scratch: np.ndarray, grid: Grid) -> np.ndarray
     return torch.bincount(torch.from_numpy(indices.view(f"i{bits.itemsize}")), minlength=grid.size).numpy()
 
 
-def _count_on_device(tensors: list[Tensor], grid: Grid, device: torch.device) -> BucketCounts:
+def _count_on_device(result: BucketCounts, tensors: list[Tensor], rows: list[int], grid: Grid) -> None:
     """`bincount` reads its input's maximum on the host, so this path scatters instead."""
-    counts = torch.zeros(grid.size, dtype=torch.long, device=device)
-    low = torch.full((), math.inf, dtype=wide_dtype(device), device=device)
-    high, one = -low, counts.new_ones(1)
-    for pack in _packs(tensors, 4 * CHUNK):
-        values = _joined(pack, grid, device)
+    device, table = result.counts.device, result.counts.view(-1)
+    one = table.new_ones(1)
+    piece_rows: list[int] = []
+    highs: list[Tensor] = []
+    negated_lows: list[Tensor] = []
+    for pack in packs(tensors, pack_size(tensors, 3 * grid.dtype.itemsize)):
+        values, own_rows = pack.joined().to(grid.dtype), [rows[owner] for owner in pack.owners]
+        piece_rows += own_rows
+        highs += torch._foreach_max(pack.split(values.nan_to_num(-math.inf, -math.inf, -math.inf)))
+        negated_lows += torch._foreach_max(pack.split(values.nan_to_num(math.inf, math.inf, math.inf).neg_()))
         indices = (values.view(grid.bits) >> grid.shift).bitwise_and_(grid.size - 1)
-        counts.scatter_add_(0, indices.long(), one.expand(len(indices)))
-        low = torch.minimum(low, values.nan_to_num(math.inf, math.inf, math.inf).amin())
-        high = torch.maximum(high, values.nan_to_num(-math.inf, -math.inf, -math.inf).amax())
-    return BucketCounts(counts, low, high)
+        torch._foreach_add_(pack.split(indices), [row * grid.size for row in own_rows])
+        table.index_add_(0, indices, one.expand(len(indices)))
+        del values, indices
+    if piece_rows:
+        places = to_device(torch.tensor(piece_rows), device)
+        result.high.scatter_reduce_(0, places, torch.stack(highs).to(result.high.dtype), "amax")
+        result.low.scatter_reduce_(0, places, -torch.stack(negated_lows).to(result.low.dtype), "amin")

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from lightning_gradkit.histograms.buckets import DOUBLE, SINGLE, BucketCounts, Grid, count_buckets, grid_for
 from lightning_gradkit.histograms.threads import ThreadPool
-from lightning_gradkit.ops.shards import Sharding
-from lightning_gradkit.ops.tensors import is_cpu, wide_dtype
+from lightning_gradkit.ops.shards import Sharding, all_reduce_, placed_like
+from lightning_gradkit.ops.tensors import is_cpu
+
+Members = Sequence[tuple[Tensor, Tensor | None]]
 
 
 class Histogram:
@@ -74,51 +76,39 @@ def from_counts(counts: np.ndarray, low: float, high: float) -> tuple[Histogram,
 
 
 def histograms(
-    groups: Mapping[str, Sequence[tuple[Tensor, Tensor | None]]], device: torch.device, sharding: Sharding | None = None
+    groups: Mapping[str, Members], device: torch.device, sharding: Sharding | None = None
 ) -> dict[str, tuple[Histogram, Histogram]]:
     """`from_counts` for each group of (parameter, tensor to count) pairs, over all ranks' shards.
 
     On an accelerator, all groups together cost two reads.
     """
+    grids = {name: grid_for(parameter for parameter, _ in members) for name, members in groups.items()}
+    if is_cpu(device) and sharding is None:  # one at a time, to hold the counts of only one
+        batches = [[name] for name in groups]
+    else:
+        batches = [names for grid in (SINGLE, DOUBLE) if (names := [name for name in groups if grids[name] is grid])]
+    found: dict[str, tuple[Histogram, Histogram]] = {}
     with ThreadPool() as pool:
-        counted = (_count_group(members, device, sharding, pool) for members in groups.values())
-        if is_cpu(device) and sharding is None:
-            return {
-                name: from_counts(t.counts.numpy(), float(t.low), float(t.high))
-                for name, t in zip(groups, counted, strict=True)
-            }
-        every = list(counted)
-    if not every:
-        return {}
-    counts = torch.cat([t.counts for t in every])
-    ends = torch.stack([torch.stack([-t.low, t.high]) for t in every])
-    if sharding is not None:
-        dist.all_reduce(counts)
-        dist.all_reduce(ends, op=dist.ReduceOp.MAX)
-        counts //= sharding.world_size
-    parts = counts.cpu().split([len(t.counts) for t in every])
-    return {
-        name: from_counts(part.numpy(), -negated_low, high)
-        for name, part, (negated_low, high) in zip(groups, parts, ends.tolist(), strict=True)
-    }
+        for names in batches:
+            total = _count([groups[name] for name in names], grids[names[0]], device, sharding, pool)
+            lows, highs = torch.stack([total.low, total.high]).tolist()
+            found.update(zip(names, map(from_counts, total.counts.cpu().numpy(), lows, highs), strict=True))
+    return {name: found[name] for name in groups}
 
 
-def _count_group(
-    members: Sequence[tuple[Tensor, Tensor | None]], device: torch.device, sharding: Sharding | None, pool: ThreadPool
+def _count(
+    groups: Sequence[Members], grid: Grid, device: torch.device, sharding: Sharding | None, pool: ThreadPool
 ) -> BucketCounts:
     """Under sharding, counts are weighted so that their sum over ranks is the world size times the truth."""
-    grid = grid_for(parameter for parameter, _ in members)
     if sharding is None:
-        return count_buckets([tensor for _, tensor in members if tensor is not None], grid, device, pool)
-    inf = torch.full((), math.inf, dtype=wide_dtype(device), device=device)
-    total = BucketCounts(torch.zeros(grid.size, dtype=torch.long, device=device), inf, -inf)
-    for copies in {sharding.copies(parameter) for parameter, _ in members}:
-        part = count_buckets(
-            [t for p, t in members if t is not None and sharding.copies(p) == copies], grid, device, pool
-        )
-        total.counts += part.counts * (sharding.world_size // copies)
-        total.low, total.high = torch.minimum(total.low, part.low), torch.maximum(total.high, part.high)
-    return total
+        return count_buckets([[t for _, t in members if t is not None] for members in groups], grid, device, pool)
+    held = [[(sharding.copies(placed_like(t, p)), t) for p, t in members if t is not None] for members in groups]
+    total = BucketCounts.empty(len(groups), grid, device)
+    for copies in sorted({copies for members in held for copies, _ in members}):
+        alike = [[tensor for own, tensor in members if own == copies] for members in held]
+        total.add_(count_buckets(alike, grid, device, pool), sharding.world_size // copies)
+    negated_low, high = all_reduce_(torch.stack([-total.low, total.high]), dist.ReduceOp.MAX)
+    return BucketCounts(all_reduce_(total.counts) // sharding.world_size, -negated_low, high)
 
 
 def _bounds(grid: Grid) -> np.ndarray:

@@ -45,10 +45,12 @@ class TensorHistogram(Metric):
         """Count the values of the tensors. None is passed over, so that `.grad` can be given as it is."""
         present = [tensor for tensor in tensors if tensor is not None]
         with ThreadPool() as pool:
-            part = count_buckets(present, grid_for(present), self.counts.device, pool)
-        self.counts = self.counts + widened(part.counts)
-        ends = torch.stack([-part.low, part.high]).double()
-        self.ends = torch.maximum(self.ends, _ordered(ends.view(torch.long)))
+            part = count_buckets([present], grid_for(present), self.counts.device, pool)
+        self.counts = self.counts + widened(part.counts[0])
+        ends = torch.cat([-part.low, part.high])
+        if ends.dtype is not torch.float64:  # the device has none
+            ends = ends.cpu().double()
+        self.ends = torch.maximum(self.ends, _ordered(ends.view(torch.long)).to(self.ends.device))
 
     def compute(self) -> Histogram:
         """The histogram of all values since the last reset."""

@@ -1,6 +1,7 @@
 """Copies of the state that a forward pass or an optimizer changes, so that it can be undone."""
 
 import copy
+import operator
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -11,62 +12,30 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
-from lightning_gradkit.ops.tensors import stored_values
-
-# Masks and position tables are large and constant. Statistics are small, or are saved with the model.
-LARGEST_CONSTANT_COPIED = 1 << 16
+from lightning_gradkit.model.buffers import BufferCopier, all_modules
+from lightning_gradkit.model.buffers import BufferSnapshot as BufferSnapshot
+from lightning_gradkit.ops.foreach import clone_all, copy_all_
+from lightning_gradkit.ops.tensors import local
 
 
 class ModuleState:
-    """Knows where a model keeps buffers and metrics, so that a snapshot need not walk the model."""
+    """Takes snapshots of a model's buffers and metrics, including those that are added in mid-run."""
 
     def __init__(self, model: nn.Module) -> None:
-        modules = list(model.modules())
-        self._metrics = [module for module in modules if isinstance(module, Metric)]
-        self._slots = [(module, name) for module in modules for name in module._buffers]
+        self._model = model
+        self._copier = BufferCopier()
+        self._modules: list[nn.Module] = []
+        self._metrics: list[Metric] = []
 
-    @torch.no_grad()
-    def buffers(self) -> "BufferSnapshot":
-        return BufferSnapshot(
-            [
-                (module, name, buffer, buffer.clone())
-                for module, name in self._slots
-                if (buffer := module._buffers.get(name)) is not None and _may_change(module, name, buffer)
-            ]
-        )
+    def buffers(self) -> BufferSnapshot:
+        return BufferSnapshot(all_modules(self._model), self._copier)
 
     def snapshot(self) -> "Snapshot":
-        return Snapshot(self.buffers(), self._metrics)
-
-
-def _may_change(module: nn.Module, name: str, buffer: Tensor) -> bool:
-    if nn.parameter.is_lazy(buffer):
-        return False
-    saved = buffer.is_floating_point() and name not in module._non_persistent_buffers_set
-    return saved or buffer.numel() <= LARGEST_CONSTANT_COPIED
-
-
-def _finite(buffer: Tensor | None) -> bool:
-    return buffer is None or not buffer.is_floating_point() or bool(stored_values(buffer).isfinite().all())
-
-
-class BufferSnapshot:
-    def __init__(self, entries: list[tuple[nn.Module, str, Tensor, Tensor]]) -> None:
-        self._entries = entries
-
-    def restore(self, *, only_poisoned: bool = False) -> None:
-        """Put the values back: in every module, or in those where NaN or inf has appeared."""
-        entries = self._entries
-        if only_poisoned:
-            now = [(module, module._buffers.get(name), value) for module, name, _, value in entries]
-            poisoned = {id(module) for module, buffer, value in now if not _finite(buffer) and _finite(value)}
-            entries = [entry for entry in entries if id(entry[0]) in poisoned]
-        for module, name, buffer, value in entries:
-            if buffer.shape != value.shape:
-                buffer.data = value.clone()
-            elif not buffer.is_inference() and 0 not in (buffer.stride() if buffer.layout is torch.strided else ()):
-                buffer.data.copy_(value)
-            module._buffers[name] = buffer
+        modules = all_modules(self._model)
+        # A Metric's `==` builds another Metric, so the lists are compared by identity.
+        if len(modules) != len(self._modules) or not all(map(operator.is_, modules, self._modules)):
+            self._modules, self._metrics = modules, [module for module in modules if isinstance(module, Metric)]
+        return Snapshot(BufferSnapshot(modules, self._copier), self._metrics)
 
 
 class Snapshot:
@@ -76,23 +45,24 @@ class Snapshot:
 
     def __init__(self, buffers: BufferSnapshot, metrics: Sequence[Metric]) -> None:
         self._buffers = buffers
-        self._metrics = [(metric, self._states(metric), self._bookkeeping(metric)) for metric in metrics]
+        states = [(metric, name, getattr(metric, name)) for metric in metrics for name in metric._defaults]
+        # List states only grow, so their length is enough.
+        self._lists = [(metric, name, value, len(value)) for metric, name, value in states if isinstance(value, list)]
+        self._slots = [(metric, name) for metric, name, value in states if not isinstance(value, list)]
+        self._values = clone_all([value for _, _, value in states if not isinstance(value, list)])
+        self._bookkeeping = [
+            (metric, {name: vars(metric)[name] for name in self._BOOKKEEPING if name in vars(metric)})
+            for metric in metrics
+        ]
 
     def restore(self) -> None:
         self._buffers.restore()
-        for metric, states, bookkeeping in self._metrics:
-            for name, (value, length) in states.items():
-                setattr(metric, name, value.clone() if length is None else value[:length])
-            metric.__dict__.update(bookkeeping)
-
-    @staticmethod
-    def _states(metric: Metric) -> dict[str, tuple[Any, int | None]]:
-        # List states only grow, so their length is enough.
-        values = {name: getattr(metric, name) for name in metric._defaults}
-        return {name: (v, len(v)) if isinstance(v, list) else (v.detach().clone(), None) for name, v in values.items()}
-
-    def _bookkeeping(self, metric: Metric) -> dict[str, Any]:
-        return {name: metric.__dict__[name] for name in self._BOOKKEEPING if name in metric.__dict__}
+        for metric, name, items, length in self._lists:
+            setattr(metric, name, items[:length])
+        for (metric, name), value in zip(self._slots, clone_all(self._values), strict=True):
+            setattr(metric, name, value)
+        for metric, bookkeeping in self._bookkeeping:
+            vars(metric).update(bookkeeping)
 
 
 class RandomState:
@@ -140,16 +110,19 @@ class OptimizerSnapshot:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._weights = [(p, p.detach().clone()) for group in optimizer.param_groups for p in group["params"]]
+        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._weights = clone_all([local(parameter) for parameter in self._parameters])
+        copies = iter(
+            clone_all([v for state in optimizer.state.values() for v in state.values() if isinstance(v, Tensor)])
+        )
         # LBFGS replaces the entries of its history lists and never writes into them.
         self._state = {
-            parameter: {key: v.clone() if isinstance(v, Tensor) else copy.copy(v) for key, v in state.items()}
+            parameter: {key: next(copies) if isinstance(v, Tensor) else copy.copy(v) for key, v in state.items()}
             for parameter, state in optimizer.state.items()
         }
 
     @torch.no_grad()
     def restore(self) -> None:
-        for parameter, value in self._weights:
-            parameter.copy_(value)
+        copy_all_([local(parameter) for parameter in self._parameters], self._weights)
         self._optimizer.state.clear()
         self._optimizer.state.update(self._state)

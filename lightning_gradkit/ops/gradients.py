@@ -1,26 +1,31 @@
 """The gradients of one optimizer step, measured once and shared by all who ask."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_gradkit.ops.census import count_values
+from lightning_gradkit.ops.foreach import kinds, multiply_all_, multiply_each_
 from lightning_gradkit.ops.norms import tensor_norms, total_norm
-from lightning_gradkit.ops.shards import Sharding
-from lightning_gradkit.ops.tensors import as_real, chunks, is_cpu, local, stored_values, wide_dtype
+from lightning_gradkit.ops.shards import Sharding, all_reduce_, is_partial, placed_like, summed
+from lightning_gradkit.ops.tensors import as_real, is_cpu, is_dtensor, local, main_device, stored_values
+from lightning_gradkit.ops.units import clip_all_units_
+from lightning_gradkit.utils.devices import to_device, wide_dtype
 
 
 class Gradients:
     """The unscaled, fully accumulated gradients of some parameters.
 
     Norms are those of the whole tensors, also where this rank holds only shards. They are float64
-    tensors on the parameters' device, so using them does not wait for an accelerator.
+    tensors on `device`, so using them does not wait for an accelerator.
 
     Attributes:
         parameters: The parameters, including any whose `.grad` is None.
         names: Their dotted names.
+        device: The first accelerator that holds a parameter, or else the CPU.
         limit: The limit on their total norm, if a clipping rule has set one.
     """
 
@@ -32,12 +37,13 @@ class Gradients:
         names: Sequence[str],
         sharding: Sharding | None = None,
         weight_of: Callable[[Tensor], Tensor] = Tensor.detach,
+        device: torch.device | None = None,
     ) -> None:
         self.parameters = parameters
         self.names = names
         self.sharding = sharding
         self.weight_of = weight_of
-        self.device = parameters[0].device if parameters else torch.device("cpu")
+        self.device = device or main_device(parameters)
         self._factors: list[Tensor] = []
         self._norms: dict[float, Tensor] = {}
         self._totals: dict[float, Tensor] = {}
@@ -60,30 +66,47 @@ class Gradients:
 
     def scale_(self, factor: Tensor | float) -> None:
         """Multiply the gradients by one factor, or by a vector with a factor for each parameter."""
-        factor = torch.as_tensor(factor, dtype=wide_dtype(self.device), device=self.device)
-        host = is_cpu(self.device)
+        dtype = wide_dtype(self.device)
+        factor = factor if isinstance(factor, Tensor) else torch.tensor(factor, dtype=dtype)
+        factor = to_device(factor, self.device, dtype)
+        if factor.dim() and factor.shape != (len(self.parameters),):
+            raise ValueError(
+                f"`factor` has shape {tuple(factor.shape)}. Give one number, or a vector with one for each of the "
+                f"{len(self.parameters)} parameters."
+            )
         self._factors.append(factor.min() if factor.dim() else factor)
-        if factor.dim():
-            for parameter, each in zip(self.parameters, factor.tolist() if host else factor, strict=True):
-                if parameter.grad is not None and not (host and each == 1):
-                    _writable(parameter.grad).mul_(each)
-        elif host and factor.item() == 1:
+        if not factor.dim() and is_cpu(self.device) and factor.item() == 1:
             return
+        if self.sharding is not None:
+            # A factor goes through a sum or a mean of terms, but not through their product or maximum.
+            self._place_as_weights(lambda gradient: is_partial(gradient) and not _is_linear(gradient))
+        if factor.dim():
+            rows = [row for row, parameter in enumerate(self.parameters) if parameter.grad is not None]
+            multiply_each_(_writable([self.parameters[row].grad for row in rows]), factor, rows)
         else:
-            scale_all_([parameter.grad for parameter in self.parameters], factor.item() if host else factor)
+            scale_all_(
+                [parameter.grad for parameter in self.parameters], factor.item() if is_cpu(self.device) else factor
+            )
         self._rescale_norms(factor.abs())
 
     def clamp_(self, limit: float) -> None:
         """Limit every value to the range from `-limit` to `limit`."""
-        values = []
-        for parameter in self.parameters:
-            if parameter.grad is not None:
-                if parameter.grad.is_sparse:
-                    parameter.grad.data = parameter.grad.coalesce()
-                values.append(as_real(_writable(parameter.grad)))
-        if values:
-            torch._foreach_clamp_min_(values, -limit)
-            torch._foreach_clamp_max_(values, limit)
+        self._place_as_weights(is_partial)
+        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        for gradient in gradients:
+            if gradient.is_sparse:
+                gradient.data = gradient.coalesce()
+        for kind in kinds([as_real(values) for values in _writable(gradients)]):
+            torch._foreach_clamp_min_(kind.tensors, -limit)
+            torch._foreach_clamp_max_(kind.tensors, limit)
+        self.forget_norms()
+
+    def clip_units_(self, ratio: float, eps: float, exclude: Collection[str] = ()) -> None:
+        """Limit each unit's gradient norm to `ratio * max(its weight norm, eps)`, except in the named parameters."""
+        self._place_as_weights(is_dtensor)
+        members = zip(self.names, self.parameters, self.weights, strict=True)
+        pairs = [(p.grad, weight) for name, p, weight in members if p.grad is not None and name not in exclude]
+        clip_all_units_([gradient for gradient, _ in pairs], [weight for _, weight in pairs], ratio, eps)
         self.forget_norms()
 
     @cached_property
@@ -93,10 +116,9 @@ class Gradients:
 
     def subset(self, indices: Sequence[int]) -> "Gradients":
         """A view of some of the gradients, which keeps this object's norms current."""
-        part = Gradients(
-            [self.parameters[i] for i in indices], [self.names[i] for i in indices], self.sharding, self.weight_of
-        )
-        part._parent = (self, torch.tensor(indices, dtype=torch.long).to(self.device, non_blocking=True))
+        parameters, names = [self.parameters[i] for i in indices], [self.names[i] for i in indices]
+        part = Gradients(parameters, names, self.sharding, self.weight_of, self.device)
+        part._parent = (self, to_device(torch.tensor(indices, dtype=torch.long), self.device))
         part._factors = self._factors
         return part
 
@@ -120,35 +142,44 @@ class Gradients:
 
     def norms_of(self, tensors: Sequence[Tensor | None], p: float = 2.0) -> Tensor:
         """The whole norms of tensors that are sharded as the parameters are."""
-        values = [
-            t if t is None or (type(t) is Tensor and t.layout is torch.strided) else stored_values(_summed(t))
-            for t in tensors
-        ]
-        norms = tensor_norms(values, p, self.device)
-        return norms if self.sharding is None else self.sharding.whole_norms(norms, self.parameters, p)
+        plain = all(t is None or (type(t) is Tensor and t.layout is torch.strided) for t in tensors)
+        norms = tensor_norms(tensors if plain else _whole_values(tensors), p, self.device)
+        if self.sharding is None:
+            return norms
+        return self.sharding.whole_norms(norms, list(map(placed_like, tensors, self.parameters)), p)
 
     def fractions(self) -> tuple[Tensor, Tensor]:
         """The shares of gradient values that are not finite, and that are zero."""
-        dtype = wide_dtype(self.device)
-        zero = torch.zeros((), dtype=torch.long, device=self.device)
         # A finite norm proves that every value is finite, but only the host can use that for free.
-        norms = self.norms().tolist() if is_cpu(self.device) else [math.nan] * len(self.parameters)
-        sizes, nonzero, bad = [], [], []
-        for parameter, norm in zip(self.parameters, norms, strict=True):
-            gradient = parameter.grad
-            values = zero if gradient is None else stored_values(gradient)
-            sizes.append(0 if gradient is None else local(gradient).numel())
-            nonzero.append(torch.count_nonzero(values).to(self.device))
-            suspects = () if math.isfinite(norm) else chunks(values, 1 << 22)
-            bad.append(sum((torch.count_nonzero(~chunk.isfinite()).to(self.device) for chunk in suspects), zero))
-        if not sizes:
-            return zero.to(dtype), zero.to(dtype)
-        size = torch.tensor(sizes).to(self.device, non_blocking=True)
-        table = torch.stack([size, torch.stack(bad), size - torch.stack(nonzero)]).to(dtype)
-        if self.sharding is not None:
-            table = self.sharding.whole_sums(table, self.parameters)
-        total, not_finite, zeros = table.sum(dim=1)
-        return not_finite / total.clamp(min=1), zeros / total.clamp(min=1)
+        all_finite = is_cpu(self.device) and bool(self.norm().isfinite())
+        present = [parameter for parameter in self.parameters if parameter.grad is not None]
+        by_copies: dict[int, list[Tensor]] = {}
+        for parameter, gradient in zip(present, summed([p.grad for p in present]), strict=True):  # type: ignore[misc]
+            copies = self.sharding.copies(placed_like(gradient, parameter)) if self.sharding else 1
+            by_copies.setdefault(copies, []).append(gradient)
+        totals = torch.zeros(3, dtype=torch.long, device=self.device)
+        for copies, gradients in by_copies.items():
+            # Weighted so that the sum over ranks is the world size times the truth, which keeps to integers.
+            weight = self.sharding.world_size // copies if self.sharding else 1
+            totals[0].add_(weight * sum(local(gradient).numel() for gradient in gradients))
+            counts = count_values(list(map(stored_values, gradients)), self.device, all_finite=all_finite)
+            totals[1:].add_(counts, alpha=weight)
+        size, nonzero, not_finite = all_reduce_(totals) if self.sharding else totals
+        shares = torch.stack([not_finite, size - nonzero]).to(wide_dtype(self.device)) / size.clamp(min=1)
+        return shares[0], shares[1]
+
+    def _place_as_weights(self, wanted: Callable[[Tensor], bool]) -> None:
+        """Give the gradients that are `wanted` their parameter's placements, which adds up partial sums."""
+        misplaced: list[Any] = [
+            parameter
+            for parameter in self.parameters
+            if is_dtensor(parameter)
+            and parameter.grad is not None
+            and parameter.grad.placements != parameter.placements  # type: ignore[attr-defined]
+            and wanted(parameter.grad)
+        ]
+        for parameter, gradient in zip(misplaced, summed([parameter.grad for parameter in misplaced]), strict=True):
+            parameter.grad = gradient.redistribute(placements=parameter.placements).detach()  # type: ignore[attr-defined]
 
     def _rescale_norms(self, factor: Tensor) -> None:
         self._norms = {p: norms * factor for p, norms in self._norms.items()}
@@ -163,7 +194,7 @@ class _UncachedGradients(Gradients):
     """Keeps no norms and lets its source keep none. Factors and the limit are noted in the source."""
 
     def __init__(self, source: Gradients) -> None:
-        super().__init__(source.parameters, source.names, source.sharding, source.weight_of)
+        super().__init__(source.parameters, source.names, source.sharding, source.weight_of, source.device)
         self._source = source
         self._factors = source._factors
 
@@ -193,37 +224,25 @@ class _UncachedGradients(Gradients):
 
 def scale_all_(gradients: Sequence[Tensor | None], factor: Tensor | float) -> None:
     """Multiply dense, sparse and sharded gradients in place, with one fused call for each kind."""
-    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for gradient in gradients:
-        if gradient is not None:
-            values = _writable(gradient)
-            kinds.setdefault((values.device, values.dtype), []).append(values)
-    for (device, dtype), same in kinds.items():
-        if isinstance(factor, Tensor):
-            torch._foreach_mul_(same, factor.to(device, torch.float64 if dtype is torch.float64 else torch.float32))
-        elif dtype is torch.float32:
-            # The CPU kernel wraps and converts a Python number anew for every tensor.
-            torch._foreach_mul_(same, torch.full((), factor, dtype=dtype, device=device))
-        else:
-            torch._foreach_mul_(same, factor)
+    multiply_all_(_writable(gradients), factor)
 
 
-def _writable(gradient: Tensor) -> Tensor:
-    """The memory behind a gradient. Scaling it scales the gradient, also with repeated sparse indices."""
-    if type(gradient) is Tensor and gradient.layout is torch.strided:
-        return gradient
+def _writable(gradients: Sequence[Tensor | None]) -> list[Tensor]:
+    """The memory behind each gradient. Scaling it scales the gradient, also with repeated sparse indices."""
+    return [g if type(g) is Tensor and g.layout is torch.strided else _memory(g) for g in gradients if g is not None]
+
+
+def _memory(gradient: Tensor) -> Tensor:
     gradient = local(gradient)
     if gradient.layout is torch.strided:
         return gradient
     return gradient._values() if gradient.is_sparse else gradient.values()
 
 
-def _summed(tensor: Tensor) -> Tensor:
-    """Tensor parallelism can leave a gradient as partial sums, whose local norms mean nothing."""
-    placements = getattr(tensor, "placements", ())
-    if not any(place.is_partial() for place in placements):
-        return tensor
-    from torch.distributed.tensor import Replicate
+def _whole_values(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    values = map(stored_values, summed([tensor for tensor in tensors if tensor is not None]))
+    return [None if tensor is None else next(values) for tensor in tensors]
 
-    whole = [Replicate() if place.is_partial() else place for place in placements]
-    return tensor.redistribute(placements=whole)  # type: ignore[attr-defined, no-any-return]
+
+def _is_linear(gradient: Any) -> bool:
+    return all(place.reduce_op in ("sum", "avg") for place in gradient.placements if place.is_partial())

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from lightning_gradkit.ops.tensors import chunks, flat_view, is_cpu, wide_dtype
+from lightning_gradkit.ops.foreach import kinds, pack_size, packs
+from lightning_gradkit.ops.tensors import chunks, flat_view, is_cpu
+from lightning_gradkit.utils.devices import to_device, wide_dtype
 
 # torch's CPU norm adds in fp32 from left to right, so its error grows with the length: 0.4% at 50M
 # values. Rows this short keep it near 1e-6 on any data, and they spread over the CPU's threads.
@@ -18,14 +21,20 @@ SMALLEST_SAFE = 1e-14
 
 def tensor_norms(tensors: Sequence[Tensor | None], p: float, device: torch.device) -> Tensor:
     """The p-norm of each dense tensor, as one wide vector on `device`. None counts as zero."""
-    present = [(index, tensor) for index, tensor in enumerate(tensors) if tensor is not None and tensor.numel()]
-    if is_cpu(device):
-        return torch.tensor(_host_norms(present, p, len(tensors)), dtype=torch.float64)
-    dtype = wide_dtype(device)
-    norms = [torch.zeros((), dtype=dtype, device=device)] * len(tensors)
-    for (index, _), norm in zip(present, _device_norms([tensor for _, tensor in present], p, dtype), strict=True):
-        norms[index] = norm.to(device, non_blocking=True)
-    return torch.stack(norms) if norms else torch.zeros(0, dtype=dtype, device=device)
+    present = [index for index, tensor in enumerate(tensors) if tensor is not None and tensor.numel()]
+    dense: list[Tensor] = list(tensors) if len(present) == len(tensors) else [tensors[index] for index in present]  # type: ignore[arg-type, misc]
+    dtype, groups = wide_dtype(device), kinds(dense)
+    parts = [
+        to_device((_host_norms if is_cpu(kind.device) else _device_norms)(kind.tensors, p), device, dtype)
+        for kind in groups
+    ]
+    if len(parts) == 1 and len(present) == len(tensors):
+        return parts[0]
+    norms = torch.zeros(len(tensors), dtype=dtype, device=device)
+    if parts:
+        places = torch.tensor([present[position] for kind in groups for position in kind.positions])
+        norms.scatter_(0, to_device(places, device), torch.cat(parts))
+    return norms
 
 
 def total_norm(norms: Tensor, p: float) -> Tensor:
@@ -43,29 +52,24 @@ def safe_unit(largest: Tensor) -> Tensor:
     return torch.where((largest > 0) & largest.isfinite(), largest, 1.0)
 
 
-def _host_norms(present: list[tuple[int, Tensor]], p: float, size: int) -> list[float]:
-    norms = [0.0] * size
-    quick: list[tuple[int, Tensor]] = []
-    parts: list[Tensor] = []
-    for index, tensor in present:
-        if p == 2 and tensor.dtype is torch.float32 and (part := _row_norms(tensor)) is not None:
-            quick.append((index, tensor))
-            parts.append(part)
-        else:
-            norms[index] = _careful_norm(tensor, p)
-    if parts:
-        for (index, tensor), norm in zip(quick, torch.stack(torch._foreach_norm(parts)).tolist(), strict=True):
-            norms[index] = _careful_norm(tensor, p) if norm < SMALLEST_SAFE or norm == math.inf else norm
+def _host_norms(tensors: list[Tensor], p: float) -> Tensor:
+    if p != 2 or tensors[0].dtype is not torch.float32:
+        return torch.tensor([_careful_norm(tensor, p) for tensor in tensors], dtype=torch.float64)
+    parts = [tensor if tensor.numel() <= ROW else _row_norms(tensor) for tensor in tensors]
+    norms = torch.stack(torch._foreach_norm(parts)).double()
+    values = norms.numpy(force=True)
+    for index in np.flatnonzero((values < SMALLEST_SAFE) | (values == math.inf)):
+        values[index] = _careful_norm(tensors[index], p)
     return norms
 
 
-def _row_norms(tensor: Tensor) -> Tensor | None:
-    """A tensor of at most ROW values with the same 2-norm, or None if the memory has gaps."""
+def _row_norms(tensor: Tensor) -> Tensor:
+    """A tensor of at most ROW values with the same 2-norm."""
     while (size := tensor.numel()) > ROW:
         flat = flat_view(tensor)
         if flat is None:
-            return None
-        if rest := size % ROW:
+            tensor = torch.stack([vector_norm(_row_norms(chunk.contiguous())) for chunk in chunks(tensor)])
+        elif rest := size % ROW:
             tensor = torch.cat([vector_norm(flat[:-rest].view(-1, ROW), dim=1), vector_norm(flat[-rest:]).view(1)])
         else:
             tensor = vector_norm(flat.view(-1, ROW), dim=1)
@@ -90,10 +94,27 @@ def _chunk_norm(chunk: Tensor, p: float) -> float:
     return float(vector_norm(chunk.double() / largest, p)) * largest
 
 
-def _device_norms(tensors: list[Tensor], p: float, dtype: torch.dtype) -> Sequence[Tensor]:
+def _device_norms(tensors: list[Tensor], p: float) -> Tensor:
     """No value is read, so a wide accumulator stands in for the host's second look at doubtful norms."""
-    tensors = [tensor.abs() if tensor.is_complex() else tensor for tensor in tensors]
-    if p in (1, 2, math.inf):
-        return torch._foreach_norm(tensors, p, dtype=dtype) if tensors else []
-    units = [safe_unit(largest) for largest in _device_norms(tensors, math.inf, dtype)]
-    return [vector_norm(tensor.to(dtype) / unit, p) * unit for tensor, unit in zip(tensors, units, strict=True)]
+    dtype = wide_dtype(tensors[0].device)
+    # Anything else takes the foreach operator's slow path, which makes a widened copy of each tensor.
+    fused = not tensors[0].is_complex() and all(t.is_contiguous() or flat_view(t) is not None for t in tensors)
+    if fused and p in (1, 2, math.inf):
+        return torch.stack(torch._foreach_norm(tensors, p, dtype=dtype))
+    if p == math.inf:
+        return _reduce_packs(tensors, p, torch.ones(len(tensors), dtype=dtype, device=tensors[0].device))
+    units = safe_unit(_device_norms(tensors, math.inf))
+    return _reduce_packs(tensors, p, units) ** (1 / p) * units
+
+
+def _reduce_packs(tensors: list[Tensor], p: float, units: Tensor) -> Tensor:
+    """For each tensor, the sum of `(magnitude / unit) ** p` over its values, or their maximum if p is inf."""
+    results = torch.zeros_like(units)
+    for pack in packs(tensors, pack_size(tensors, 32)):
+        values = pack.joined().abs().to(units.dtype)
+        if p != math.inf:
+            values.div_(pack.spread(units)).pow_(p)
+        parts = torch.stack(torch._foreach_norm(pack.split(values), p if p == math.inf else 1))
+        owners = to_device(torch.tensor(pack.owners), units.device)
+        results.scatter_reduce_(0, owners, parts, "amax" if p == math.inf else "sum")
+    return results

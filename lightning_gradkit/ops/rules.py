@@ -4,9 +4,8 @@ import math
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
-from lightning_gradkit.ops.tensors import is_dtensor, local, wide_dtype
+from lightning_gradkit.ops.units import clip_all_units_
 
 EPS = 1e-6
 
@@ -60,42 +59,5 @@ def adagc(
 
 
 def clip_units_(gradient: Tensor, weight: Tensor, ratio: float, eps: float) -> None:
-    """Adaptive gradient clipping, in place: no unit's gradient norm exceeds `ratio` times its weight norm."""
-    if gradient.is_sparse:
-        gradient.data = gradient.coalesce()
-        _clip_sparse_units_(gradient, weight, ratio, eps)
-    elif gradient.numel():
-        local(gradient).mul_(_unit_factors(_unit_norms(gradient), _unit_norms(weight), ratio, eps, gradient))
-
-
-def _unit_factors(norms: Tensor, weight_norms: Tensor, ratio: float, eps: float, like: Tensor) -> Tensor:
-    limit = ratio * weight_norms.clamp(min=eps)
-    factors = torch.where((norms > limit) & norms.isfinite(), limit / norms.clamp(min=EPS), 1.0)
-    return factors.to(torch.promote_types(like.dtype, torch.float32))
-
-
-def _unit_norms(tensor: Tensor) -> Tensor:
-    """The norm of each slice along dim 0, shaped to broadcast over the local tensor. A vector is one unit."""
-    values = local(tensor)
-    values = values.abs() if values.is_complex() else values
-    dims = tuple(range(1, values.dim())) or None
-    norms: Tensor = vector_norm(values, dim=dims, keepdim=True, dtype=wide_dtype(values.device))
-    if is_dtensor(tensor):
-        for axis, place in enumerate(tensor.placements):  # type: ignore[attr-defined]
-            if not place.is_replicate() and (dims is None or getattr(place, "dim", None) != 0):
-                norms = norms.square()
-                torch.distributed.all_reduce(norms, group=tensor.device_mesh.get_group(axis))  # type: ignore[attr-defined]
-                norms = norms.sqrt()
-    return norms
-
-
-def _clip_sparse_units_(gradient: Tensor, weight: Tensor, ratio: float, eps: float) -> None:
-    values = gradient.values()
-    if not values.numel():
-        return
-    rows = gradient.indices()[0] if weight.dim() > 1 else torch.zeros_like(gradient.indices()[0])
-    weight_norms = _unit_norms(weight).view(-1)
-    squares = values.reshape(len(values), -1).abs().to(weight_norms.dtype).square().sum(dim=1)
-    norms = torch.zeros_like(weight_norms).index_add_(0, rows, squares).sqrt()
-    factors = _unit_factors(norms, weight_norms, ratio, eps, values)
-    values.mul_(factors[rows].view(-1, *[1] * (values.dim() - 1)))
+    """Adaptive gradient clipping of one tensor, in place."""
+    clip_all_units_([gradient], [weight], ratio, eps)

@@ -1,10 +1,12 @@
 """Views of dense, sparse and sharded tensors that copy as little as they can."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from lightning_gradkit.utils.devices import wide_dtype as wide_dtype
 
 CPU_DEVICE_TYPES = {"cpu"}
 CHUNK = 1 << 18
@@ -16,8 +18,9 @@ def is_cpu(device: torch.device) -> bool:
     return device.type in CPU_DEVICE_TYPES
 
 
-def wide_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+def main_device(tensors: Iterable[Tensor]) -> torch.device:
+    """Where to gather figures about the tensors: the first accelerator among their devices, or else the CPU."""
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -70,7 +73,11 @@ def assign_gradient(parameter: Tensor, gradient: Tensor) -> None:
     if gradient.dtype == parameter.dtype:
         parameter.grad = gradient
         return
-    parameter.grad = holder = torch.empty_like(gradient, dtype=parameter.dtype)
+    if type(gradient) is Tensor and gradient.layout is torch.strided:
+        holder = gradient.new_empty_strided(gradient.shape, [0] * gradient.dim(), dtype=parameter.dtype)
+    else:
+        holder = torch.empty_like(gradient, dtype=parameter.dtype)
+    parameter.grad = holder
     holder.data = gradient
 
 
@@ -80,7 +87,8 @@ def read(values: Sequence[Tensor | float]) -> list[Any]:
     fetched: Iterator[float] = iter(())
     if remote:
         device = remote[0].device
-        fetched = iter(torch.cat([v.detach().reshape(-1).to(device, wide_dtype(device)) for v in remote]).tolist())
+        dtype = wide_dtype(device)
+        fetched = iter(torch.cat([value.detach().reshape(-1).to(device, dtype) for value in remote]).tolist())
 
     def one(value: Tensor | float) -> Any:
         if not isinstance(value, Tensor):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_gradkit.trainer.backend import trainer_of
 from lightning_gradkit.trainer.scaling import current_scale
+from lightning_gradkit.utils.devices import to_device
 
 
 def unscaled_grad(
@@ -35,8 +36,10 @@ def unscaled_grad(
     outputs = [outputs] if isinstance(outputs, Tensor) else outputs
     scale = current_scale(scaler, outputs[0].device)
     with torch.autocast(outputs[0].device.type, enabled=False):
-        gradients = torch.autograd.grad([_wide(output) * scale for output in outputs], inputs, **kwargs)
-    return tuple(None if gradient is None else _wide(gradient) / scale for gradient in gradients)
+        gradients = torch.autograd.grad(
+            [_wide(output) * to_device(scale, output.device) for output in outputs], inputs, **kwargs
+        )
+    return tuple(None if each is None else _wide(each) / to_device(scale, each.device) for each in gradients)
 
 
 def _wide(tensor: Tensor) -> Tensor:

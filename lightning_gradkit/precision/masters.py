@@ -5,7 +5,7 @@ The optimizer keeps the model's own parameters, so `zero_grad`, `toggle_optimize
 loads its state. From unscaling on, a parameter's `.grad` is the fp32 gradient of its master.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,15 +15,22 @@ from torch.optim import Optimizer
 
 from lightning_gradkit.model.groups import plain_name
 from lightning_gradkit.model.parameters import parameters_of
-from lightning_gradkit.ops.tensors import assign_gradient, is_cpu
+from lightning_gradkit.ops.foreach import Pack, copy_all_, is_plain, kinds, pack_size, packs
+from lightning_gradkit.ops.tensors import CHUNK, assign_gradient, flat_view, is_cpu, main_device
 from lightning_gradkit.utils.patches import Patches
 
-_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
+_BATCH_NORM = nn.modules.batchnorm._NormBase
 
 
 def is_normalisation(module: nn.Module) -> bool:
     """Torch's layers, and by name those of other libraries, such as LlamaRMSNorm."""
-    return isinstance(module, _NORMS) or type(module).__name__.endswith(("RMSNorm", "LayerNorm"))
+    named = type(module).__name__.endswith(("RMSNorm", "LayerNorm"))
+    return named or isinstance(module, (_BATCH_NORM, nn.LayerNorm, nn.GroupNorm))
+
+
+def stays_fp32(module: nn.Module, device: torch.device) -> bool:
+    """Outside autocast, only an accelerator's BatchNorm kernels take half input with fp32 weights."""
+    return is_normalisation(module) if device.type == "cpu" else isinstance(module, _BATCH_NORM)
 
 
 class MasterWeights:
@@ -32,11 +39,12 @@ class MasterWeights:
         self._masters: dict[Tensor, Tensor] = {}
         self._names: dict[str, Tensor] = {}
 
-    def convert(self, model: nn.Module) -> None:
+    def convert(self, model: nn.Module, device: torch.device | None = None) -> None:
         """Make the weights half. Their present values become the masters, also for a `fit` that comes later."""
         self._names = {plain_name(name): parameter for name, parameter in model.named_parameters()}
         self._masters = {p: self._masters[p] for p in self._names.values() if p in self._masters}
-        kept = {p for module in model.modules() if is_normalisation(module) for p in module.parameters(recurse=False)}
+        device = device or main_device(model.parameters())
+        kept = {p for module in model.modules() if stays_fp32(module, device) for p in module.parameters(recurse=False)}
         for parameter in self._names.values():
             if parameter in kept or not parameter.is_floating_point() or parameter.dtype == self.dtype:
                 continue
@@ -71,51 +79,61 @@ class MasterWeights:
     @torch.no_grad()
     def widen_gradients(self, parameters: Iterable[Tensor]) -> None:
         """Make the gradients fp32, and bring the masters up to date with any edit of the half weights."""
-        for parameter in parameters:
-            gradient = parameter.grad
-            if gradient is not None and gradient.dtype == self.dtype:
-                assign_gradient(parameter, gradient.float())
-                self._adopt_edits(parameter)
+        narrow = [p for p in parameters if p.grad is not None and p.grad.dtype is self.dtype]
+        self._adopt_edits(narrow)
+        _cast_gradients(narrow, lambda _: torch.float32)
 
     @torch.no_grad()
     def narrow_gradients(self, parameters: Iterable[Tensor]) -> None:
-        for parameter in parameters:
-            if parameter.grad is not None and parameter.grad.dtype != parameter.dtype:
-                parameter.grad = parameter.grad.to(parameter.dtype)
+        _cast_gradients([p for p in parameters if p.grad is not None and p.grad.dtype != p.dtype], lambda p: p.dtype)
 
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:
-        pairs = [(p, self._master(p)) for p in parameters_of(optimizer) if p.dtype == self.dtype and p.grad is not None]
-        for parameter, master in pairs:
+        halves = [p for p in parameters_of(optimizer) if p.dtype == self.dtype and p.grad is not None]
+        masters = [self._master(parameter) for parameter in halves]
+        for parameter, master in zip(halves, masters, strict=True):
             master.grad = parameter.grad.float()  # type: ignore[union-attr]
         try:
             with self._swapped(optimizer):
                 yield
         finally:
+            for master in masters:
+                master.grad = None
             with torch.no_grad():
-                for parameter, master in pairs:
-                    master.grad = None
-                    parameter.copy_(master)
+                copy_all_(halves, masters)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {name: self._masters[p].detach() for name, p in self._names.items() if p in self._masters}
 
     def load_state_dict(self, masters: Mapping[str, Tensor]) -> None:
         for name, parameter in self._names.items():
-            if name in masters and parameter.dtype == self.dtype and masters[name].shape == parameter.shape:
+            if name not in masters or masters[name].shape != parameter.shape:
+                continue
+            if parameter.dtype == self.dtype:
                 self._masters[parameter] = masters[name].to(parameter.device, copy=True)
+            elif parameter.dtype is torch.float32:  # a layer that was half on the device that saved it
+                parameter.detach().copy_(masters[name])
 
     def _master(self, parameter: Tensor) -> Tensor:
         if parameter not in self._masters:
             self._masters[parameter] = parameter.detach().float()
         return self._masters[parameter]
 
-    def _adopt_edits(self, parameter: Tensor) -> None:
-        """Compare values, since a write through `.data`, as in WGAN's clamp, leaves no other trace."""
+    def _aligned_master(self, parameter: Tensor) -> Tensor:
+        """The master, on its parameter's device and in its memory order, either of which a module may change."""
         master = self._master(parameter)
-        rounded = master.to(self.dtype)
-        if not (is_cpu(master.device) and torch.equal(rounded, parameter)):
-            torch.where(rounded == parameter, master, parameter.float(), out=master)
+        if (master.device, master.stride()) != (parameter.device, parameter.stride()):
+            master = self._masters[parameter] = torch.empty_like(parameter, dtype=torch.float32).copy_(master)
+        return master
+
+    def _adopt_edits(self, parameters: list[Tensor]) -> None:
+        """Compare values, since a write through `.data`, as in WGAN's clamp, leaves no other trace."""
+        for device, _, halves, _ in kinds(parameters):
+            masters = [self._aligned_master(parameter) for parameter in halves]
+            size = CHUNK if is_cpu(device) else pack_size(halves, 13)
+            dense = [half if flat_view(half) is not None else half.clone() for half in halves]
+            for narrow, wide in zip(packs(dense, size), packs(masters, size), strict=True):
+                _adopt_pack(narrow, wide)
 
     @contextmanager
     def _swapped(self, optimizer: Optimizer) -> Iterator[None]:
@@ -136,3 +154,37 @@ class MasterWeights:
                 if isinstance(value, Tensor) and value.dtype == self.dtype:  # Adagrad fills its state when built
                     state[name] = value.float()
             optimizer.state[replacements[old]] = state
+
+
+def _adopt_pack(halves: Pack, masters: Pack) -> None:
+    half, master = halves.joined(), masters.joined()
+    rounded = master.to(half.dtype)
+    if is_cpu(master.device) and torch.equal(rounded, half):
+        return
+    torch.where(rounded == half, master, half, out=master)
+    if len(masters.pieces) > 1:
+        torch._foreach_copy_(masters.pieces, masters.split(master))
+
+
+def _cast_gradients(parameters: list[Tensor], dtype_of: Callable[[Tensor], torch.dtype]) -> None:
+    """A few at a time, so that the model's gradients never exist twice."""
+    budget, filled = pack_size(parameters, 2), 0
+    batch: list[Tensor] = []
+    for parameter in parameters:
+        if parameter.grad is not None and not is_plain(parameter.grad):
+            assign_gradient(parameter, parameter.grad.to(dtype_of(parameter)))
+            continue
+        if filled + parameter.numel() > budget:
+            _cast_together(batch, dtype_of)
+            batch, filled = [], 0
+        batch.append(parameter)
+        filled += parameter.numel()
+    _cast_together(batch, dtype_of)
+
+
+def _cast_together(parameters: list[Tensor], dtype_of: Callable[[Tensor], torch.dtype]) -> None:
+    old = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    new = [torch.empty_like(gradient, dtype=dtype_of(p)) for p, gradient in zip(parameters, old, strict=True)]
+    copy_all_(new, old)
+    for parameter, gradient in zip(parameters, new, strict=True):
+        assign_gradient(parameter, gradient)

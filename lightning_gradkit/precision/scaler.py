@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.ops.gradients import scale_all_
-from lightning_gradkit.ops.tensors import local
+from lightning_gradkit.ops.tensors import is_dtensor, local, main_device
 from lightning_gradkit.trainer.scaling import plain_optimizer
+from lightning_gradkit.utils.devices import to_device, wide_dtype
 
 
 class LossScaler(GradScaler):
@@ -78,7 +79,7 @@ class LossScaler(GradScaler):
             # Another optimizer may be unscaled and clipped, and have its step still to come.
             if state["stage"] is OptState.STEPPED and self._scale is not None:
                 for flag in self._per_optimizer_states.pop(key)["found_inf_per_device"].values():
-                    found = local(flag).to(self._scale.device, non_blocking=True)
+                    found = to_device(local(flag), self._scale.device)
                     self._found = found if self._found is None else self._found + found
 
     @torch.no_grad()
@@ -102,7 +103,9 @@ class LossScaler(GradScaler):
 
     def _update_with_hysteresis(self, scale: Tensor, tracker: Tensor, overflow: Tensor) -> None:
         """From the `hysteresis`-th overflow since the scale last grew, each one halves it."""
-        strikes = overflow.int() + torch.as_tensor(self.strikes).to(scale.device, non_blocking=True)
+        strikes = overflow.int() + (
+            to_device(self.strikes, scale.device) if isinstance(self.strikes, Tensor) else self.strikes
+        )
         tracker.copy_(torch.where(overflow, 0, tracker + 1))
         grows = tracker >= self._growth_interval
         scale.mul_(torch.where(grows, 2.0, torch.where(overflow & (strikes >= self.hysteresis), 0.5, 1.0)))
@@ -111,10 +114,10 @@ class LossScaler(GradScaler):
 
     def _unscale(self, parameters: list[Tensor]) -> dict[torch.device, Tensor]:
         if self._scale is None:
-            self._lazy_init_scale_growth_tracker(parameters[0].device if parameters else torch.device(self._device))
+            self._lazy_init_scale_growth_tracker(main_device(parameters) if parameters else torch.device(self._device))
         assert self._scale is not None
         scaled = [] if self._all_unscaled else [p for p in parameters if id(p) not in self._unscaled]
-        inverse = self._scale.reciprocal() if self._device == "mps" else self._scale.double().reciprocal().float()
+        inverse = self._scale.to(wide_dtype(self._scale.device)).reciprocal().float()
         flags = self._check(scaled, inverse)
         if len(scaled) < len(parameters):
             true = [p for p in parameters if self._all_unscaled or id(p) in self._unscaled]
@@ -124,8 +127,19 @@ class LossScaler(GradScaler):
         return flags or {self._scale.device: torch.zeros_like(self._scale)}
 
     def _check(self, parameters: Iterable[Tensor], inverse: Tensor) -> dict[torch.device, Tensor]:
-        holder: Any = SimpleNamespace(param_groups=[{"params": parameters}])
-        return self._unscale_grads_(holder, inverse, torch.zeros_like(inverse), False)
+        """One call for each device and mesh: torch would not wait for the scale to reach the host, or mix meshes."""
+        places: dict[tuple[torch.device, Any], list[Tensor]] = {}
+        for parameter in parameters:
+            if parameter.grad is not None:
+                mesh = parameter.grad.device_mesh if is_dtensor(parameter.grad) else None  # type: ignore[attr-defined]
+                places.setdefault((parameter.grad.device, mesh), []).append(parameter)
+        flags: dict[torch.device, Tensor] = {}
+        for (device, _), members in places.items():
+            holder: Any = SimpleNamespace(param_groups=[{"params": members}])
+            near = to_device(inverse, device)
+            for flag in self._unscale_grads_(holder, near, torch.zeros_like(near), False).values():
+                flags[device] = flags[device] + flag if device in flags else flag
+        return flags
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the scale and its progress. The settings stay those of this run."""

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gradkit.utils.devices import wide_dtype
+
 TAG = "__gradkit__"
 
 
@@ -48,6 +50,8 @@ def to_plain(value: Any, what: str) -> Any:
 
 def from_plain(value: Any, device: torch.device | None = None) -> Any:
     if isinstance(value, Tensor):
+        if device is not None and value.dtype is torch.float64:
+            value = value.to(wide_dtype(device))
         return value.to(device)
     if isinstance(value, (list, tuple)):
         return type(value)(from_plain(item, device) for item in value)

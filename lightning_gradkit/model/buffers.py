@@ -1,0 +1,186 @@
+"""Snapshots of a model's buffers, in which a large buffer that nothing writes to costs nothing.
+
+Small buffers are copied together. A large one is cloned lazily: it shares its memory with the snapshot, and
+torch copies it only when something is about to write to it. That catches writes which leave `_version` alone,
+such as those through `.data`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from lightning_gradkit.ops.foreach import clone_all, copy_all_, is_plain
+from lightning_gradkit.ops.norms import tensor_norms
+from lightning_gradkit.ops.tensors import local, main_device, stored_values
+
+# Up to this many values, a share in one fused copy is cheaper than a lazy clone that is written to.
+LARGEST_COPIED = 1 << 14
+_SETTINGS = (int, float, tuple, type(None), torch.dtype, torch.device)
+
+
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """As `model.modules()`, in another order and several times as fast."""
+    modules, seen = [model], {id(model)}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
+
+
+class BufferCopier:
+    """Copies buffers, lazily where it can.
+
+    The first write to a lazily cloned buffer moves it to a new address, which makes `torch.compile` record its
+    CUDA graphs again. So a buffer that has been written to since the last snapshot is copied outright.
+    """
+
+    def __init__(self) -> None:
+        self._watched = WeakTensorKeyDictionary()
+
+    def copies(self, buffers: Sequence[Tensor]) -> list[Tensor]:
+        lazy = [None if buffer.numel() <= LARGEST_COPIED else self._lazy_copy(buffer) for buffer in buffers]
+        outright = iter(clone_all([buffer for buffer, copy in zip(buffers, lazy, strict=True) if copy is None]))
+        return [next(outright) if copy is None else copy for copy in lazy]
+
+    def _lazy_copy(self, buffer: Tensor) -> Tensor | None:
+        if not _can_share(buffer):
+            return None
+        written = buffer in self._watched and not torch._C._is_cow_tensor(buffer)  # type: ignore[attr-defined]
+        self._watched[buffer] = True
+        # Even when it is dropped at once, a lazy clone leaves a mark on the buffer that the next write removes.
+        copy = torch._lazy_clone(buffer.detach())
+        return None if written else copy
+
+
+def _can_share(buffer: Tensor) -> bool:
+    """Whether torch would see every write. It can't see those of NumPy, other processes or a user's CUDA graph."""
+    if not is_plain(buffer) or buffer.device.type in ("meta", "mps", "xla"):
+        return False
+    storage = buffer.untyped_storage()
+    if buffer.is_cuda and torch.cuda.graph.default_capture_stream is not None:
+        return False
+    return storage.resizable() and not (buffer.is_cpu and (storage.is_shared() or buffer.is_pinned()))
+
+
+class _Saved(NamedTuple):
+    module: nn.Module
+    name: str
+    buffer: Tensor
+    value: Tensor
+
+    def is_untouched(self) -> bool:
+        """Whether the module still has the buffer, and the buffer still shares its memory with a lazy copy."""
+        buffer, value = self.buffer, self.value
+        if self.module._buffers.get(self.name) is not buffer or not is_plain(buffer) or buffer.shape != value.shape:
+            return False
+        return bool(torch._C._data_address(buffer) == torch._C._data_address(value))  # type: ignore[attr-defined]
+
+
+class _Slots(NamedTuple):
+    """Which tensors a module had as buffers, and its other attributes."""
+
+    module: nn.Module
+    buffers: dict[str, Tensor | None]
+    attributes: dict[str, Any]
+
+    def restore(self) -> None:
+        """Put back the buffers that were replaced. A cache that grew takes the numbers that describe it along."""
+        present = self.module._buffers
+        resized = any(_shape(present.get(name)) != _shape(buffer) for name, buffer in self.buffers.items())
+        present.update(self.buffers)
+        if resized:
+            now = vars(self.module)
+            for name, value in self.attributes.items():
+                if name != "training" and isinstance(value, _SETTINGS) and isinstance(now.get(name), _SETTINGS):
+                    now[name] = value
+
+
+class BufferSnapshot:
+    """Every buffer of the modules, as it is now. The first of the modules holds all the others."""
+
+    def __init__(self, modules: Sequence[nn.Module], copier: BufferCopier) -> None:
+        self._model = modules[0]
+        self._slots = {id(m): _Slots(m, dict(m._buffers), dict(vars(m))) for m in modules if m._buffers}
+        found = _buffers_of([slots.module for slots in self._slots.values()])
+        values = copier.copies([buffer for _, _, buffer in found])
+        self._saved = [_Saved(*slot, value) for slot, value in zip(found, values, strict=True)]
+
+    @torch.no_grad()
+    def restore(self, *, only_poisoned: bool = False) -> None:
+        """Put the values back: in every module, or in those where NaN or inf has appeared."""
+        changed = [saved for saved in self._saved if not saved.is_untouched()]
+        unsaved = self._poisoned_newcomers()
+        wanted = set(self._slots)
+        if only_poisoned:
+            now = [saved.module._buffers.get(saved.name) for saved in changed]
+            bad = _not_finite([*now, *(saved.value for saved in changed)])
+            poisoned = [saved.module for i, saved in enumerate(changed) if bad[i] and not bad[len(changed) + i]]
+            wanted &= {id(module) for module in [*poisoned, *(module for module, _ in unsaved)]}
+        for key in wanted:
+            self._slots[key].restore()
+        _restore_values([saved for saved in changed if id(saved.module) in wanted])
+        for module, name in unsaved:
+            self._discard(module, name)
+
+    def _poisoned_newcomers(self) -> list[tuple[nn.Module, str]]:
+        """The buffers that had no values when the snapshot was taken, and hold NaN or inf now."""
+        known = {(id(saved.module), saved.name) for saved in self._saved}
+        new = [slot for slot in _buffers_of(all_modules(self._model)) if (id(slot[0]), slot[1]) not in known]
+        bad = _not_finite([buffer for _, _, buffer in new])
+        return [(module, name) for (module, name, _), is_bad in zip(new, bad, strict=True) if is_bad]
+
+    def _discard(self, module: nn.Module, name: str) -> None:
+        """A buffer that was poisoned from its start has no earlier values to go back to."""
+        if isinstance(module, nn.modules.batchnorm._NormBase):
+            module.reset_running_stats()
+        elif id(module) not in self._slots or name not in self._slots[id(module)].buffers:
+            module._buffers.pop(name, None)
+
+
+def _buffers_of(modules: Sequence[nn.Module]) -> list[tuple[nn.Module, str, Tensor]]:
+    return [
+        (module, name, buffer)
+        for module in modules
+        for name, buffer in module._buffers.items()
+        if buffer is not None and not nn.parameter.is_lazy(buffer)
+    ]
+
+
+def _shape(buffer: Tensor | None) -> torch.Size | None:
+    return None if buffer is None or nn.parameter.is_lazy(buffer) else buffer.shape
+
+
+def _restore_values(entries: Sequence[_Saved]) -> None:
+    targets, sources = [], []
+    for _, _, buffer, value in entries:
+        if (buffer.shape, buffer.dtype, buffer.device) != (value.shape, value.dtype, value.device):
+            buffer.data = value.clone()
+        elif buffer.is_inference() or (buffer.layout is torch.strided and _is_expanded(buffer)):
+            continue  # nothing can have written to it
+        elif is_plain(buffer):
+            targets.append(buffer.data)
+            sources.append(value)
+        else:
+            (buffer.data if buffer.layout is torch.strided else buffer).copy_(value)
+    copy_all_(targets, sources)
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+
+
+def _not_finite(tensors: Sequence[Tensor | None]) -> list[bool]:
+    """Whether each holds NaN or inf, with one read of the device."""
+    values = [stored_values(t.detach()) if t is not None and _is_float(t) else None for t in tensors]
+    device = main_device(local(tensor) for tensor in values if tensor is not None)
+    return (~tensor_norms(values, float("inf"), device).isfinite()).tolist() if values else []
+
+
+def _is_float(tensor: Tensor) -> bool:
+    """fp8 has no arithmetic."""
+    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1 and not tensor.is_meta

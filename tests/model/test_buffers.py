@@ -1,0 +1,145 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torchmetrics import SumMetric
+
+from lightning_gradkit import GradientGuard, GradKitWarning
+from lightning_gradkit.model.snapshots import ModuleState
+from tests.helpers import Regressor, fit, poisoned, regression
+
+LARGE = (32768, 4)
+WRITES = {
+    "in place": lambda module: module.bank.add_(math.nan),
+    "through data": lambda module: module.bank.data.fill_(math.nan),
+    "through a view": lambda module: module.row.fill_(math.nan),
+    "replaced": lambda module: setattr(module, "bank", module.bank * math.nan),
+    "new data": lambda module: setattr(module.bank, "data", module.bank * math.nan),
+    "grown": lambda module: setattr(module, "bank", torch.cat([module.bank, module.bank * math.nan])),
+    "by a kernel": lambda m: nn.functional.batch_norm(
+        torch.full((2, m.bank.numel()), math.nan), m.bank.view(-1), torch.ones(m.bank.numel()), training=True
+    ),
+}
+
+
+def holding(bank, persistent=False):
+    module = nn.Module()
+    module.register_buffer("bank", bank, persistent=persistent)
+    module.row = bank[0]
+    return module
+
+
+def address(tensor):
+    return torch._C._data_address(tensor)
+
+
+@pytest.mark.parametrize("only_poisoned", [False, True])
+@pytest.mark.parametrize("shape", [(3, 4), LARGE])
+@pytest.mark.parametrize("write", WRITES)
+def test_any_write_is_undone(write, shape, only_poisoned):
+    module = holding(torch.ones(shape))
+    state, bank = ModuleState(module), module.bank
+    for _ in range(3):
+        snapshot = state.buffers()
+        for _ in range(2):
+            WRITES[write](module)
+            state.buffers()
+            snapshot.restore(only_poisoned=only_poisoned)
+            assert module.bank is bank
+            assert torch.equal(bank, torch.ones(shape))
+
+
+@pytest.mark.parametrize("shared", ["from numpy", "to numpy"])
+def test_a_write_through_numpy_is_undone(shared):
+    array = np.ones(LARGE, np.float32)
+    module = holding(torch.from_numpy(array) if shared == "from numpy" else torch.ones(LARGE))
+    array = array if shared == "from numpy" else module.bank.numpy()
+    snapshot = ModuleState(module).buffers()
+    array[0] = 5
+    snapshot.restore()
+    assert (array == 1).all()
+    assert (module.bank == 1).all()
+
+
+def test_a_buffer_that_is_only_read_is_never_copied():
+    module = holding(torch.ones(LARGE), persistent=True)
+    state, start = ModuleState(module), address(module.bank)
+    for _ in range(3):
+        snapshot = state.buffers()
+        module.bank.sum(), module.bank[:5] @ module.bank[:4]
+        snapshot.restore()
+        assert address(snapshot._saved[0].value) == address(module.bank) == start
+
+
+def test_a_buffer_that_is_written_in_every_step_keeps_its_address_after_the_first():
+    module, addresses = holding(torch.ones(LARGE)), set()
+    state = ModuleState(module)
+    for _ in range(4):
+        snapshot = state.buffers()
+        module.bank.add_(1)
+        addresses.add(address(module.bank))
+        assert address(snapshot._saved[0].value) not in addresses
+    assert len(addresses) == 1
+
+
+def test_only_poisoned_leaves_healthy_modules_and_masks_of_inf_alone():
+    model = nn.ModuleList(holding(torch.full((2, 2), value)) for value in (1.0, 1.0, -math.inf))
+    snapshot = ModuleState(model).buffers()
+    model[0].bank.fill_(math.inf), model[1].bank.fill_(2), model[2].bank[0].fill_(3)
+    snapshot.restore(only_poisoned=True)
+    assert [float(module.bank[0, 0]) for module in model] == [1, 2, 3]
+
+
+def test_a_cache_that_grew_goes_back_with_its_length():
+    module = holding(torch.ones(4, 2))
+    module.length = 4
+    snapshot = ModuleState(module).buffers()
+    module.bank, module.length = torch.ones(9, 2), 9
+    snapshot.restore()
+    assert len(module.bank) == module.length == 4
+
+
+def test_buffers_that_are_poisoned_from_their_start_do_not_stay():
+    model = nn.ModuleDict({"lazy": nn.LazyBatchNorm1d(), "plain": nn.Module()})
+    model.register_buffer("mean", None)
+    snapshot, bad = ModuleState(model).buffers(), torch.full((4, 2), math.nan)
+    model.lazy(bad)
+    model.mean = bad
+    model.plain.register_buffer("late", bad)
+    snapshot.restore()
+    assert model.mean is None
+    assert not hasattr(model.plain, "late")
+    assert model.lazy.running_var.tolist() == [1, 1]
+
+
+def test_a_metric_added_later_is_restored():
+    model = nn.Module()
+    state = ModuleState(model)
+    state.snapshot()
+    model.total = SumMetric()
+    model.total.update(1)
+    snapshot = state.snapshot()
+    model.total.update(2)
+    snapshot.restore()
+    assert model.total.compute() == 1
+
+
+def test_the_guard_restores_a_memory_bank_and_a_batch_norm_added_in_mid_run():
+    class Growing(Regressor):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 0:
+                self.norm = nn.BatchNorm1d(8, affine=False)
+
+        def loss(self, batch):
+            self.bank[:8] += batch[0]
+            return super().loss(batch)
+
+    model, batches = Growing(), regression(4)
+    model.register_buffer("bank", torch.zeros(LARGE), persistent=False)
+    with pytest.warns(GradKitWarning, match="skipped step 2"):
+        fit(model, [*batches[:2], poisoned(batches[2]), batches[3]], GradientGuard())
+    torch.testing.assert_close(model.bank[:8], sum(batches[index][0] for index in (0, 1, 3)))
+    assert model.norm.num_batches_tracked == 2
+    assert model.norm.running_mean.isfinite().all()
