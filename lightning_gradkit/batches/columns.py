@@ -88,7 +88,8 @@ class TensorDicts:
         return int(value.batch_size[0])
 
     def select(self, value: Any, rows: Rows) -> Any:
-        return value[as_index(rows)]
+        # A lazy stack would hold a repeated row's container twice.
+        return value[as_index(rows)].clone(False)
 
 
 class Foreign:

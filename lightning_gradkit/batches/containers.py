@@ -14,12 +14,13 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
 from numbers import Number
-from types import MappingProxyType, MemberDescriptorType, SimpleNamespace
+from types import MappingProxyType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 # A collection with more entries is a table, such as a vocabulary, and is not looked into.
 WIDEST = 10_000
@@ -217,13 +218,15 @@ def container_for(cls: type) -> Container | None:
 @_once_per_class
 def is_service(cls: type) -> bool:
     """Whether objects of this class are tools or library values, such as a data set, a tokenizer or a path."""
-    if any(_SERVICE.search(base.__name__) for base in cls.__mro__) or issubclass(cls, (nn.Module, Enum, type)):
+    if any(_SERVICE.search(base.__name__) for base in cls.__mro__) or issubclass(cls, (nn.Module, ModuleType)):
         return True
-    # A class made by `make_dataclass` or through `ABCMeta` claims to come from the standard library.
-    found = getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls or cls.__module__ == "builtins"
+    if cls.__name__ in _OPEN_CLASSES or issubclass(cls, Distribution):
+        return False
     package = cls.__module__.partition(".")[0]
-    standard = found and package in sys.stdlib_module_names and cls.__name__ not in _OPEN_CLASSES
-    return standard or package in _CLOSED_PACKAGES
+    # A class that is made by `exec`, `ABCMeta` or `make_dataclass` claims to come from one of these.
+    if package in ("builtins", "abc", "types"):
+        return getattr(sys.modules[package], cls.__name__, None) is cls
+    return package in sys.stdlib_module_names or package in _CLOSED_PACKAGES
 
 
 def _is_data(value: Any) -> bool:

@@ -103,7 +103,9 @@ class Cut:
     def _rows_of_uneven(self, each: Field) -> Any:
         if (chosen := self._packed.values(each)) is not None:
             return chosen
-        if self._history.is_steady(each.path) and (may_be_shared(each) or self._history.is_metadata(each)):
+        # A mask beside packed samples belongs to their positions, so it does not broadcast.
+        is_named = may_be_shared(each) and not (self._markers and each.name in names.BROADCAST)
+        if self._history.is_steady(each.path) and (is_named or self._history.is_metadata(each)):
             return each.value
         if each.size == self._size:
             raise UnknownLayoutError(f"{each.text} is as long as this batch only by chance, as earlier batches show")

@@ -1,5 +1,6 @@
 """Batches of PyTorch Geometric, which are taken apart and collated again by their own methods."""
 
+import copy
 from collections.abc import Sequence
 from numbers import Number
 from typing import Any
@@ -43,7 +44,9 @@ def joined_graphs(batches: Sequence[Any]) -> Any:
 
 def _collated(model: Any, graphs: list[Any]) -> Any:
     followed = {name[:-4] for store in model.stores for name in store if name.endswith("_ptr")}
-    return type(model).from_data_list(graphs, follow_batch=list(followed))
+    # A batch's own class is made on the fly, from `Batch` and the class of its graphs.
+    collator: Any = next((base for base in type(model).__bases__ if hasattr(base, "from_data_list")), type(model))
+    return collator.from_data_list(graphs, follow_batch=list(followed))
 
 
 def _added(store: Any, collated: Any) -> list[str]:
@@ -57,15 +60,20 @@ def _slices(batch: Any, store: Any) -> dict[str, Any]:
 
 def _separated(batch: Any) -> list[Any]:
     """The graphs. A batch keeps their bounds from collation, so a later transform can leave those out of date."""
-    graphs: list[Any] = batch.to_data_list()
-    for index, store in enumerate(batch.stores):
+    for store in batch.stores:
         for name, bounds in _slices(batch, store).items():
             value = store.get(name)
-            if not isinstance(value, Tensor) or not isinstance(bounds, Tensor) or value.layout is not torch.strided:
-                continue
-            resized = value.size(batch.__cat_dim__(name, value, store) or 0) != bounds[-1]
-            if resized or (name == "edge_index" and any((graph.stores[index][name] < 0).any() for graph in graphs)):
-                raise UnknownLayoutError(f"its `{name}` was resized or reordered after the graphs were collated")
+            is_dense = isinstance(value, Tensor) and isinstance(bounds, Tensor) and value.layout is torch.strided
+            if is_dense and value.size(batch.__cat_dim__(name, value, store) or 0) != bounds[-1]:
+                raise UnknownLayoutError(f"its `{name}` was resized after the graphs were collated")
+    # `to_data_list` fails on a type of node that has no features, for which collation notes no bounds.
+    batch = copy.copy(batch)
+    types: dict[Any, Any] = {store._key: {} for store in batch.stores if store._key is not None}
+    batch._slice_dict, batch._inc_dict = types | batch._slice_dict, types | batch._inc_dict
+    graphs: list[Any] = batch.to_data_list()
+    edges = [store.get("edge_index") for graph in graphs for store in graph.stores]
+    if any(isinstance(each, Tensor) and (each < 0).any() for each in edges):
+        raise UnknownLayoutError("its `edge_index` was reordered after the graphs were collated")
     return graphs
 
 

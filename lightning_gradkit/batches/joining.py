@@ -39,13 +39,14 @@ class Evidence:
 
 def token_counts(chunk: Any, size: int) -> frozenset[int]:
     """The last dimension of a float tensor holds features. A causal loss leaves out one position of each row."""
-    counts = set()
+    counts, shifted, features = set[int](), set[int](), set[int]()
     for _, tensor in tensors_in(chunk):
         if not tensor.is_nested:
             dims = tensor.shape[:-1] if tensor.is_floating_point() and tensor.dim() > 1 else tensor.shape
             counts |= {math.prod(dims[:end]) for end in range(1, len(dims) + 1)}
-            counts |= {size * (dims[1] - 1)} if len(dims) > 1 else set()
-    return frozenset(counts)
+            shifted |= {size * (width - 1) for width in dims[1:2]}
+            features |= set(tensor.shape[len(dims) :])
+    return frozenset(counts | (shifted - features))
 
 
 def joined(values: list[Tensor], evidence: Evidence) -> Tensor | None:
@@ -54,9 +55,10 @@ def joined(values: list[Tensor], evidence: Evidence) -> Tensor | None:
     1. Lengths that differ between chunks are rows: of samples, or of tokens. They are joined, and padded to
        the greatest width with -100 if they hold that label, and otherwise with 0.
     2. A dimension 1 that follows uneven chunk sizes holds the samples, as in `(time, batch)`.
-    3. One length for chunks of different sizes is not rows.
-    4. Equal chunks leave it open. A name such as `per_class_f1` decides, and then a length equal to the
-       chunk's size. A multiple of that size is flattened tokens only with evidence: see `_are_tokens`.
+    3. One length is not rows under a name such as `per_class_f1`. Nor is it for chunks of different sizes,
+       unless it is the weight of each.
+    4. For chunks of one size, that size is a row for each sample. Any other length is flattened tokens only
+       with evidence: the weights, the name, the shapes of the inputs and of other outputs, or the values.
     """
     sizes = list(evidence.sizes)
     dims = max(value.dim() for value in values)
@@ -67,11 +69,12 @@ def joined(values: list[Tensor], evidence: Evidence) -> Tensor | None:
     lengths, even = [len(value) for value in values], len(set(sizes)) == 1
     second_follows = dims > 1 and [value.size(1) for value in values] == sizes
     if second_follows and not even:
-        # A matrix of all pairs lacks the pairs between chunks, so it can't be put together.
-        return None if lengths == sizes and dims == 2 else _padded_cat(values, 0 if lengths == sizes else 1)
+        return _padded_cat(values, 0 if lengths == sizes else 1)
     if len(set(lengths)) > 1:
         return _padded_cat(values, 0)
-    if not even or evidence.name in _PER_CLASS:
+    if evidence.name in _PER_CLASS:
+        return None
+    if not even:
         return _padded_cat(values, 0) if lengths == list(evidence.weights) else None
     if lengths == sizes:
         return _padded_cat(values, 0)
@@ -89,6 +92,9 @@ def _are_tokens(values: list[Tensor], evidence: Evidence) -> bool:
     is_square = last.dim() == 2 and last.size(1) == length
     if is_square or any(len(shape) > 1 and shape[-1] == length != shape[0] for shape in evidence.beside):
         return False  # a confusion matrix, or as long as the logits are wide
+    is_whole = not (last.is_floating_point() or last.is_complex() or last.dtype is torch.bool)
+    if is_whole and last.dim() == 1 and [int(value.sum()) for value in values] == list(evidence.weights):
+        return False  # a count for each class
     if evidence.tokens is not None:
         return length in evidence.tokens
     if length % size:

@@ -1,5 +1,6 @@
 """Finding the samples in a batch, and cutting a batch between them."""
 
+from collections import UserDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,8 @@ from lightning_gradkit.batches.markers import Marker, MarkerFinder, Marks
 from lightning_gradkit.ops.memory import is_out_of_memory
 
 __all__ = ["BatchReader", "UnknownLayoutError"]
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 class BatchReader:
@@ -48,7 +51,7 @@ class BatchReader:
             return size
         with _explained(batch):
             found, markers, counted = self._read(batch)
-        if size == counted and not markers and all(each.column is DENSE for each in found.columns):
+        if size == counted and not markers and all(each.path or each.column is DENSE for each in found.columns):
             self._simple_keys = keys
         return counted
 
@@ -93,7 +96,8 @@ class BatchReader:
         markers = self._finder.find(found.columns, thorough=thorough)
         first, self._first = self._first, False
         if first and self.batch_size:
-            self._anchors = {each.path for each in found.columns + found.containers if each.size == self.batch_size}
+            full = [each for each in found.columns + found.containers if each.size == self.batch_size]
+            self._anchors = {each.path for each in full if not is_setting(each)}
         size = self._count(found, markers)
         if not markers and self._is_time_major(found, size, first):
             raise UnknownLayoutError("its samples seem to lie along dimension 1, and not along dimension 0")
@@ -148,15 +152,22 @@ def _voters(found: Inventory) -> list[Field]:
 
 
 def _simple_layout(batch: Any) -> tuple[tuple[Any, ...], int | None]:
-    """The keys and size of a flat batch of equally long tensors: a short cut, since the size is asked in every step."""
+    """The keys and size of a flat batch whose entries agree: a short cut, since the size is asked in every step."""
     kind = type(batch)
-    values = batch.values() if kind is dict else batch if kind in (list, tuple) else (batch,)
-    sizes = {
-        value.shape[0] if type(value) is Tensor and value.ndim and not value.is_nested else None for value in values
-    }
-    if len(sizes) != 1 or None in sizes or (kind is dict and "position_ids" in batch and sizes == {1}):
-        return (), None
-    return (kind, *(batch if kind is dict else range(len(values)))), sizes.pop()
+    entries = batch if kind is dict else vars(batch).get("data") if issubclass(kind, UserDict) else None
+    if type(entries) is dict:
+        keys, sizes = tuple(entries), {_length(v) for v in entries.values() if type(v) not in _SCALARS}
+    else:
+        values = batch if kind in (list, tuple) else (batch,)
+        keys, sizes = (len(values),), {_length(value) if type(value) is Tensor else None for value in values}
+    # A single row may hold several packed sequences.
+    return (kind, *keys), sizes.pop() if len(sizes) == 1 and (sizes != {1} or entries is None) else None
+
+
+def _length(value: Any) -> int | None:
+    if type(value) is Tensor:
+        return value.shape[0] if not value.is_nested and value.ndim else None
+    return len(value) if type(value) is list and value and type(value[0]) in _SCALARS else None
 
 
 @contextmanager

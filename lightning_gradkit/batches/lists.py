@@ -106,9 +106,15 @@ def judge(items: Sequence[Any], expected: Collection[int], *, is_root: bool) -> 
         return Holds.SAMPLES if not samples_fit and is_list(first) and not sizes_as_fields(first) else Holds.EITHER
     if getattr(first, "ndim", 0) == 3 and as_fields <= {1, 3} and not (is_root and type(items) is tuple):
         return Holds.EITHER  # The rows may be the channels of an image.
+    if not expected and isinstance(first, Mapping) and any(map(_is_number, first.values())):
+        return Holds.EITHER  # The number may be a sample's label.
     if not samples_fit or (is_root and (type(items) is tuple or column_of(first))):
         return Holds.FIELDS
     return Holds.FIELDS if type(items) is tuple and len(items) == 2 and column_of(first) else Holds.EITHER
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Number) or (isinstance(value, Tensor) and not value.dim())
 
 
 def _are_uneven_fields(items: Sequence[Any], expected: Collection[int], *, is_root: bool) -> bool:

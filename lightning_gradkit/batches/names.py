@@ -35,7 +35,9 @@ SAMPLE_IDS = Names(r"seq_idx|(\w+_)?batch|batch_(idx|index|ids|indices)|(graph|s
 POSITIONS = Names(r"position_ids")
 
 # Numbers that describe the batch, and so must describe a chunk.
-BATCH_SIZE = Names(r"batch_?size|bsz|bs|(n|num)_?(samples|sentences|examples|graphs|rows|seqs|sequences)|shape")
+BATCH_SIZE = Names(
+    r"batch_?size|bsz|bs|(n|num)_?(samples|sentences|examples|graphs|rows|seqs|sequences)|(batch_)?shape"
+)
 OWN_LENGTH = Names(r"n|b|size|len|length|count")
 LONGEST = Names(r"max_(seq_?)?len(gth)?(_\w+)?")
 TOTAL = Names(r"(n|num|total)_?(tokens|nodes)")

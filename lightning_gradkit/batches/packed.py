@@ -27,9 +27,14 @@ class PackedCut:
 
     def values(self, each: Field) -> Any:
         """The chosen samples of a packed entry, or None if no marker describes it."""
-        if each.column not in (DENSE, ITEMS) or each.name in names.LINKS:
+        if each.column not in (DENSE, ITEMS) or each.name in names.LINKS or each.name in names.PAIRWISE:
             return None
         for dim, total in enumerate(totals_of(each)):
+            if each.name in names.BROADCAST and getattr(each.value, "shape", ())[dim : dim + 2] == (total, total) != (
+                1,
+                1,
+            ):
+                return None  # a mask over pairs of positions
             if lengths := self._lengths(each, total):
                 bounds = [0, *accumulate(lengths)]
                 index = [place for row in self._rows for place in range(bounds[row], bounds[row + 1])]

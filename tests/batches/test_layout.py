@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 from lightning_gradkit import GradientAccumulation, GradKitWarning, OOMSplit
 from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
 from lightning_gradkit.batches.trees import DEEPEST
-from tests.helpers import Regressor, assert_same_training, fit, plain_torch, regression, short_at, weights
+from tests.helpers import HostReads, Regressor, assert_same_training, fit, plain_torch, regression, short_at, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Out of memory at step")
 
@@ -183,6 +183,8 @@ COLLATE = {
         "options": SimpleNamespace(rate=0.1),
         **TOOLS,
     },
+    "distribution": lambda c: {"x": c.X, "prior": torch.distributions.Normal(c.X, 1.0)},
+    "broadcast mask": lambda c: {"x": c.X, "mask": torch.ones(1, 6), "names": c.name},
     "sparse": lambda c: {"x": c.X.repeat(1, 2).to_sparse(), "csr": c.X.repeat(1, 2).to_sparse_csr()},
     "packed sequence": lambda c: (pack_sequence(c.steps, enforce_sorted=False), c.Y),
     "strided nested": lambda c: (torch.nested.nested_tensor(c.image), c.Y),
@@ -321,6 +323,21 @@ def test_padded_rows_with_positions_are_not_taken_for_packed_ones():
     assert [reader.size(half) for half in reader.halves(batch)] == [1, 1]
 
 
+def test_a_label_named_batch_is_not_renumbered():
+    batch = {"x": torch.ones(2, 3), "batch": torch.tensor([0, 1]), "offset": torch.tensor([7, 3])}
+    chunk = BatchReader(2).take(batch, 1, 2)
+    assert (chunk["batch"].tolist(), chunk["offset"].tolist()) == ([1], [3])
+
+
+def test_counting_reads_no_values_after_the_first_batches():
+    for kind in COLLATE.keys() - {"one row of tokens", "graphs beside targets", "packed sequence", "jagged nested"}:
+        batch, reader = COLLATE[kind](Columns(make_samples(5))), BatchReader(5)
+        assert [reader.size(batch) for _ in range(3)] == [5] * 3
+        with HostReads() as reads:
+            reader.size(batch)
+        assert not reads.count, kind
+
+
 def test_a_cached_result_is_computed_again_for_the_chunk():
     class Lazy(Plain):
         @cached_property
@@ -354,7 +371,7 @@ def test_a_types_own_slicing_comes_first():
     assert_same(BatchReader().select((Stack(data), data[0]), [3, 1]), (Stack(data[:, [3, 1]]), data[0, [3, 1]]))
 
 
-X = torch.ones(4, 2)
+X, BOUNDS = torch.ones(4, 2), torch.tensor([0, 2, 4, 6, 9])
 
 
 @pytest.mark.parametrize(
@@ -373,6 +390,11 @@ X = torch.ones(4, 2)
         ((torch.ones(9, 2), torch.tensor([0, 1, 2, 3])), "differ"),
         ((torch.arange(9), torch.tensor([0, 1, 3, 4]), torch.tensor([0, 2, 5, 7])), "differ"),
         ({"x": pad_sequence([torch.ones(6, 2)] * 4), "lengths": torch.tensor([6, 5, 4, 3])}, "differ"),
+        ({"x": torch.ones(1, 9), "cu_seqlens": BOUNDS, "mask": torch.ones(1, 9, 9)}, "mask"),
+        ({"x": torch.ones(1, 9), "cu_seqlens": BOUNDS, "mask": torch.ones(1, 1, 9, 9)}, "mask"),
+        ({"x": torch.ones(9), "ptr": BOUNDS, "adj": torch.ones(9, 9)}, "adj"),
+        ({"x": X, "cu_seqlens": torch.tensor([0, 0, 1, 3, 4])}, "as many values as samples"),
+        ({"x": X, "boxes": X + 1, "batch_idx": torch.tensor([0, 0, 1, 3])}, "as many values as samples"),
         (Opaque(x=X), "counts 4 samples when its entries are cut to 2"),
         ({"x": X, "views": [X, X, X, X]}, "may be samples, or fields"),
     ],
@@ -389,6 +411,11 @@ def test_a_list_of_images_is_never_cut_between_channels(count):
     for reader in (BatchReader(), BatchReader(3)):
         with pytest.raises(UnknownLayoutError, match="may be samples, or fields"):
             reader.halves([torch.ones(3, 8, 8)] * (3 if reader.batch_size else count))
+
+
+def test_a_short_list_of_records_is_not_cut_between_features():
+    with pytest.raises(UnknownLayoutError, match="may be samples, or fields"):
+        BatchReader().halves([{"x": torch.ones(6), "y": label} for label in range(3)])
 
 
 def test_an_entry_that_fits_only_by_chance_is_known_from_earlier_batches():
