@@ -54,6 +54,11 @@ class Value:
     __slots__ = ("_inputs", "_output", "_shape", "node", "op")
 
     def __init__(self, node: Node, output: int) -> None:
+        if type(node).__name__ == "_DDPSinkBackward":
+            # DDP passes all that `training_step` returns through one node, after a first argument of its own.
+            edges = [edge for edge in node.next_functions if edge[0] is not None]
+            if node.needs_input_grad[output + 1]:
+                node, output = edges[sum(node.needs_input_grad[: output + 1])]
         self.node, self._output = node, output
         self.op = type(node).__name__.partition("Backward")[0]
         self._shape: tuple[int, ...] | None = None

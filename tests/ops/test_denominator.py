@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
+from tests.ranks import on_ranks
 
 WIDTH, CLASSES = 6, 5
 CLASS_WEIGHTS = torch.linspace(0.2, 2, CLASSES, dtype=torch.float64)
@@ -234,6 +235,19 @@ def test_constants_are_read_under_a_dispatch_mode():
 def test_one_row_in_the_shape_of_its_weight_is_not_taken_for_a_penalty():
     loss = (nn.Parameter(torch.ones(1)) * torch.ones(1, 1)).sum(dim=1).mean()
     assert DenominatorReader().read(loss, 1) == Denominator(Reduction.MEAN, 1)
+
+
+def test_the_loss_is_found_among_what_passes_through_ddp():
+    class Step(nn.Linear):
+        def forward(self, _):
+            batch = Rows(layer=lambda x: F.linear(x, self.weight, self.bias))
+            return {"name": "a", "labels": batch.y, "x": batch.x, "mean": batch.out.mean(), "loss": batch.tokens()}
+
+    def read(rank):
+        model = nn.parallel.DistributedDataParallel(Step(3, CLASSES).double(), find_unused_parameters=True)
+        return DenominatorReader().read(model(None)["loss"], 8)
+
+    assert on_ranks(1, read) == [Denominator(Reduction.MEAN, Rows().mask.sum().item())]
 
 
 def test_a_graph_that_doubles_at_each_step_is_given_up():
