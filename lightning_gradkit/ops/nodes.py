@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -105,10 +106,12 @@ def saved_scalar(node: Node, name: str) -> Tensor | float | None:
     time. So a value that a hook packed is taken only if it is in plain sight.
     """
     raw = getattr(node, f"_raw_saved_{name}", None)
-    if getattr(raw, "unpack_hook", None) is None:
+    if raw is not None and not hasattr(raw, "unpack_hook"):
+        value = _unless_packed(node, name)
+    elif raw is None or raw.unpack_hook is None:
         value = getattr(node, f"_saved_{name}")
     else:
-        packed = raw.data  # type: ignore[union-attr]
+        packed = raw.data
         value = packed[1] if isinstance(packed, tuple) and isinstance(packed[0], torch.device) else packed
         if not isinstance(value, Tensor) or value.element_size() < 4:
             return None
@@ -116,11 +119,24 @@ def saved_scalar(node: Node, name: str) -> Tensor | float | None:
         return float(value) if isinstance(value, (int, float)) else None
     if value.numel() != 1 or (is_dtensor(value) and any(p.is_partial() for p in value.placements)):  # type: ignore[attr-defined]
         return None
-    if not _was_python_number(value):
-        return local(value)
-    # A dispatch mode would turn it back into a number, which no operation on tensors accepts.
+    # A dispatch mode would turn a saved number back into a Python one, which no operation on tensors accepts.
     with torch._C._DisableTorchDispatch():
-        return float(value)
+        return float(value) if _was_python_number(value) else local(value)
+
+
+def _unless_packed(node: Node, name: str) -> Tensor | None:
+    """Older versions of torch show that a saved tensor has hooks only by refusing a second pair."""
+    key = f"lightning_gradkit.{name}"
+
+    def pack(tensor: Tensor) -> list[Tensor]:
+        kept.append(tensor)
+        return kept
+
+    if key not in node.metadata:
+        kept: list[Tensor] = node.metadata.setdefault(key, [])
+        with suppress(RuntimeError), torch._C._DisableTorchDispatch():
+            getattr(node, f"_raw_saved_{name}").register_hooks(pack, lambda packed: packed[0])
+    return next(iter(node.metadata[key]), None)
 
 
 def _was_python_number(value: Tensor) -> bool:

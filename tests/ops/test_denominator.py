@@ -220,6 +220,7 @@ def test_saved_tensor_hooks_are_not_run():
     assert store
 
 
+@pytest.mark.skipif(not hasattr(torch._C._autograd.SavedTensor, "data"), reason="this torch hides packed values")
 def test_a_count_that_was_offloaded_is_read():
     with torch.autograd.graph.save_on_cpu():
         batch = Rows()
