@@ -3,6 +3,8 @@
 The names below are the public API. The modules that they come from are not.
 """
 
+# First, because it imports Lightning in a way that leaves the process as it is.
+import lightning_gradkit.trainer.packages  # noqa: F401
 from lightning_gradkit.callbacks.accumulation import GradientAccumulation
 from lightning_gradkit.callbacks.adaptive_clipping import AdaGC, AutoClip, ZClip
 from lightning_gradkit.callbacks.clipping import GradientClipping

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
-from lightning_gradkit.batches.trees import children
+from lightning_gradkit.batches.trees import children, tensors_in
 
-WEIGHT_MODES = ("samples", "tokens", "batches", "output")
+WEIGHT_MODES = ("auto", "samples", "tokens", "batches", "output")
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,13 @@ class Counting:
     count_key: str = "count"
     summed: bool = False
 
+    @property
+    def reads_loss(self) -> bool:
+        """Whether the count is the denominator in the loss's own graph."""
+        return self.weight_by == "auto"
+
     def of_batch(self, batch: Any, reader: BatchReader) -> float | None:
-        """The batch's count, or None if only the output of `training_step` tells it."""
+        """The batch's count, or None if only the loss or the output of `training_step` tells it."""
         if callable(self.weight_by):
             return _checked(self.weight_by(batch), "The `weight_by` callable returned")
         if self.weight_by == "tokens":
@@ -68,12 +73,20 @@ class Counting:
         if isinstance(batch, (list, tuple)) and position is not None and -len(batch) <= position < len(batch):
             return batch[position]
         entries = children(batch)
-        if entries is None and isinstance(key, str) and hasattr(batch, key):
-            return getattr(batch, key)
         if entries and key in entries:
             return entries[key]
+        if isinstance(key, str) and not isinstance(batch, (Mapping, list, tuple)) and hasattr(batch, key):
+            return getattr(batch, key)
         remedy = f"Set `label_key` to one of {list(entries)[:20]}" if entries else "Give `weight_by` a callable"
         raise ValueError(f"`label_key` {key!r} is not in the batch, a {type(batch).__name__}. {remedy}.")
+
+
+def samples_in(batch: object, size: Callable[[Any], int]) -> int:
+    """The number of samples, where a guess will do: an unclear batch counts by its first tensor, or as one."""
+    try:
+        return int(size(batch))
+    except UnknownLayoutError:
+        return next((tensor.size(0) for _, tensor in tensors_in(batch) if tensor.dim()), 1)
 
 
 def _checked(value: Any, source: str) -> float:

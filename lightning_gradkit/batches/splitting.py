@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from lightning_gradkit.batches.counting import Counting
 from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
-from lightning_gradkit.batches.trees import tensors_in
+from lightning_gradkit.batches.trees import spare_copy, tensors_in
+from lightning_gradkit.batches.weighing import Chunk, Weigher
 
 # Failures this few batches apart are taken for a lasting shortage, not for one odd batch.
 NEARBY = 4
@@ -18,50 +17,60 @@ class CannotSplitError(Exception):
     """Its message completes "The batch was dropped because ..."."""
 
 
-@dataclass
-class Chunk:
-    """A batch or part of one. `count` is its weight in the window, or None if its output will tell."""
-
-    data: Any
-    samples: int
-    count: float | None
-
-
 class Splitter:
+    """Cuts chunks, and remembers which sizes have failed lately.
+
+    Args:
+        reader: Reads the layout of a batch.
+        weigher: Shares a chunk's count among its parts.
+        min_size: The fewest samples in a chunk.
+        cut: The user's own way to cut a batch.
+        count_samples: The user's own count of a batch's samples.
+    """
+
     def __init__(
         self,
         reader: BatchReader,
+        weigher: Weigher,
         min_size: int,
         cut: Callable[[Any], Any] | None = None,
         count_samples: Callable[[Any], Any] | None = None,
     ) -> None:
-        self._reader, self._min_size, self._cut = reader, min_size, cut
-        self.samples: Callable[[Any], int] = count_samples or reader.size
+        self._reader, self._weigher, self._min_size, self._cut = reader, weigher, min_size, cut
+        self._samples: Callable[[Any], int] = count_samples or reader.size
         self._batches = 0
         self._last_failure = -math.inf
         self._patience = FIRST_PATIENCE
         self._retry_at = 0
         self._ceiling = self._failed_in_batch = math.inf
 
-    def parts(self, chunk: Chunk, counting: Counting) -> list[Chunk]:
+    def parts(self, chunk: Chunk) -> list[Chunk]:
         """Cut a chunk, and share its count among the parts."""
         try:
-            size = int(self.samples(chunk.data))
+            size = int(self._samples(chunk.data))
             if size < 2 * self._min_size:
                 raise CannotSplitError(f"a chunk of {size} does not fit, and `min_chunk_size` is {self._min_size}")
-            pieces = list((self._cut or self._reader.halves)(chunk.data) or ())
-            sizes = [int(self.samples(piece)) for piece in pieces]
+            pieces = list(
+                map(spare_copy, self._cut(chunk.data) or ()) if self._cut else self._reader.halves(chunk.data)
+            )
+            sizes = [int(self._samples(piece)) for piece in pieces]
         except UnknownLayoutError as error:
             remedy = "Pass `count_samples` too" if self._cut else "Pass a `splitter` that knows how"
             raise CannotSplitError(f"it can't be split safely: {error}. {remedy}") from None
         if len(pieces) < 2 or min(sizes) < 1 or max(sizes) >= size:
             raise CannotSplitError("the `splitter` did not return two or more smaller parts")
-        if chunk.count is None:
-            return [Chunk(piece, samples, None) for piece, samples in zip(pieces, sizes, strict=True)]
-        by_count = counting.weight_by not in ("batches", "samples")
-        shares = [counting.of_batch(piece, self._reader) or 0.0 for piece in pieces] if by_count else sizes
-        unit = chunk.count / (sum(shares) or 1)
-        return [Chunk(*part, share * unit) for *part, share in zip(pieces, sizes, shares, strict=True)]  # type: ignore[call-arg]
+        return self._weigher.parts(chunk, pieces, sizes)
+
+    def parts_if_any(self, chunk: Chunk) -> list[Chunk]:
+        try:
+            return self.parts(chunk)
+        except CannotSplitError:
+            return []
+
+    def parts_up_front(self, chunk: Chunk) -> list[Chunk]:
+        """The parts of a chunk that is as large as one that has failed lately, and so is not worth trying whole."""
+        limit = min(self._ceiling, self._failed_in_batch)
+        return self.parts_if_any(chunk) if limit < math.inf and _footprint(chunk) >= limit else []
 
     def begin_batch(self) -> None:
         self._batches += 1
@@ -84,11 +93,6 @@ class Splitter:
         else:
             self._patience = FIRST_PATIENCE
         self._last_failure = self._batches
-
-    def is_too_large(self, chunk: Chunk) -> bool:
-        """Whether a chunk that could be cut further is as large as one that has failed lately."""
-        limit = min(self._ceiling, self._failed_in_batch)
-        return limit < math.inf and chunk.samples >= 2 * self._min_size and _footprint(chunk) >= limit
 
 
 def _footprint(chunk: Chunk) -> int:

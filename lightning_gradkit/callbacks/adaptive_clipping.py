@@ -1,6 +1,7 @@
 """Clipping rules that learn their threshold from the run."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ def _count(like: Tensor) -> Tensor:
     return torch.zeros((), dtype=torch.long, device=like.device)
 
 
+def _teaches(norm: Tensor) -> Tensor:
+    """A frozen or unused group has a norm of zero. A threshold learned from that would keep it frozen."""
+    return norm.isfinite() & (norm > 0)
+
+
 class AutoClip(GradientClipping):
     """Clips to a percentile of the norms seen so far, this step's included (Seetharaman et al., 2020).
 
@@ -28,6 +34,7 @@ class AutoClip(GradientClipping):
     """
 
     _key_fields = ("percentile", "history_size")
+    _state_schema = {"history": Tensor, "seen": Tensor}
     _reads_nothing = True
 
     def __init__(
@@ -42,8 +49,11 @@ class AutoClip(GradientClipping):
         if not state:
             state.update(history=norm.new_full((self.history_size,), math.inf), seen=_count(norm))
         history, seen = rules.remember(state["history"], state["seen"], norm), state["seen"] + 1
-        update_where(norm.isfinite(), state, history=history, seen=seen)
+        update_where(_teaches(norm), state, history=history, seen=seen)
         return rules.percentile(history, seen.clamp(max=self.history_size), self.percentile)
+
+    def _shape_of(self, key: str, state: Mapping[str, Any]) -> tuple[int, ...]:
+        return (self.history_size,) if key == "history" else ()
 
 
 class ZClip(GradientClipping):
@@ -60,6 +70,7 @@ class ZClip(GradientClipping):
     """
 
     _key_fields = ("alpha", "z_threshold", "warmup_steps", "max_norm")
+    _state_schema = {"mean": Tensor, "variance": Tensor, "seen": Tensor}
     _reads_nothing = True
 
     def __init__(
@@ -83,7 +94,7 @@ class ZClip(GradientClipping):
         limit, mean, variance = rules.zclip(
             norm, **state, alpha=self.alpha, z=self.z_threshold, warmup=self.warmup_steps
         )
-        update_where(norm.isfinite(), state, mean=mean, variance=variance, seen=state["seen"] + 1)
+        update_where(_teaches(norm), state, mean=mean, variance=variance, seen=state["seen"] + 1)
         return limit.clamp(max=self.max_norm)
 
 
@@ -99,6 +110,7 @@ class AdaGC(GradientClipping):
     """
 
     _key_fields = ("ratio", "beta", "warmup_steps", "max_norm")
+    _state_schema = {"names": [str], "gamma": Tensor, "seen": Tensor}
     _reads_nothing = True
 
     def __init__(
@@ -125,6 +137,8 @@ class AdaGC(GradientClipping):
             state.update(names=names, gamma=gamma, seen=state.get("seen", _count(norm)))
         warming, warmup_factor = state["seen"] < self.warmup_steps, rules.clip_factor(norm, self.max_norm)
         factors, gamma = rules.adagc(norms, state["gamma"], warming, warmup_factor, ratio=self.ratio, beta=self.beta)
-        finite = norm.isfinite()
-        update_where(finite, state, gamma=gamma, seen=state["seen"] + 1)
-        gradients.scale_(torch.where(finite, factors, 1.0))
+        update_where(_teaches(norm), state, gamma=gamma, seen=state["seen"] + 1)
+        gradients.scale_(torch.where(norm.isfinite(), factors, 1.0))
+
+    def _shape_of(self, key: str, state: Mapping[str, Any]) -> tuple[int, ...]:
+        return (len(state["names"]),) if key == "gamma" else ()

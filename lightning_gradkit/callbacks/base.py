@@ -1,75 +1,105 @@
 """What all the pack's callbacks share."""
 
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import Any
 
+from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_gradkit.step.context import Step
-from lightning_gradkit.step.pipeline import Pipeline
-from lightning_gradkit.step.stage import Stage
+from lightning_gradkit.core.stage import FailSafe, Stage
 from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.attachment import attach
+from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.packages import Callback
+from lightning_gradkit.trainer.piece import Piece
+
+# Lightning's own are empty, so people override these without calling `super()`.
+_VITAL_HOOKS = ("setup", "teardown", "on_save_checkpoint", "on_load_checkpoint")
 
 
-class GradKitCallback(Stage, Callback):
-    """Joins the Trainer's pipeline for each `fit`, and does nothing in validate, test and predict."""
+class GradKitCallback(Piece, Callback):
+    """Attaches to the Trainer for each `fit`, and does nothing in validate, test and predict."""
 
     _used = False
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name in _VITAL_HOOKS:
+            ours, theirs = getattr(GradKitCallback, name), getattr(cls, name)
+            if theirs is not ours and not hasattr(theirs, "_runs_ours_first"):
+                setattr(cls, name, _both(ours, theirs))
+
     @override
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             strategies.refuse_foreign_engine(trainer.strategy, type(self).__name__)
             strategies.refuse_manual_flat_sharding(trainer.strategy, type(self).__name__)
-            Pipeline.of(trainer)
+            attach(trainer)
             # A checkpoint is loaded after this, and a second `fit` of the same Trainer goes on as it was.
             if self._used and not trainer.global_step:
                 self._forget_run()
-            self._used = True
+            self._used = False
 
     @override
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close()
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._close_fit()
 
     @override
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._close()
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._save_run_state(checkpoint)
 
     @override
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._save_ledger(checkpoint)
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._load_run_state(checkpoint)
 
-    @override
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._load_ledger(checkpoint)
+    def __getstate__(self) -> dict[str, Any]:
+        # Lightning lends each callback the module's `log` methods, which would drag the module along.
+        return {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+
+    def _check_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        if state := checkpoint.get("callbacks", {}).get(self.state_key):
+            self._check_state(state)
+
+    def _check_state(self, state: Mapping[str, Any]) -> None:
+        """Raise a ValueError that names the key at fault, if `load_state_dict` could not take the state whole."""
+
+    def _leave(self) -> None:
+        super()._leave()
+        self._used = True
 
     def _forget_run(self) -> None:
         """Drop what was learned in an earlier run, because the callback now serves a new one."""
 
-    def _close(self) -> None:
-        if hasattr(self, "_pipeline"):
-            self._pipeline.close()
 
-    def _refuse_company(self, kind: type, what: str) -> None:
-        alike = [type(stage).__name__ for stage in self._pipeline.stages if isinstance(stage, kind)]
-        if len(alike) > 1:
-            raise ValueError(f"A run takes one {what}, but this one has {' and '.join(alike)}. Remove all but one.")
+class Watcher(GradKitCallback):
+    """A callback that changes nothing in a run, and whose failure does not end one."""
+
+    _modifies_training = False
+
+    def _build_stage(self, context: RunContext) -> Stage:
+        return FailSafe(self._watch(context), type(self).__name__, sharded=context.backend.sharding is not None)
+
+    def _watch(self, context: RunContext) -> Stage:
+        raise NotImplementedError
 
 
-class Interval:
-    """Says when an optimizer's step is the first in a new stretch of `every` steps on the logs' x axis.
+def refuse_several(pieces: Sequence[Piece], kind: type[Piece]) -> None:
+    alike = [type(piece).__name__ for piece in pieces if isinstance(piece, kind)]
+    if len(alike) > 1:
+        raise ValueError(
+            f"A run takes one {kind.__name__}, but this one has {' and '.join(alike)}. Remove all but one."
+        )
 
-    An optimizer need not step in every batch, so a plain modulo could miss it for ever.
-    """
 
-    def __init__(self, every: int, first_log_step: int, offset: int = 0) -> None:
-        self._every, self._offset = every, offset
-        self._before = (first_log_step - 1 + offset) // every
-        self._latest: dict[int, int] = {}
+def _both(ours: Callable[..., None], theirs: Callable[..., None]) -> Callable[..., None]:
+    """Each of ours can be called twice to no effect, as it is when the override does call `super()`."""
 
-    def due(self, step: Step) -> bool:
-        stretch = (step.record.log_step + self._offset) // self._every
-        if stretch == self._latest.get(step.optimizer_index, self._before):
-            return False
-        self._latest[step.optimizer_index] = stretch
-        return True
+    @wraps(theirs)
+    def hook(*args: object, **kwargs: object) -> None:
+        ours(*args, **kwargs)
+        theirs(*args, **kwargs)
+
+    hook._runs_ours_first = True  # type: ignore[attr-defined]
+    return hook

@@ -1,22 +1,28 @@
 """The base of all clipping rules."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_gradkit.callbacks.base import GradKitCallback
+from lightning_gradkit.core.stage import Stage
+from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.groups import GroupsArgument, Patterns, parse_groups
 from lightning_gradkit.model.parameters import Grouping
 from lightning_gradkit.ops.gradients import Gradients
 from lightning_gradkit.ops.rules import clip_factor
 from lightning_gradkit.ops.tensors import is_cpu
-from lightning_gradkit.step.context import Step
+from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.piece import Piece
+from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.serialization import from_plain, to_plain
-from lightning_gradkit.utils.versions import check_version, with_version
+from lightning_gradkit.utils.versions import MapOf, check_shape, check_state, damaged, with_version
 
 
 class GradientClipping(GradKitCallback):
@@ -24,7 +30,7 @@ class GradientClipping(GradKitCallback):
 
     Override `threshold` for a rule that limits the total norm, or `clip` for any other. Either gets a
     `state` dict, one for each optimizer and group, which checkpoints keep. Neither is called for a
-    gradient that is not finite.
+    gradient that is not finite, or for a group without a gradient; nor `threshold` for one of zeros.
 
     Args:
         groups: Clip only these parameters, each group on its own: name patterns, or a mapping from a
@@ -41,11 +47,12 @@ class GradientClipping(GradKitCallback):
     groups: Patterns | None = None
     norm_type: float = 2.0
 
-    _while_tuning = True
-    _run_attributes = ("_grouping",)
+    _shapes_gradient = True
+    # What a built-in rule keeps in each `state`, once it has run.
+    _state_schema: ClassVar[Mapping[str, object]] = {}
     # The arguments that tell two instances apart in a checkpoint. None means all plain public attributes.
     _key_fields: ClassVar[tuple[str, ...] | None] = None
-    # Whether the rule copes with a non-finite norm by itself, so that the host need not look first.
+    # Whether the rule copes with a norm that is zero or not finite by itself, so that the host need not look first.
     _reads_nothing: ClassVar[bool] = False
 
     def __init__(self, groups: GroupsArgument = None) -> None:
@@ -54,7 +61,7 @@ class GradientClipping(GradKitCallback):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if not cls.__module__.startswith("lightning_gradkit.") and {"clip", "threshold"} & vars(cls).keys():
-            cls._reads_nothing, cls._key_fields = False, None
+            cls._reads_nothing, cls._key_fields, cls._state_schema = False, None, {}
 
     def threshold(self, norm: Tensor, state: dict[str, Any]) -> Tensor | float:
         """The most that the gradients' total norm may be in this step."""
@@ -65,7 +72,7 @@ class GradientClipping(GradKitCallback):
         norm = gradients.norm(self.norm_type)
         limit = self.threshold(norm, state)
         if self.norm_type == 2:
-            gradients.limit = limit
+            gradients.set_limit(limit)
         gradients.scale_(clip_factor(norm, limit))
 
     @property
@@ -79,7 +86,7 @@ class GradientClipping(GradKitCallback):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict, f"The checkpoint's {type(self).__name__} state")
+        self._check_state(state_dict)
         self._states, self._used = from_plain(state_dict["states"]), False
 
     @cached_property
@@ -92,17 +99,37 @@ class GradientClipping(GradKitCallback):
     def _states(self) -> dict[str, dict[str, Any]]:
         return {}
 
-    def _stage_order(self) -> tuple[int, str]:
+    @property
+    def _limits_norm(self) -> bool:
+        return type(self).clip is GradientClipping.clip
+
+    def _order(self) -> tuple[int, str]:
         """From the local to the global, so that a limit on the total norm is the last word."""
-        by_norm = type(self).clip is GradientClipping.clip
-        return 1 + by_norm + (by_norm and self.groups is None), self.state_key
+        return 1 + self._limits_norm + (self._limits_norm and self.groups is None), self.state_key
 
     def _forget_run(self) -> None:
         self._states = {}
 
-    def _stage_attach(self) -> None:
-        name, trainer = type(self).__name__, self._pipeline.host.trainer
-        if type(self).clip is GradientClipping.clip and type(self).threshold is GradientClipping.threshold:
+    def _check_state(self, state: Mapping[str, Any]) -> None:
+        if type(self).load_state_dict is GradientClipping.load_state_dict:
+            what = f"The checkpoint's {type(self).__name__} state"
+            check_state(state, {"states": MapOf(str, MapOf(object, object))}, what)
+            for key, each in state["states"].items():
+                check_shape(each, dict(self._state_schema) if each else {}, what, f"['states'][{key!r}]")
+                if each and self._state_schema and (fault := self._fault_in(each)):
+                    raise damaged(what, f"['states'][{key!r}][{fault!r}] has the wrong shape")
+
+    def _fault_in(self, state: Mapping[str, Any]) -> str | None:
+        """The key of a built-in rule's tensor that has the wrong shape."""
+        shapes = {key: self._shape_of(key, state) for key, kind in self._state_schema.items() if kind is Tensor}
+        return next((key for key, shape in shapes.items() if state[key].shape != shape), None)
+
+    def _shape_of(self, key: str, state: Mapping[str, Any]) -> tuple[int, ...]:
+        return ()
+
+    def _prepare(self, trainer: Trainer, pieces: Sequence[Piece], patches: Patches) -> None:
+        name = type(self).__name__
+        if self._limits_norm and type(self).threshold is GradientClipping.threshold:
             raise TypeError(f"{name} has no rule. Override `threshold` or `clip`, or use GradientNormClipping.")
         if trainer.gradient_clip_val:
             raise ValueError(
@@ -110,28 +137,35 @@ class GradientClipping(GradKitCallback):
                 "Remove `gradient_clip_val`."
             )
 
-    def _stage_start(self) -> None:
-        self._grouping = self.groups and Grouping(self._pipeline.catalogue, self.groups)
-        self._states = from_plain(to_plain(self._states, "`state`"), self._pipeline.host.device)
+    def _build_stage(self, context: RunContext) -> Stage:
+        self._states = from_plain(to_plain(self._states, "`state`"), context.backend.device)
+        return _ClippingStage(self._apply, Grouping(context.backend.parameters, self.groups) if self.groups else None)
 
-    def _stage_clip(self, step: Step) -> None:
-        for group, gradients in self._parts(step).items():
-            state = self._states.setdefault(f"{step.optimizer_index}/{group}", {})
-            if self._reads_nothing:
-                self.clip(gradients, state)
-            elif gradients.norm(self.norm_type).isfinite():
-                first = not state
-                self.clip(gradients, state)
-                if first:  # state that no checkpoint can hold must fail now, not at the first checkpoint
-                    to_plain(state, f"{type(self).__name__}'s `state`")
-                if type(self).clip is not GradientClipping.clip:
-                    gradients.forget_norms()
+    def _apply(self, gradients: Gradients, key: str) -> None:
+        if not gradients.sharding and all(parameter.grad is None for parameter in gradients.parameters):
+            return
+        state = self._states.setdefault(key, {})
+        if self._reads_nothing:
+            self.clip(gradients, state)
+            return
+        norm = float(gradients.norm(self.norm_type))
+        if math.isfinite(norm) and (norm or not self._limits_norm):
+            first = not state
+            self.clip(gradients if self._limits_norm else gradients.uncached(), state)
+            if first:  # state that no checkpoint can hold must fail now, not at the first checkpoint
+                to_plain(state, f"{type(self).__name__}'s `state`")
 
-    def _parts(self, step: Step) -> Mapping[str, Gradients]:
-        if not self._grouping:
-            return {"": step.gradients}
-        positions = self._grouping.positions(step.record.names, step.record.suffix)
-        return {group: step.gradients.subset(members) for group, members in positions.items()}
+
+class _ClippingStage(Stage):
+    def __init__(self, apply: Callable[[Gradients, str], None], grouping: Grouping | None) -> None:
+        self._apply, self._grouping = apply, grouping
+
+    def clip(self, step: Step) -> None:
+        if self._grouping is None:
+            self._apply(step.gradients, f"{step.optimizer_index}/")
+            return
+        for group, members in self._grouping.positions(step.record.names, step.record.suffix).items():
+            self._apply(step.gradients.subset(members), f"{step.optimizer_index}/{group}")
 
 
 def update_where(condition: Tensor, state: dict[str, Any], **values: Tensor) -> None:

@@ -1,15 +1,21 @@
 """Clipping rules without memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from lightning.pytorch import Trainer
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_gradkit.callbacks.clipping import GradientClipping
+from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.model.groups import GroupsArgument, parse_groups
 from lightning_gradkit.ops.gradients import Gradients
 from lightning_gradkit.ops.rules import clip_units_
 from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.piece import Piece
+from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.validation import check_positive
 
 
@@ -93,16 +99,16 @@ class AdaptiveGradientClipping(_FixedClipping):
                 clip_units_(parameter.grad, weight, self.ratio, self.eps)
         gradients.forget_norms()
 
-    def _stage_attach(self) -> None:
-        super()._stage_attach()
-        if strategies.is_flat_sharded(self._pipeline.host.strategy):
+    def _prepare(self, trainer: Trainer, pieces: Sequence[Piece], patches: Patches) -> None:
+        super()._prepare(trainer, pieces, patches)
+        if strategies.is_flat_sharded(trainer.strategy):
             raise ValueError(
                 "AdaptiveGradientClipping needs each parameter's rows, which FSDPStrategy flattens into shards. "
                 "Use FSDP2 through ModelParallelStrategy, or clip with AdaGC or GradientNormClipping."
             )
 
-    def _stage_start(self) -> None:
-        super()._stage_start()
+    def _build_stage(self, context: RunContext) -> Stage:
         if self.exclude:
-            groups = self._pipeline.catalogue.groups("exclude", self.exclude)
+            groups = context.backend.parameters.groups("exclude", self.exclude)
             self._excluded = {name for names in groups.values() for name in names}
+        return super()._build_stage(context)

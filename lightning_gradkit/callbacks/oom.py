@@ -1,39 +1,47 @@
 """Surviving out-of-memory errors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from lightning.pytorch import Trainer
 
-from lightning_gradkit.batches.splitting import Splitter
-from lightning_gradkit.callbacks.base import GradKitCallback
-from lightning_gradkit.model.snapshots import ModuleState
-from lightning_gradkit.step.recovery import Recovery
-from lightning_gradkit.trainer import strategies
+from lightning_gradkit.callbacks.base import GradKitCallback, refuse_several
+from lightning_gradkit.core.assembly import Plan, Splitting
+from lightning_gradkit.core.drops import MemoryLimit
+from lightning_gradkit.core.dry_runs import OnInexact
+from lightning_gradkit.core.stage import Stage
+from lightning_gradkit.trainer import data, strategies
+from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.piece import Piece
+from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.validation import check_callable, check_choice, check_int
 
 
-class _OOMRecovery(GradKitCallback):
-    _counters: tuple[str, ...] = ("skipped_steps", "oom_events", "dropped_batches", "dropped_samples", "lost_batches")
+class _Counters(Stage):
+    def __init__(self, *more: str) -> None:
+        self.counters = ("skipped_steps", "oom_events", "dropped_batches", "dropped_samples", "lost_batches", *more)
 
+
+class _OOMRecovery(GradKitCallback):
     def __init__(self, max_consecutive: int | float) -> None:
         self.max_consecutive = check_int("max_consecutive", max_consecutive)
 
-    def _stage_attach(self) -> None:
-        self._refuse_company(OOMSplit, "OOMSplit")
-        self._refuse_unrecoverable()
+    def _prepare(self, trainer: Trainer, pieces: Sequence[Piece], patches: Patches) -> None:
+        refuse_several(pieces, OOMSplit)
+        self._refuse_unrecoverable(trainer)
 
-    def _stage_start(self) -> None:
-        self._refuse_unrecoverable()
-        pipeline = self._pipeline
+    def _request(self, plan: Plan, trainer: Trainer) -> Plan:
+        self._refuse_unrecoverable(trainer)
         # With both callbacks, splitting comes first, and the lower limit holds.
-        most = (
-            min(self.max_consecutive, pipeline.recovery.max_consecutive) if pipeline.recovery else self.max_consecutive
-        )
-        pipeline.recovery = Recovery(type(self).__name__, most, ModuleState(pipeline.host.module))
+        most = min(self.max_consecutive, plan.recovery.max_consecutive if plan.recovery else self.max_consecutive)
+        return replace(plan, recovery=MemoryLimit(type(self).__name__, most))
 
-    def _refuse_unrecoverable(self) -> None:
-        if reason := strategies.why_unrecoverable(self._pipeline.host.trainer):
+    def _build_stage(self, context: RunContext) -> Stage:
+        return _Counters()
+
+    def _refuse_unrecoverable(self, trainer: Trainer) -> None:
+        if reason := strategies.why_unrecoverable(trainer):
             name = type(self).__name__
             raise ValueError(f"{name} can't recover in this run: {reason}, or remove {name}.")
 
@@ -64,11 +72,11 @@ class OOMSplit(_OOMRecovery):
             list of smaller ones.
         count_samples: A function, or its import path, that gives the number of samples in a batch, if
             that is not the first dimension of its tensors.
-        loss_reduction: "mean" or "sum": how the loss combines the samples. The default is that of
-            `GradientAccumulation` if there is one, else "mean".
+        loss_reduction: "mean" or "sum": how the loss combines the samples. The default is "sum" if
+            `GradientAccumulation` says so or the loss's graph shows a plain sum, else "mean".
+        on_inexact: What to do when chunks turn out not to add up to their batch, as with a contrastive
+            loss or BatchNorm: "warn" once and split, "skip" the batch, or "raise".
     """
-
-    _counters = (*_OOMRecovery._counters, "split_batches")
 
     def __init__(
         self,
@@ -77,29 +85,30 @@ class OOMSplit(_OOMRecovery):
         splitter: str | Callable[[Any], Any] | None = None,
         count_samples: str | Callable[[Any], Any] | None = None,
         loss_reduction: str | None = None,
+        on_inexact: str = "warn",
     ) -> None:
         super().__init__(max_consecutive)
         self.min_chunk_size = None if min_chunk_size is None else check_int("min_chunk_size", min_chunk_size)
         self.splitter = None if splitter is None else check_callable("splitter", splitter)
         self.count_samples = None if count_samples is None else check_callable("count_samples", count_samples)
         self.loss_reduction = loss_reduction and check_choice("loss_reduction", loss_reduction, ("mean", "sum"))
+        self.on_inexact = check_choice("on_inexact", on_inexact, [each.value for each in OnInexact])
 
-    def _stage_order(self) -> tuple[int, str]:
-        return 1, ""  # after any OOMSkip, whose request it extends
+    def _order(self) -> tuple[int, str]:
+        return 1, ""  # after any OOMSkip or GradientAccumulation, whose requests it extends
 
-    def _stage_start(self) -> None:
-        super()._stage_start()
-        pipeline, recovery = self._pipeline, self._pipeline.recovery
-        assert recovery is not None
-        recovery.summed = self.loss_reduction == "sum"
-        if self.loss_reduction and pipeline.accumulation and pipeline.accumulation.counting.summed != recovery.summed:
+    def _request(self, plan: Plan, trainer: Trainer) -> Plan:
+        plan = super()._request(plan, trainer)
+        summed = None if self.loss_reduction is None else self.loss_reduction == "sum"
+        if summed is not None and plan.accumulation and plan.counting.summed != summed:
             raise ValueError(
                 f"OOMSplit has `loss_reduction={self.loss_reduction!r}`, but GradientAccumulation has the other. "
                 "Set it on GradientAccumulation alone."
             )
-        if not pipeline.host.takes_iterator:
-            # BatchNorm1d raises an error on a single sample.
-            least = 2 if any(isinstance(m, nn.BatchNorm1d) for m in pipeline.host.module.modules()) else 1
-            recovery.splitter = Splitter(
-                pipeline.reader, self.min_chunk_size or least, self.splitter, self.count_samples
-            )
+        if data.takes_iterator(trainer) or not trainer.lightning_module.automatic_optimization:
+            return replace(plan, summed=summed)
+        splitting = Splitting(self.min_chunk_size, self.splitter, self.count_samples, OnInexact(self.on_inexact))
+        return replace(plan, summed=summed, splitting=splitting)
+
+    def _build_stage(self, context: RunContext) -> Stage:
+        return _Counters("split_batches")

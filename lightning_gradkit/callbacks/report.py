@@ -2,29 +2,33 @@
 
 import os
 import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from lightning.pytorch import Trainer
 from typing_extensions import override
 
-from lightning_gradkit.callbacks.base import GradKitCallback, Interval
-from lightning_gradkit.core.stats import Record
-from lightning_gradkit.core.timer import PhaseTimer
+from lightning_gradkit.callbacks.base import Watcher, refuse_several
+from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.model.groups import GroupsArgument, parse_groups
-from lightning_gradkit.model.parameters import Grouping, UnusedParameters
+from lightning_gradkit.model.parameters import Grouping
 from lightning_gradkit.report import page, summary
-from lightning_gradkit.report.history import History
-from lightning_gradkit.report.metrics import by_group, update_ratios
-from lightning_gradkit.step.context import Batch, Step
-from lightning_gradkit.trainer import strategies
-from lightning_gradkit.trainer.files import write_atomically
+from lightning_gradkit.report.history import Histories
+from lightning_gradkit.report.stage import ReportStage
+from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.files import run_folder, write_atomically
+from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.utils.messages import warn
+from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.validation import check_int
-from lightning_gradkit.utils.versions import check_version, with_version
+from lightning_gradkit.utils.versions import with_version
 
 FILE_NAME = "gradient_report.html"
 
 
-class GradientReport(GradKitCallback):
+class GradientReport(Watcher):
     """At the end of `fit`, or on a crash, prints a summary and writes `gradient_report.html`.
 
     The charts need matplotlib; without it the page has its findings and tables.
@@ -42,9 +46,7 @@ class GradientReport(GradKitCallback):
         path: After the run, on rank 0, where the page is.
     """
 
-    _watches_only = True
-    _run_attributes = ("_grouping",)
-    _histories: dict[str, History]
+    _needs_timer = True
 
     def __init__(
         self,
@@ -62,78 +64,48 @@ class GradientReport(GradKitCallback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        self._settled_ledger()
-        return with_version(histories={suffix: history.state_dict() for suffix, history in self._histories.items()})
+        self._flush()
+        return with_version(histories=self._histories.state_dict())
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict, "The checkpoint's GradientReport state")
-        self._histories = {suffix: History.from_state(state) for suffix, state in state_dict["histories"].items()}
+        self._check_state(state_dict)
+        self._histories.load_state_dict(state_dict["histories"])
         self._used = False
 
+    def _check_state(self, state: Mapping[str, Any]) -> None:
+        Histories.check(state, "The checkpoint's GradientReport state")
+
     def _forget_run(self) -> None:
-        self._histories = {}
+        self._histories = Histories()
         self.findings: list[str] = []
         self.path: str | None = None
 
-    def _stage_attach(self) -> None:
-        self._refuse_company(GradientReport, "GradientReport")
+    def _prepare(self, trainer: Trainer, pieces: Sequence[Piece], patches: Patches) -> None:
+        refuse_several(pieces, GradientReport)
 
-    def _stage_start(self) -> None:
-        pipeline, host = self._pipeline, self._pipeline.host
-        self._grouping = Grouping(pipeline.catalogue, self.groups)
-        self._folder = self.dirpath or host.output_folder()
-        self._cadence = Interval(self.update_ratio_every_n_steps or 100, host.log_step)
-        self._oom_events = pipeline.ledger.counts["oom_events"]
-        pipeline.clock = pipeline.clock or PhaseTimer(host.device)
-        pipeline.never_reached = pipeline.never_reached or UnusedParameters(pipeline.catalogue.parameters)
-        sizes = pipeline.catalogue.sizes(pipeline.sharding, host.device)
-        self._sizes = {group: sum(sizes[name] for name in names) for group, names in self._grouping.names.items()}
+    def _watch(self, context: RunContext) -> Stage:
+        folder = self.dirpath or run_folder(context.trainer, context.control)
+        grouping = Grouping(context.backend.parameters, self.groups)
+        deliver = partial(self._deliver, folder)
+        return ReportStage(context, self._histories, grouping, self.update_ratio_every_n_steps, deliver)
 
-    def _stage_measure(self, step: Step) -> None:
-        step.watch_norms()
-        history = self._histories.get(step.record.suffix)
-        if self._cadence.due(step) or (history is not None and not history.latest["weight_norm"]):
-            step.watch_weights(update=self.update_ratio_every_n_steps is not None)
-
-    def _stage_recorded(self, record: Record) -> None:
-        figures = record.figures
-        groups = self._grouping.positions(record.names, record.suffix)
-        if record.suffix not in self._histories:
-            self._histories[record.suffix] = History(
-                list(groups if record.suffix else self._grouping.names), record.step
-            )
-        history = self._histories[record.suffix]
-        history.add(record, by_group(figures["norms"], groups) if "norms" in figures else {})
-        if "weight_norms" in figures and not record.skipped:
-            history.latest["weight_norm"] = by_group(figures["weight_norms"], groups)
-            if "update_norms" in figures:
-                history.latest["update_ratio"] = update_ratios(figures["update_norms"], figures["weight_norms"], groups)
-
-    def _stage_batch_end(self, batch: Batch) -> None:
-        events = self._pipeline.ledger.counts["oom_events"]
-        if events > self._oom_events and self._histories:
-            for history in self._histories.values():
-                history.add_out_of_memory(self._pipeline.ledger.events[-1]["step"], events - self._oom_events)
-            self._oom_events = events
-
-    def _stage_fit_end(self, error: BaseException | None) -> None:
-        pipeline = self._pipeline
-        unreached: list[str] = []
-        # Under FSDP1 only all ranks together know, and after an error the others may be gone.
-        if pipeline.never_reached and not (error and strategies.is_flat_sharded(pipeline.host.strategy)):
-            unreached = pipeline.never_reached.names(None if error else pipeline.ranks)
-        if pipeline.ranks.rank != 0:
-            return
-        ending = None if error is None else f"{type(error).__name__}: {str(error)[:500]}".removesuffix(": ")
-        title = type(pipeline.host.module).__name__
-        run = summary.Run(title, pipeline.ledger, self._histories, self._sizes, unreached, ending)
+    def _deliver(self, folder: str, run: summary.Run) -> None:
         self.findings = summary.findings(run)
         try:
-            self.path = write_atomically(self._folder, FILE_NAME, page.render(run).encode(errors="replace"))
-        except Exception as failure:  # it must neither fail a finished run nor hide the error that ended one
-            warn(f"GradientReport could not write its page to {self._folder}: {failure!r}. Check `dirpath`.")
+            self.path = write_atomically(folder, FILE_NAME, page.render(run).encode(errors="replace"))
+        except Exception as failure:  # the summary is still worth printing
+            warn(f"GradientReport could not write its page to {folder}: {failure!r}. Check `dirpath`.")
         if self.print_summary:
-            text = summary.as_text(run) + (f"\n  Full report: {self.path}" if self.path else "")
-            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-            print(text.encode(encoding, "replace").decode(encoding), flush=True)
+            _print(summary.as_text(run) + (f"\n  Full report: {self.path}" if self.path else ""))
+
+
+def _print(text: str) -> None:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), flush=True)
+    except (OSError, ValueError) as error:
+        # The text is still in the stream's buffer, where it would fail again as Python exits.
+        with suppress(OSError, ValueError, AttributeError), open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        warn(f"GradientReport could not print its summary to standard output: {error!r}.")

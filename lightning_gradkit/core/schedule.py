@@ -1,19 +1,19 @@
-"""How many micro-batches each optimizer step takes."""
+"""Policies that say when an accumulation window closes."""
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
 
-from lightning_gradkit.batches.counting import Counting
+from lightning_gradkit.core.backend import Progress
+from lightning_gradkit.core.batch import MicroBatch
+from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.utils.validation import check_int
 
 
 class Schedule:
     """Window sizes by the first optimizer step at which each holds. Before the first entry the size is 1."""
 
-    def __init__(self, batches: Any) -> None:
+    def __init__(self, batches: object) -> None:
         if isinstance(batches, (list, tuple, Mapping)) and not (isinstance(batches, Mapping) and batches):
             raise ValueError(
                 f"`batches` must be a count, or a schedule from the first optimizer step to a count, such as "
@@ -44,19 +44,70 @@ class Schedule:
         return step
 
 
-@dataclass(frozen=True)
-class Accumulation:
-    """What `GradientAccumulation` asks of the pipeline."""
-
-    schedule: Schedule
-    counting: Counting
-    max_consecutive: int
-
-
-def _first_step(key: Any) -> int:
+def _first_step(key: object) -> int:
     try:
         return check_int("batches", key, 0)
     except ValueError:
         raise ValueError(
             f"The keys of a `batches` schedule must be optimizer steps, whole numbers from 0, but one is {key!r}."
         ) from None
+
+
+class WindowPolicy:
+    """Leaves the windows to the framework's own setting. Subclasses draw their own edges."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def measure(self, batch: MicroBatch) -> tuple[float, float] | None:
+        """The batch's size on this rank and on all, for a policy that goes by size. Every rank must call this."""
+        return None
+
+    def expected_batches(self, step: int) -> int:
+        """What each loss is divided by in advance. The true count corrects it when the window closes."""
+        return self._progress.own_window_size
+
+    def is_full(self, step: int, batches: int, size: float) -> bool | None:
+        """Whether a window closes with this many micro-batches of this total size; None if the framework says."""
+        return None
+
+
+class ByBatches(WindowPolicy):
+    """A number of micro-batches, which may follow a schedule."""
+
+    def __init__(self, progress: Progress, schedule: Schedule) -> None:
+        super().__init__(progress)
+        self._schedule = schedule
+
+    def expected_batches(self, step: int) -> int:
+        # StochasticWeightAveraging and the Tuner set the framework's own size for a while.
+        own = self._progress.own_window_size
+        return self._schedule(step) if own == 1 else own
+
+    def is_full(self, step: int, batches: int, size: float) -> bool | None:
+        return batches >= self._schedule(step) if self._progress.own_window_size == 1 else None
+
+
+class BySize(WindowPolicy):
+    """As many micro-batches as it takes to reach a number of samples or tokens, over all ranks.
+
+    Args:
+        progress: Where the loop stands.
+        target: That number.
+        count: Gives the size of a batch.
+        control: The ranks.
+        copies: How many ranks work on each batch, as those of a tensor-parallel group do.
+    """
+
+    def __init__(
+        self, progress: Progress, target: int, count: Callable[[object], float], control: ControlGroup, copies: int
+    ) -> None:
+        super().__init__(progress)
+        self._target, self._count, self._control, self._copies = target, count, control, copies
+
+    def measure(self, batch: MicroBatch) -> tuple[float, float]:
+        own = self._count(batch.data) if batch.arguments else 0.0
+        return own, self._control.sum([own])[0] / self._copies
+
+    def is_full(self, step: int, batches: int, size: float) -> bool | None:
+        return size >= self._target if self._progress.own_window_size == 1 else None

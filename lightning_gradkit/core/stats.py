@@ -2,116 +2,109 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
-from lightning_gradkit.ops.tensors import read
-from lightning_gradkit.utils.versions import check_version, with_version
+from lightning_gradkit.core.records import DroppedData, MemoryEvent, StepRecord
+from lightning_gradkit.utils.messages import Notices
+from lightning_gradkit.utils.versions import NUMBER, MapOf, OrNone
 
-SKIP_CAUSES = ("overflow", "nonfinite", "spike", "out_of_memory", "empty")
 MOST_EVENTS = 200
 
-
-@dataclass
-class Record:
-    """One optimizer step.
-
-    Attributes:
-        step: The Trainer's `global_step` when the step began.
-        log_step: Its place on the x axis of `self.log`.
-        suffix: What tags carry to tell the optimizer: nothing if there is one, else `/opt0` and so on.
-        names: The optimizer's parameters, in the order of any vector in `figures`.
-        logs: Whether `self.log` values go to the loggers in this step.
-        skipped: The cause, if the step was not applied.
-        figures: Measurements. They stay on the device until the ledger settles, then are floats or lists.
-        readers: The ids of the stages that asked for the figures, and will log them.
-    """
-
-    step: int
-    log_step: int
-    suffix: str
-    logs: bool
-    names: Sequence[str] = ()
-    skipped: str | None = None
-    figures: dict[str, Any] = field(default_factory=dict)
-    readers: set[int] = field(default_factory=set)
-
-    @property
-    def clipped(self) -> bool | None:
-        """Whether clipping changed the gradient; None if nobody looked."""
-        figures = self.figures
-        if figures.get("factor", 1.0) < 1:
-            return True
-        if "norm_clipped" in figures:
-            return bool(figures["norm_clipped"] < figures["norm"] * (1 - 1e-6))
-        return False if "factor" in figures else None
+FINDING_SCHEMA = OrNone({"phase": str, "module": str, "detail": str})
+_INCIDENT = {
+    "step": int,
+    "rank": int,
+    "micro_batch": OrNone(int),
+    "batch_index": OrNone(int),
+    "finding": FINDING_SCHEMA,
+    "obstacle": OrNone(str),
+    "file": OrNone(str),
+}
+_EVENT = {"step": int, "batch": int, "rank": int, "phase": str, "shapes": [str], "outcome": str, "dropped": bool}
 
 
-class Ledger:
-    """Counts and recent events, which checkpoints keep.
+class RunStats:
+    """Counts and recent events, which checkpoints keep. Read its attributes; write through its methods.
 
     Attributes:
-        counts: Steps applied, skipped by cause and clipped; batches and samples dropped, split and lost.
+        counts: Steps applied, skipped by reason and clipped; batches and samples dropped, split and lost.
         seconds: Time by phase, with the number of timed steps under "steps".
         events: The latest out-of-memory events.
         incidents: What the guard's diagnosis found.
-        window: What an open accumulation window needs in order to resume.
+        notices: The warnings about the run as a whole.
+        last_applied: Whether the latest optimizer step changed the weights; None before the first one.
     """
+
+    SCHEMA = {
+        "counts": MapOf(str, int),
+        "seconds": MapOf(str, NUMBER),
+        "events": [_EVENT],
+        "incidents": [_INCIDENT],
+        "notices?": MapOf(str, str),
+    }
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.seconds: dict[str, float] = {}
-        self.events: deque[dict[str, Any]] = deque(maxlen=MOST_EVENTS)
+        self.events: deque[MemoryEvent] = deque(maxlen=MOST_EVENTS)
         self.incidents: list[dict[str, Any]] = []
-        self.window: dict[str, float] = {}
-        self.pending: list[Record] = []
+        self.notices = Notices()
         self.last_applied: bool | None = None
 
-    def settle(self) -> list[Record]:
-        """Read all pending figures from the device at once, and count their steps."""
-        records, self.pending = self.pending, []
-        values = iter(read([value for record in records for value in record.figures.values()]))
-        for record in records:
-            record.figures = {name: next(values) for name in record.figures}
-            if record.skipped is None and record.figures.get("overflow"):
-                record.skipped = "overflow"
-            self.last_applied = record.skipped is None
-            if record.skipped:
-                self.counts.update(["skipped_steps", f"skipped_{record.skipped}"])
-                continue
-            self.counts["applied_steps"] += 1
-            if not math.isfinite(record.figures.get("norm", 0.0)):
-                self.counts[f"nonfinite_applied{record.suffix}"] += 1
-            if (clipped := record.clipped) is not None:
-                self.counts[f"clip_checks{record.suffix}"] += 1
-                self.counts[f"clipped_steps{record.suffix}"] += clipped
-        return records
+    def count(self, name: str, number: int = 1) -> None:
+        self.counts[name] += number
 
-    def lose_open_batches(self) -> int:
-        """Count the batches whose gradients never reached a step, because the run ended or was resumed."""
-        lost = int(self.window.pop("batches", 0))
-        self.counts["lost_batches"] += lost
-        return lost
+    def record_step(self, record: StepRecord) -> None:
+        self.last_applied = record.skip_reason is None
+        if record.skip_reason:
+            self.counts.update(["skipped_steps", record.skip_reason.counter])
+            return
+        self.counts["applied_steps"] += 1
+        if not math.isfinite(record.metrics.get("norm", 0.0)):
+            self.counts[f"nonfinite_applied{record.suffix}"] += 1
+        if (clipped := record.clipped) is not None:
+            self.counts[f"clip_checks{record.suffix}"] += 1
+            self.counts[f"clipped_steps{record.suffix}"] += clipped
+
+    def record_deferred_step(self) -> None:
+        """A `step()` call only added to its window."""
+        self.last_applied = False
+
+    def record_drops(self, dropped: DroppedData) -> None:
+        self.counts["dropped_batches"] += dropped.batches
+        self.counts["dropped_samples"] += dropped.samples
+
+    def record_event(self, event: MemoryEvent) -> int:
+        """Returns how many events so far ended as this one did, in a drop or in a recovery."""
+        self.counts["oom_events"] += 1
+        self.counts["oom_drops"] += event["dropped"]
+        self.events.append(event)
+        return self.counts["oom_drops"] if event["dropped"] else self.counts["oom_events"] - self.counts["oom_drops"]
+
+    def record_incident(self, incident: dict[str, Any]) -> None:
+        self.incidents.append(incident)
+
+    def record_time(self, seconds: Mapping[str, float]) -> None:
+        for phase, spent in seconds.items():
+            self.seconds[phase] = self.seconds.get(phase, 0.0) + spent
 
     def clip_rate(self, suffix: str = "") -> float | None:
         checks = self.counts[f"clip_checks{suffix}"]
         return self.counts[f"clipped_steps{suffix}"] / checks if checks else None
 
     def state_dict(self) -> dict[str, Any]:
-        return with_version(
-            counts=dict(self.counts),
-            seconds=dict(self.seconds),
-            events=list(self.events),
-            incidents=list(self.incidents),
-            window=dict(self.window),
-        )
+        return {
+            "counts": dict(self.counts),
+            "seconds": dict(self.seconds),
+            "events": list(self.events),
+            "incidents": list(self.incidents),
+            "notices": dict(self.notices.messages),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_version(state, "The checkpoint's lightning_gradkit state")
         self.counts = Counter(state["counts"])
         self.seconds = dict(state["seconds"])
         self.events = deque(state["events"], maxlen=MOST_EVENTS)
         self.incidents = list(state["incidents"])
-        self.window = dict(state["window"])
-        self.pending = []
+        self.notices.load(state.get("notices", {}))

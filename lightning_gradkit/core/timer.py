@@ -1,27 +1,49 @@
 """Time by phase of a training step, without waiting for the device."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
+from enum import Enum
 from itertools import pairwise
 from typing import Any
 
 import torch
 
-PHASES = ("forward", "backward", "gradients", "optimizer")
+
+class Phase(str, Enum):
+    """The values are parts of logged tags and stored keys."""
+
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    GRADIENTS = "gradients"
+    OPTIMIZER = "optimizer"
 
 
-class PhaseTimer:
+PHASES = tuple(phase.value for phase in Phase)
+
+_Marks = list[tuple[Phase | None, Any]]
+
+
+class Timer:
+    """Times nothing, for a run in which nobody asks."""
+
+    def switch(self, phase: Phase | None) -> Phase | None:
+        """Begin a phase, and return the one that it interrupts."""
+        return None
+
+    def end_batch(self, *, ends_step: bool) -> dict[str, float]:
+        """Seconds by phase of the batches that the device has finished, and under "steps" their number of steps."""
+        return {}
+
+
+class PhaseTimer(Timer):
     """On an accelerator, marks are timing events, which are read only once the device has passed them."""
 
     def __init__(self, device: torch.device) -> None:
-        self._event_type = getattr(getattr(torch, device.type, None), "Event", None)
-        if device.type not in ("cuda", "xpu"):
-            self._event_type = None
-        self._marks: list[tuple[str | None, Any]] = []
-        self._unread: deque[tuple[list[tuple[str | None, Any]], int]] = deque()
+        self._event_type = getattr(torch, device.type).Event if device.type in ("cuda", "xpu") else None
+        self._marks: _Marks = []
+        self._unread: deque[tuple[_Marks, bool]] = deque()
 
-    def switch(self, phase: str | None) -> str | None:
-        """Begin a phase, and return the one that it interrupts."""
+    def switch(self, phase: Phase | None) -> Phase | None:
         previous = self._marks[-1][0] if self._marks else None
         if self._event_type is None:
             self._marks.append((phase, time.perf_counter()))
@@ -31,15 +53,15 @@ class PhaseTimer:
             self._marks.append((phase, event))
         return previous
 
-    def end_batch(self, seconds: dict[str, float], *, ends_step: bool) -> None:
-        """Add every batch that the device has finished to `seconds`."""
+    def end_batch(self, *, ends_step: bool) -> dict[str, float]:
         self.switch(None)
         self._unread.append((self._marks, ends_step))
         self._marks = []
+        seconds: dict[str, float] = defaultdict(float)
         while self._unread and (self._event_type is None or self._unread[0][0][-1][1].query()):
             marks, steps = self._unread.popleft()
-            seconds["steps"] = seconds.get("steps", 0.0) + steps
+            seconds["steps"] += steps
             for (phase, start), (_, end) in pairwise(marks):
                 if phase is not None:
-                    spent = end - start if self._event_type is None else start.elapsed_time(end) / 1000
-                    seconds[phase] = seconds.get(phase, 0.0) + spent
+                    seconds[phase.value] += end - start if self._event_type is None else start.elapsed_time(end) / 1000
+        return seconds

@@ -1,6 +1,5 @@
 """Incident files: what is needed to make a bad step happen again, away from the run."""
 
-import io
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -11,19 +10,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_gradkit.core.batch import MicroBatchStatus
+from lightning_gradkit.diagnosis.archive import read_archive, write_archive
 from lightning_gradkit.diagnosis.packing import pack, unpack
 from lightning_gradkit.diagnosis.trace import Finding, trace
 from lightning_gradkit.model.groups import plain_name
 from lightning_gradkit.model.isolation import device_of, untouched
 from lightning_gradkit.model.snapshots import RandomState
-from lightning_gradkit.step.context import Fate
 from lightning_gradkit.trainer.files import read_bytes, write_atomically
 from lightning_gradkit.utils.messages import truncate_list
 from lightning_gradkit.utils.patches import Patches
-from lightning_gradkit.utils.versions import check_version, with_version
+from lightning_gradkit.utils.versions import NUMBER, MapOf, OrNone, check_state, with_version
 
 KIND = "lightning_gradkit incident"
 _AUTOCAST = {"16": torch.float16, "bf": torch.bfloat16}
+_RANDOM = {"torch": Tensor, "accelerator": OrNone(Tensor), "python": tuple, "numpy": tuple}
+_SCHEMA = {
+    "precision": str,
+    "model": str,
+    "shapes": MapOf(str, [int]),
+    "evaluating": [str],
+    "batches": [{"divisor": NUMBER, "arguments": MapOf(str, object), "random": _RANDOM}],
+    "weights": OrNone(MapOf(str, Tensor)),
+}
 
 
 @dataclass
@@ -33,7 +42,7 @@ class HeldBatch:
     arguments: dict[str, Any]
     index: int
     random_state: RandomState
-    fate: Fate
+    status: MicroBatchStatus
 
 
 def loss_of(output: Any, divisor: float) -> Tensor | None:
@@ -55,7 +64,7 @@ def write_incident(
         batches=[
             {
                 "index": held.index,
-                "divisor": held.fate.divisor,
+                "divisor": held.status.divisor,
                 "arguments": pack(dict(held.arguments)),
                 "random": held.random_state.as_plain(),
             }
@@ -63,9 +72,7 @@ def write_incident(
         ],
         weights={name: pack(value) for name, value in _tensors(model).items()} if weights else None,
     )
-    buffer = io.BytesIO()
-    torch.save(content, buffer)
-    return write_atomically(folder, f"step{summary['step']}-rank{summary['rank']}.pt", buffer.getvalue())
+    return write_atomically(folder, f"step{summary['step']}-rank{summary['rank']}.pt", write_archive(content))
 
 
 def replay_incident(path: str | os.PathLike[str], model: nn.Module) -> Finding | None:
@@ -116,16 +123,14 @@ def _shapes(model: nn.Module) -> dict[str, list[int]]:
 def _load(path: str) -> dict[str, Any]:
     content = read_bytes(path)
     try:
-        incident = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        incident = read_archive(content)
     except Exception as error:
         raise ValueError(
             f"{path} can't be read as an incident file: it is damaged or cut short. Copy it again from the run."
         ) from error
     if not isinstance(incident, dict) or incident.get("kind") != KIND:
         raise ValueError(f"{path} is not an incident file. Pass one that GradientGuard named in its warning.")
-    check_version(incident, path)
-    if missing := {"precision", "model", "shapes", "evaluating", "batches", "weights"} - incident.keys():
-        raise ValueError(f"{path} is damaged: it lacks {sorted(missing)}. Copy it again from the run's folder.")
+    check_state(incident, _SCHEMA, path)
     return incident
 
 

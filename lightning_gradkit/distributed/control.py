@@ -1,53 +1,77 @@
-"""Agreement between ranks on small host values."""
+"""Agreement between ranks on a few small values."""
 
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeVar
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from lightning_gradkit.utils.patches import Patches
+from lightning_gradkit.ops.shards import largest_on_any_rank
+from lightning_gradkit.ops.tensors import is_cpu, read, wide_dtype
 
 T = TypeVar("T")
 
-_COLLECTIVE = re.compile(r"_?(all_?gather|allreduce|all_?to_?all|broadcast|barrier|gather|reduce|scatter|send|recv)")
+_CPU = torch.device("cpu")
+_DESCRIPTION = "lightning_gradkit"
 
 
 class ControlGroup:
-    """A gloo group of its own keeps these messages off the accelerator and out of the gradients' queue."""
+    """The ranks of a run. Every rank must make the same calls. With the defaults, it is one process alone.
 
-    def __init__(self, strategy: Any) -> None:
-        self.size: int = strategy.world_size
-        self.rank: int = strategy.global_rank
-        self._timeout = getattr(strategy, "_timeout", None)
-        self._group: Any = None
+    Args:
+        size: The number of ranks.
+        rank: This one's index.
+        device: Where the process group's backend wants its tensors.
+        group: The process group; None for the default one.
+    """
 
-    @property
-    def _side_group(self) -> Any:
-        """Made at the first exchange, so that a run that only watches needs no second backend."""
-        if self._group is None:
-            self._group = dist.new_group(backend="gloo", timeout=self._timeout)
-        return self._group
+    def __init__(
+        self, size: int = 1, rank: int = 0, device: torch.device = _CPU, group: dist.ProcessGroup | None = None
+    ) -> None:
+        self.size, self.rank = size, rank
+        self._device, self._group = device, group
 
-    def close(self) -> None:
-        if self._group is not None and dist.is_initialized():
-            dist.destroy_process_group(self._group)
-        self._group = None
+    def on_cpu(self, timeout: timedelta | None, who: str) -> "ControlGroup":
+        """The same ranks on a gloo group, where a message waits neither for the device nor for gradients in flight.
+
+        The group serves later runs too, and ends with the default group. Destroying it right after an
+        exchange can deadlock torch 2.6.
+        """
+        if self.size == 1:
+            return ControlGroup()
+        known = (group for group in dist.distributed_c10d._world.pg_map if group.group_desc == _DESCRIPTION)
+        try:
+            group = next(known, None) or dist.new_group(backend="gloo", timeout=timeout, group_desc=_DESCRIPTION)
+        except (RuntimeError, ValueError) as error:
+            raise RuntimeError(
+                f"{who} needs a gloo process group beside the main one, and gloo could not connect: {error}. Set "
+                f"GLOO_SOCKET_IFNAME to the network interface that joins your machines, or remove {who}."
+            ) from error
+        return ControlGroup(self.size, self.rank, _CPU, group)
 
     def sum(self, values: Sequence[float]) -> list[float]:
-        return list(values) if self.size == 1 else self._table(values).sum(dim=0).tolist()
+        return list(values) if self.size == 1 else self.sum_on_device(self._vector(values)).tolist()
 
-    def max(self, values: Sequence[float]) -> list[float]:
-        """NaN on any rank gives NaN."""
-        return list(values) if self.size == 1 else self._table(values).amax(dim=0).tolist()
+    def sum_on_device(self, values: Tensor) -> Tensor:
+        """The element-wise sum over ranks, without waiting for an accelerator."""
+        if self.size == 1:
+            return values
+        if is_cpu(self._device):
+            return self._table(values.cpu()).sum(dim=0)
+        total = values.to(self._device, copy=True)
+        dist.all_reduce(total, group=self._group)
+        return total
 
-    def _table(self, values: Sequence[float]) -> torch.Tensor:
-        # For a few numbers, one exchange is quicker than the two rounds of gloo's ring reduction.
-        table = torch.empty(self.size, len(values), dtype=torch.float64)
-        dist.all_gather(list(table), torch.tensor(values, dtype=torch.float64), group=self._side_group)
-        return table
+    def max(self, values: Sequence[Tensor | float]) -> list[float]:
+        """The element-wise maximum over ranks, with one read of the device. NaN on any rank gives NaN or inf."""
+        if self.size == 1:
+            return read(values)
+        if is_cpu(self._device):
+            return self._table(self._vector(values)).nan_to_num(math.inf, math.inf).amax(dim=0).tolist()
+        return largest_on_any_rank(self._vector(values)).tolist()
 
     def any(self, flag: bool) -> bool:
         return self.sum([flag])[0] > 0
@@ -55,31 +79,18 @@ class ControlGroup:
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self._side_group)
+            dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def _vector(self, values: Sequence[Tensor | float]) -> Tensor:
+        device, dtype = self._device, wide_dtype(self._device)
+        if is_cpu(device):
+            return torch.tensor(read(values), dtype=dtype, device=device)
+        scalars = [v if isinstance(v, Tensor) else torch.full((), v, dtype=dtype, device=device) for v in values]
+        return torch.stack([scalar.reshape(()).to(device, dtype) for scalar in scalars])
 
-class CollectiveBan:
-    """Turns a collective call into an error, where another rank might never make the matching call."""
-
-    def __init__(self, patches: Patches) -> None:
-        self._message: str | None = None
-        for name in list(vars(dist.ProcessGroup)):
-            if _COLLECTIVE.match(name):
-                patches.set(dist.ProcessGroup, name, self._guarded(getattr(dist.ProcessGroup, name)))
-
-    def _guarded(self, method: Any) -> Any:
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            if self._message is not None:
-                raise RuntimeError(self._message)
-            return method(*args, **kwargs)
-
-        return guarded
-
-    @contextmanager
-    def enforced(self, message: str) -> Iterator[None]:
-        previous, self._message = self._message, message
-        try:
-            yield
-        finally:
-            self._message = previous
+    def _table(self, values: Tensor) -> Tensor:
+        # For a few numbers, one exchange is quicker than the two rounds of gloo's ring reduction.
+        table = values.new_empty(self.size, *values.shape)
+        dist.all_gather(list(table), values, group=self._group)
+        return table

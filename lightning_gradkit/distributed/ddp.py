@@ -1,4 +1,8 @@
-"""Keeping DDP's own reducer in step on a rank whose pass was dropped or cut short."""
+"""Keeping DDP's own reducer in step on a rank whose pass was dropped or cut short.
+
+The tool is a dummy loss, whose backward pass visits parameters and adds nothing to them. That tells
+the reducer that they are ready, so it sends whatever their `.grad` holds.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -7,65 +11,84 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import override
 
+from lightning_gradkit.distributed.ban import CollectiveBan
+from lightning_gradkit.distributed.control import ControlGroup
+from lightning_gradkit.distributed.sync import Action, Agreement, GradSync, RankStatus
 from lightning_gradkit.ops.graph import dummy_loss, leaves, without_tensor_hooks
+from lightning_gradkit.ops.tensors import is_cpu
 from lightning_gradkit.utils.patches import Patches
 
 
-class Reducer:
-    """A tie's backward pass tells DDP that parameters are ready, so it sends whatever their `.grad` holds."""
+class DDPSync(GradSync):
+    """Lets a rank drop a micro-batch before its backward pass.
 
-    def __init__(self, ddp: Any) -> None:
+    Args:
+        ddp: The wrapped model.
+        control: The ranks that exchange their status.
+        empty_forward: Runs the wrapper's forward pass around nothing.
+        needs_backward: See `GradSync`.
+    """
+
+    sends_early = True
+
+    def __init__(
+        self,
+        ddp: DistributedDataParallel,
+        control: ControlGroup,
+        empty_forward: Callable[[], None],
+        needs_backward: str | None = None,
+    ) -> None:
+        super().__init__(control, needs_backward)
         self._ddp: Any = ddp
+        self._empty_forward = empty_forward
         named = ddp.module.named_parameters()
-        self._parameters: list[Tensor] = [
-            parameter for name, parameter in named if name not in ddp.parameters_to_ignore
-        ]
-        self._sent: list[int] = []
-        self._unwatched: list[int] = []
-        self._hooks = Patches()
-        self.entered_forward = False
-
-    @classmethod
-    def of(cls, strategy: Any) -> "Reducer | None":
-        return cls(strategy.model) if isinstance(strategy.model, DistributedDataParallel) else None
+        self._parameters: list[Tensor] = [p for name, p in named if name not in ddp.parameters_to_ignore]
 
     @property
-    def syncs(self) -> bool:
+    def _reduces(self) -> bool:
         """Whether this micro-batch reduces gradients; False under `no_sync`."""
-        return self._ddp.require_backward_grad_sync  # type: ignore[no-any-return]
+        return bool(self._ddp.require_backward_grad_sync)
 
-    def watch(self, patches: Patches, around_forward: Callable[[], AbstractContextManager[Any]]) -> None:
-        """Follow which parameters DDP has taken, and whether its forward has reached the user's code."""
-        self._unwatched = list(range(len(self._parameters)))
-        patches.enter_context(self._hooks)
+    @override
+    def begin(self, on_forward: Callable[[], None]) -> None:
+        self.has_reduced = self.is_stuck = False
 
-        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self.entered_forward = True
-            with around_forward():
-                return original(*args, **kwargs)
-
-        patches.wrap(self._ddp, "_run_ddp_forward", forward)
-
-    def begin(self) -> None:
-        self._sent.clear()
-        self.entered_forward = False
-        for index in [index for index in self._unwatched if self._parameters[index].requires_grad]:
-            self._unwatched.remove(index)
-            node = torch.autograd.graph.get_gradient_edge(self._parameters[index]).node
-            self._hooks.enter_context(node.register_hook(lambda *_, index=index: self._sent.append(index)))
-
-    @contextmanager
-    def unarmed(self) -> Iterator[None]:
-        """A forward pass in here leaves the reducer idle, so that later backward passes stay local."""
+    @override
+    def skip_forward(self) -> None:
+        # Under `no_sync` the reducer stays idle, so that later backward passes stay local.
         with self._ddp.no_sync():
-            yield
+            self._empty_forward()
 
+    @override
     def end_forward(self) -> None:
-        """Tell DDP whether to share buffers in the next pass, as its own forward does when it completes."""
-        self._ddp.require_forward_param_sync = self.syncs
+        # DDP's own forward sets this when it completes. It decides whether the next one shares buffers.
+        self._ddp.require_forward_param_sync = self._reduces
 
-    def reduce(self) -> None:
+    @override
+    def after_backward(self) -> None:
+        self.has_reduced = self._reduces
+
+    @override
+    def forget_gradients(self) -> None:
+        forget_gradients(self._ddp)
+
+    @override
+    def reconcile(self, status: RankStatus) -> Agreement:
+        if self._reduces and not self.has_reduced:
+            self._reduce()
+        # A rank that split after DDP had averaged holds the average plus its missing part. A second
+        # round adds that part, divided by the number of ranks, on every rank.
+        late = self.has_reduced and status.has_event and not status.dropped
+        agreement = super().reconcile(status._replace(needs_second_reduce=late, stuck=self.is_stuck))
+        if agreement.totals.stuck:
+            self._reset()
+        elif agreement.action is Action.REDUCE_AGAIN:
+            self._reduce()
+        return agreement
+
+    def _reduce(self) -> None:
         """Average the gradients as they stand. It pairs with a peer's ordinary backward pass."""
         parameters = [parameter for parameter in self._parameters if parameter.requires_grad]
         loss = dummy_loss(parameters)
@@ -73,7 +96,106 @@ class Reducer:
         self._ddp.reducer.prepare_for_backward([loss] if self._ddp.find_unused_parameters else [])
         self._send(loss, parameters)
 
-    def waiting(self, loss: Tensor) -> list[Tensor]:
+    def _reset(self) -> None:
+        """Wait for the buckets in flight and start afresh."""
+        torch.distributed.barrier(self._ddp.process_group)
+        self._ddp.reducer._reset_state()
+        self._ddp._has_rebuilt_buckets = False
+
+    def _send(self, loss: Tensor, parameters: list[Tensor]) -> None:
+        for module in self._ddp.module.modules():
+            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse:
+                weight = module.weight
+                if weight.requires_grad and weight.grad is None:  # DDP insists on a gradient for these
+                    weight.grad = _empty_sparse(weight)
+        # DDP's hooks run on the stream that it was built on, and autograd orders that stream with ours
+        # only where a gradient passes between them. The dummy loss passes none.
+        _synchronize(parameters)
+        with without_tensor_hooks(parameters):
+            loss.backward()
+        _synchronize(parameters)
+
+
+class RecoveringDDPSync(DDPSync):
+    """Also lets a rank fail in the middle of a pass. For that it follows which parameters DDP has taken.
+
+    Args:
+        ddp: The wrapped model.
+        control: The ranks that exchange their status.
+        empty_forward: Runs the wrapper's forward pass around nothing.
+        ban: Catches collective calls in `training_step`.
+        who: The callback that asked for recovery, for messages.
+        patches: Where the hooks are registered.
+    """
+
+    def __init__(
+        self,
+        ddp: DistributedDataParallel,
+        control: ControlGroup,
+        empty_forward: Callable[[], None],
+        ban: CollectiveBan,
+        who: str,
+        patches: Patches,
+    ) -> None:
+        super().__init__(ddp, control, empty_forward)
+        self._ban, self._who, self._patches = ban, who, patches
+        self._sent: list[int] = []
+        self._unwatched = list(range(len(self._parameters)))
+        self._on_forward: Callable[[], None] | None = None
+        self._loss: Tensor | None = None
+        patches.wrap(ddp, "_run_ddp_forward", self._enter_module)
+
+    @override
+    def begin(self, on_forward: Callable[[], None]) -> None:
+        super().begin(on_forward)
+        self._sent.clear()
+        self._on_forward = on_forward
+        for index in [index for index in self._unwatched if self._parameters[index].requires_grad]:
+            self._unwatched.remove(index)
+            node = torch.autograd.graph.get_gradient_edge(self._parameters[index]).node
+            self._patches.enter_context(node.register_hook(lambda *_, index=index: self._sent.append(index)))
+
+    @override
+    def alone(self) -> AbstractContextManager[None]:
+        return self._ban.enforced(
+            f"{self._who} can't protect a `training_step` that makes a collective call (all_gather, all_reduce, a "
+            "metric with `dist_sync_on_step`): a rank that ran out of memory first would leave the others waiting "
+            f"in it. Move the call out of `training_step`, or remove {self._who}."
+        )
+
+    @override
+    def before_backward(self, loss: Tensor) -> None:
+        self._loss = loss if self._reduces else None
+
+    @override
+    def after_backward(self) -> None:
+        super().after_backward()
+        self._loss = None
+
+    @override
+    @contextmanager
+    def abort(self, cause: BaseException) -> Iterator[None]:
+        if self._on_forward is not None:
+            raise _unrecoverable("while DDP was sharing buffers or rebuilding buckets") from cause
+        waiting = None if self._loss is None else self._waiting(self._loss)
+        self._loss = None
+        yield
+        if waiting is not None:
+            try:
+                self._complete(waiting)
+            except Exception as error:
+                raise _unrecoverable("inside DDP's own reduction") from error
+
+    def _enter_module(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        """DDP has shared its buffers, and is about to run the user's code."""
+        on_forward, self._on_forward = self._on_forward, None
+        if on_forward is None:
+            return original(*args, **kwargs)
+        on_forward()
+        with self.alone():
+            return original(*args, **kwargs)
+
+    def _waiting(self, loss: Tensor) -> list[Tensor]:
         """The parameters that DDP still expects from a failed backward pass from `loss`."""
         sent = set(self._sent)
         waiting = [p for index, p in enumerate(self._parameters) if p.requires_grad and index not in sent]
@@ -82,39 +204,34 @@ class Reducer:
             return [parameter for parameter in waiting if parameter in reachable]
         return waiting
 
-    def complete(self, waiting: list[Tensor]) -> bool:
-        """Send the buckets that a failed backward pass left waiting.
-
-        Returns False if all were sent already. DDP's last step, which copies the averages back, is
-        then lost, and every rank must `reset`.
-        """
+    def _complete(self, waiting: list[Tensor]) -> None:
+        """Send the buckets that a failed backward pass left waiting."""
+        self.has_reduced = True
         if not self._sent:
-            self.reduce()
+            self._reduce()
         elif waiting:
             self._send(dummy_loss(waiting), waiting)
-        else:
-            return False
-        return True
+        else:  # All were sent, but DDP's last step, which copies the averages back, went down with the pass.
+            self.is_stuck = True
 
-    def reset(self) -> None:
-        """Wait for the buckets in flight and start afresh. Every rank must call this."""
-        torch.distributed.barrier(self._ddp.process_group)
-        self._ddp.reducer._reset_state()
-        self._ddp._has_rebuilt_buckets = False
 
-    def forget_gradients(self) -> None:
-        """After gradients are set to None, DDP must no longer count their parameters as used."""
-        if self._ddp.find_unused_parameters:
-            self._ddp.reducer._reset_state()
+def forget_gradients(model: nn.Module) -> None:
+    """Tell DDP, if that is what the model is, that passes since its last reduction left no gradient."""
+    if isinstance(model, DistributedDataParallel) and model.find_unused_parameters:
+        model.reducer._reset_state()
 
-    def _send(self, loss: Tensor, parameters: list[Tensor]) -> None:
-        for module in self._ddp.module.modules():
-            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse:
-                weight = module.weight
-                if weight.requires_grad and weight.grad is None:  # DDP insists on a gradient for these
-                    weight.grad = _empty_sparse(weight)
-        with without_tensor_hooks(parameters):
-            loss.backward()
+
+def _unrecoverable(where: str) -> RuntimeError:
+    return RuntimeError(
+        f"Memory ran out {where}, which can't be repeated on one rank, so the run can't go on. Leave more "
+        "memory free, for example with `DDPStrategy(gradient_as_bucket_view=True)`."
+    )
+
+
+def _synchronize(parameters: list[Tensor]) -> None:
+    for device in {parameter.device for parameter in parameters}:
+        if not is_cpu(device):
+            getattr(torch, device.type).synchronize(device)
 
 
 def _empty_sparse(weight: Tensor) -> Tensor:

@@ -1,12 +1,11 @@
 """The names of the parameters that each optimizer updates, and which of them ever get a gradient."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.model.groups import Patterns, plain_name, resolve_groups
 from lightning_gradkit.ops.shards import Sharding
 from lightning_gradkit.ops.tensors import local
@@ -25,12 +24,12 @@ class ParameterIndex:
         self.refresh()
 
     def refresh(self) -> None:
-        self.parameters: dict[str, Tensor] = {}
+        self.by_name: dict[str, Tensor] = {}
         self.aliases: dict[str, str] = {}
         self._names: dict[int, str] = {}
         for raw_name, parameter in self._model.named_parameters(remove_duplicate=False):
             name = self._names.setdefault(id(parameter), plain_name(raw_name))
-            self.parameters[name] = parameter
+            self.by_name[name] = parameter
             self.aliases[plain_name(raw_name)] = name
 
     def layout(self, optimizer: Optimizer) -> tuple[list[Tensor], tuple[str, ...]]:
@@ -48,24 +47,24 @@ class ParameterIndex:
 
     def groups(self, argument: str, patterns: Patterns | None) -> dict[str, list[str]]:
         """Parameter names by group. A tied parameter answers to each of its names."""
-        found = resolve_groups(argument, patterns, list(self.parameters if patterns is None else self.aliases))
+        found = resolve_groups(argument, patterns, list(self.by_name if patterns is None else self.aliases))
         return {group: list(dict.fromkeys(self.aliases[name] for name in names)) for group, names in found.items()}
 
     def sizes(self, sharding: Sharding | None, device: torch.device) -> dict[str, int]:
         """The number of values in each whole parameter. Under sharding, every rank must call this."""
-        parameters = list(self.parameters.values())
+        parameters = list(self.by_name.values())
         sizes = [0 if nn.parameter.is_lazy(p) else local(p).numel() for p in parameters]
         if sharding is not None:
             sizes = sharding.whole_sums(torch.tensor(sizes, dtype=torch.float64, device=device), parameters).tolist()
-        return dict(zip(self.parameters, map(round, sizes), strict=True))
+        return dict(zip(self.by_name, map(round, sizes), strict=True))
 
 
 class Grouping:
     """One callback's groups, as positions among an optimizer's parameters."""
 
-    def __init__(self, catalogue: ParameterIndex, patterns: Patterns | None, argument: str = "groups") -> None:
-        self._resolve = (catalogue, argument, patterns)
-        self.names = catalogue.groups(argument, patterns)
+    def __init__(self, parameters: ParameterIndex, patterns: Patterns | None, argument: str = "groups") -> None:
+        self._resolve = (parameters, argument, patterns)
+        self.names = parameters.groups(argument, patterns)
         self._known: dict[str, tuple[Sequence[str], dict[str, list[int]]]] = {}
 
     def positions(self, names: Sequence[str], optimizer_key: str) -> dict[str, list[int]]:
@@ -73,8 +72,8 @@ class Grouping:
         known = self._known.get(optimizer_key)
         if known is None or known[0] is not names:
             if known is not None:
-                catalogue, argument, patterns = self._resolve
-                self.names = catalogue.groups(argument, patterns)
+                parameters, argument, patterns = self._resolve
+                self.names = parameters.groups(argument, patterns)
             index = {name: position for position, name in enumerate(names)}
             found = {group: [index[n] for n in members if n in index] for group, members in self.names.items()}
             known = self._known[optimizer_key] = (names, {group: found[group] for group in found if found[group]})
@@ -93,10 +92,11 @@ class UnusedParameters:
         if self._waiting:
             self._waiting = {name: parameter for name, parameter in self._waiting.items() if parameter.grad is None}
 
-    def names(self, ranks: ControlGroup | None = None) -> list[str]:
-        """With `ranks`, only those that no rank has seen a gradient for; every rank must then call this."""
-        names = [name for name, parameter in self._waiting.items() if parameter.requires_grad] if self.steps else []
-        if ranks is None:
-            return names
-        everywhere = set(names).intersection(*ranks.gather(names))
+    def names(
+        self, optimizers: Sequence[Optimizer], gather: Callable[[list[str]], list[list[str]]] | None = None
+    ) -> list[str]:
+        """Those that an optimizer holds; a target network is in none. With `gather`, those unused on every rank."""
+        held = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        names = [name for name, p in self._waiting.items() if self.steps and p.requires_grad and p in held]
+        everywhere = set(names).intersection(*gather(names) if gather else ())
         return [name for name in names if name in everywhere]

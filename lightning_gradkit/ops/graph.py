@@ -87,6 +87,9 @@ class FinishWatch:
                     hooks[key] = hooks.pop(key)
                 self._watched[id(parameter)] = handle
 
+    def clear(self) -> None:
+        self.finished.clear()
+
     def close(self) -> None:
         for handle in self._watched.values():
             handle.remove()

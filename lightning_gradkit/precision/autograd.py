@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gradkit.trainer.backend import trainer_of
+from lightning_gradkit.trainer.internals import trainer_of
 from lightning_gradkit.trainer.scaling import current_scale
 from lightning_gradkit.utils.devices import to_device
 

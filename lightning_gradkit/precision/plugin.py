@@ -1,6 +1,6 @@
 """The precision plugin."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -11,29 +11,34 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
 
+from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.ops.gradients import Gradients
 from lightning_gradkit.ops.rules import clip_factor
 from lightning_gradkit.ops.tensors import is_dtensor
+from lightning_gradkit.precision.gradients import GradientForm
 from lightning_gradkit.precision.masters import MasterWeights
 from lightning_gradkit.precision.scaler import LossScaler
 from lightning_gradkit.precision.stage import PrecisionStage
-from lightning_gradkit.step.pipeline import Pipeline
 from lightning_gradkit.trainer import strategies
-from lightning_gradkit.trainer.backend import call_clipping_hook, trainer_of
+from lightning_gradkit.trainer.attachment import attach
+from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.internals import call_clipping_hook, trainer_of
 from lightning_gradkit.trainer.packages import Precision
+from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.trainer.scaling import plain_optimizer
 from lightning_gradkit.utils.classes import is_a
 from lightning_gradkit.utils.validation import check_choice, check_int, check_positive
-from lightning_gradkit.utils.versions import check_version, with_version
+from lightning_gradkit.utils.versions import NUMBER, MapOf, check_state, with_version
 
 PRECISIONS = ("16-mixed", "bf16-mixed", "16-true", "bf16-true", "32-true")
 ALIASES = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true"}
 # Lightning stores a plugin's state under its class name.
 STOCK_KEY = "MixedPrecision"
+_SCALER_SCHEMA = {"scale": NUMBER, "_growth_tracker": int}
 
 
-class GradKitPrecision(Precision):
+class GradKitPrecision(Piece, Precision):
     """Mixed or half precision in which every form of backward pass is safe.
 
     Pass it as `Trainer(plugins=[...])` and leave the Trainer's `precision` unset. It finds the device
@@ -50,6 +55,8 @@ class GradKitPrecision(Precision):
         fixed_scale: Keep the scale at `init_scale`. Steps that overflow are still skipped.
         max_consecutive: Stop the run after this many overflows in a row at the floor.
     """
+
+    _shapes_gradient = True
 
     def __init__(
         self,
@@ -76,18 +83,13 @@ class GradKitPrecision(Precision):
             )
         pace = check_int("growth_interval", growth_interval), check_int("hysteresis", hysteresis)
         self.scaler = LossScaler(initial, floor, ceiling, *pace) if self.precision.startswith("16") else None
-        if self.scaler is not None:
-            self.scaler.before_scale = self._before_backward
         self._dtype = {"16": torch.float16, "bf": torch.bfloat16}.get(self.precision[:2])
         self._masters = MasterWeights(self._dtype) if self._dtype and self.precision.endswith("true") else None
         self.device = "cpu"
-        self._stage = PrecisionStage(self)
+        self._form = GradientForm(self.scaler, self._masters, self._trained)
+        if self.scaler is not None:
+            self.scaler.before_scale = self._form.before_backward
         self._module: Any = None
-
-    @property
-    def last_step_applied(self) -> bool | None:
-        """Whether the latest optimizer step changed the weights; None before the first one."""
-        return self._stage.last_step_applied
 
     @property
     def state_key(self) -> str:
@@ -109,19 +111,18 @@ class GradKitPrecision(Precision):
 
     @override
     def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]) -> Any:
-        trainer = trainer_of(self._module or getattr(model, "module", model))
+        trainer = (self._module or getattr(model, "module", model)).trainer
         self._refuse_strategy(trainer.strategy)
         if trainer.state.fn == "fit":
             self._refuse_optimizers(optimizers)
-            pipeline = Pipeline.of(trainer)
+            attachment = attach(trainer)
             if self._masters is not None:
-                self._masters.bind(optimizers, pipeline.host.patches, share=trainer.world_size > 1)
+                self._masters.bind(optimizers, attachment.patches, share=trainer.world_size > 1)
         return model, optimizers, lr_schedulers
 
     @override
     def teardown(self) -> None:
-        if hasattr(self._stage, "_pipeline"):
-            self._stage._pipeline.close()
+        self._close_fit()
         if self._masters is not None:
             self._masters.release()
         self._module = None
@@ -144,7 +145,7 @@ class GradKitPrecision(Precision):
     @override
     def pre_backward(self, tensor: Tensor, module: Any) -> Tensor:
         if self.scaler is None:
-            self._before_backward()
+            self._form.before_backward()
         else:
             tensor = self.scaler.scale(tensor)
         return super().pre_backward(tensor, module)
@@ -156,7 +157,7 @@ class GradKitPrecision(Precision):
         loss = closure()
         no_backward = self.scaler is not None and loss is None and model.automatic_optimization
         if not no_backward:
-            self._unscale(optimizer)
+            self._form.unscale(optimizer)
         self._after_closure(model, optimizer)
         if no_backward:
             return None
@@ -178,13 +179,13 @@ class GradKitPrecision(Precision):
         if clip_val <= 0:
             return
         optimizer = plain_optimizer(optimizer)
-        self._unscale(optimizer)
+        self._form.unscale(optimizer)
         parameters = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
         if not any(parameter.grad.is_sparse or is_dtensor(parameter) for parameter in parameters):  # type: ignore[union-attr]
             if parameters:  # torch's own arithmetic, so that healthy steps equal those of MixedPrecision
                 super().clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
             return
-        gradients = Gradients(parameters, [], self._stage._pipeline.sharding)
+        gradients = Gradients(parameters, [], strategies.sharding(self._module.trainer.strategy))
         with torch.no_grad():
             if gradient_clip_algorithm == "value":
                 gradients.clamp_(clip_val)
@@ -210,7 +211,7 @@ class GradKitPrecision(Precision):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict, "The checkpoint's GradKitPrecision state")
+        self._check_state(state_dict)
         if self.scaler is not None and "scaler" in state_dict:
             self.scaler.load_state_dict(state_dict["scaler"])
             self.scaler.strikes = state_dict["strikes"]
@@ -219,45 +220,39 @@ class GradKitPrecision(Precision):
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._stage._save_ledger(checkpoint)
+        self._save_run_state(checkpoint)
         if self.scaler is not None:
             checkpoint[STOCK_KEY] = self.scaler.state_dict()
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._stage._load_ledger(checkpoint)
+        self._load_run_state(checkpoint)
         if self.scaler is not None and checkpoint.get(STOCK_KEY):
             self.scaler.load_state_dict(checkpoint[STOCK_KEY])
 
     def __getstate__(self) -> dict[str, Any]:
-        # During `fit`, the pipeline's wrappers sit in the instance under the names of methods.
-        return {**{k: v for k, v in vars(self).items() if not callable(getattr(type(self), k, None))}, "_module": None}
+        return {**vars(self), "_module": None}
+
+    def _check_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        if state := checkpoint.get(type(self).__qualname__):
+            self._check_state(state)
+
+    def _check_state(self, state: Mapping[str, Any]) -> None:
+        # A run in another precision has stored the one part or the other.
+        scaler = {"scaler": _SCALER_SCHEMA, "strikes": int} if {"scaler", "strikes"} & state.keys() else {}
+        masters = {"masters?" if scaler else "masters": MapOf(str, Tensor)}
+        check_state(state, {**scaler, **masters}, "The checkpoint's GradKitPrecision state")
+
+    def _master_weights(self) -> Callable[[Tensor], Tensor] | None:
+        return None if self._masters is None else self._masters.weight_of
+
+    def _build_stage(self, context: RunContext) -> Stage:
+        return PrecisionStage(context, self._form, self.scaler, self.max_consecutive)
 
     def _trained(self) -> list[Tensor]:
         optimizers = self._module.trainer.optimizers if self._module is not None else []
         parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
         return list(dict.fromkeys(parameters)) if len(optimizers) > 1 else parameters
-
-    def _before_backward(self) -> None:
-        if self.scaler is not None:
-            self.scaler.before_backward(self._trained(), self._widen)
-        if self._masters is not None:
-            self._masters.narrow_gradients(parameter for parameter in self._trained() if parameter.requires_grad)
-
-    def _widen(self, parameters: list[Tensor]) -> None:
-        if self._masters is not None:
-            self._masters.widen_gradients(parameters)
-
-    def _unscale(self, optimizer: Optimizer) -> None:
-        self._widen(parameters_of(optimizer))
-        if self.scaler is not None:
-            self.scaler.unscale_(optimizer)
-
-    def _end_steps(self) -> None:
-        if self.scaler is not None:
-            self.scaler.settle(self._trained(), self._widen)
-        if self._masters is not None and self._module.automatic_optimization:
-            self._masters.narrow_gradients(self._trained())
 
     def _refuse_strategy(self, strategy: Any) -> None:
         strategies.refuse_foreign_engine(strategy, "GradKitPrecision")

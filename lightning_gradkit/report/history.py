@@ -8,12 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_gradkit.core.stats import SKIP_CAUSES, Record
+from lightning_gradkit.core.records import SkipReason, StepRecord
+from lightning_gradkit.utils.versions import NUMBER, MapOf, check_state, damaged
 
 SPANS = 512
 PEAKS = ("norm", "limit", "scale")
-TOTALS = ("measured", "norm", "oom", *SKIP_CAUSES)
+TOTALS = ("measured", "norm", "oom", *(reason.value for reason in SkipReason))
 PERCENTILE_STEP = math.log(1.01)
+_SCHEMA = {
+    "groups": [str],
+    "origin": int,
+    "width": int,
+    "peaks": torch.Tensor,
+    "totals": torch.Tensor,
+    "latest": {"weight_norm": MapOf(str, NUMBER), "update_ratio": MapOf(str, NUMBER)},
+    "levels": MapOf(int, int),
+    "zeros": int,
+}
 
 
 class History:
@@ -36,12 +47,12 @@ class History:
         self._levels: Counter[int] = Counter()
         self._zeros = 0
 
-    def add(self, record: Record, group_norms: Mapping[str, float]) -> None:
-        span, figures = self._span(record.step), record.figures
-        norm, limit = figures.get("norm", math.nan), figures.get("limit", math.nan)
-        peaks = [math.nan, limit if math.isfinite(limit) else math.nan, figures.get("scale", math.nan)]
-        if record.skipped:
-            self.totals[span, TOTALS.index(record.skipped)] += 1
+    def add(self, record: StepRecord, group_norms: Mapping[str, float]) -> None:
+        span, metrics = self._span(record.step), record.metrics
+        norm, limit = metrics.get("norm", math.nan), metrics.get("limit", math.nan)
+        peaks = [math.nan, limit if math.isfinite(limit) else math.nan, metrics.get("scale", math.nan)]
+        if record.skip_reason:
+            self.totals[span, TOTALS.index(record.skip_reason)] += 1
         if math.isfinite(norm):
             norms = [group_norms.get(group, 0.0) for group in self.groups]
             peaks = [norm, *peaks[1:], *norms]
@@ -52,6 +63,9 @@ class History:
                 self._zeros += 1
         row = self.peaks[span, : len(peaks)]
         np.fmax(row, peaks, out=row)
+
+    def set_latest(self, name: str, by_group: dict[str, float]) -> None:
+        self.latest[name] = by_group
 
     def add_out_of_memory(self, step: int, events: int) -> None:
         span = self._span(step)
@@ -122,3 +136,33 @@ class History:
             self.width, self.used = 2 * self.width, (self.used + 1) // 2
         self.used = max(self.used, span + 1)
         return span
+
+
+class Histories:
+    """A history for each optimizer, by the suffix of its tags."""
+
+    def __init__(self) -> None:
+        self.by_suffix: dict[str, History] = {}
+
+    def of(self, record: StepRecord, groups: Sequence[str]) -> History:
+        if record.suffix not in self.by_suffix:
+            self.by_suffix[record.suffix] = History(groups, record.step)
+        return self.by_suffix[record.suffix]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {suffix: history.state_dict() for suffix, history in self.by_suffix.items()}
+
+    def load_state_dict(self, states: Mapping[str, Any]) -> None:
+        self.by_suffix = {suffix: History.from_state(state) for suffix, state in states.items()}
+
+    @staticmethod
+    def check(state: Mapping[str, Any], what: str) -> None:
+        """Raise a ValueError unless the state has histories, under "histories", that can be loaded."""
+        check_state(state, {"histories": MapOf(str, _SCHEMA)}, what)
+        for each in state["histories"].values():
+            spans = min(each["peaks"].size(0) if each["peaks"].dim() else 0, SPANS)
+            for key, columns in (("peaks", PEAKS), ("totals", TOTALS)):
+                if each[key].shape != (spans, len(columns) + len(each["groups"])):
+                    raise damaged(what, f"a history's {key!r} does not fit its 'peaks' and 'groups'")
+            if each["width"] < 1:
+                raise damaged(what, "a history's 'width' is below 1")

@@ -1,4 +1,4 @@
-"""Figures by group, from the figures by parameter on a record."""
+"""Metrics by group, from the metrics by parameter on a record."""
 
 import math
 from collections.abc import Mapping, Sequence

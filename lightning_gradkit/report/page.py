@@ -68,7 +68,7 @@ def _chart(history: History) -> str:
 
 def _incidents(run: Run) -> str:
     body = []
-    for incident in run.ledger.incidents:
+    for incident in run.stats.incidents:
         finding = incident["finding"] or {}
         where = [incident[key] for key in ("step", "micro_batch", "rank")]
         name = (incident["file"] or "").rpartition("/")[2] or None
@@ -77,7 +77,7 @@ def _incidents(run: Run) -> str:
 
 
 def _events(run: Run) -> str:
-    events = list(run.ledger.events)[-MOST_EVENTS_SHOWN:]
+    events = list(run.stats.events)[-MOST_EVENTS_SHOWN:]
     body = [(e["step"], e["rank"], e["phase"], ", ".join(e["shapes"][:4]), e["outcome"]) for e in events]
     return _table(("Step", "Rank", "Phase", "Shapes", "Outcome"), body)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lightning_gradkit.core.stats import SKIP_CAUSES, Ledger
+from lightning_gradkit.core.stats import RunStats
 from lightning_gradkit.core.timer import PHASES
 from lightning_gradkit.diagnosis.replay import describe_incident
 from lightning_gradkit.report.history import History
@@ -36,7 +36,7 @@ class Run:
     """
 
     title: str
-    ledger: Ledger
+    stats: RunStats
     histories: dict[str, History]
     sizes: dict[str, int]
     unreached: list[str] = field(default_factory=list)
@@ -49,9 +49,10 @@ def label(suffix: str) -> str:
 
 def findings(run: Run) -> list[str]:
     """What deserves a look. A healthy run has none."""
-    counts = run.ledger.counts
+    counts = run.stats.counts
     found = [f"The run ended with {run.error}"] if run.error else []
-    found += [f"Step {incident['step']} was bad. {describe_incident(incident)}" for incident in run.ledger.incidents]
+    found += [f"Step {incident['step']} was bad. {describe_incident(incident)}" for incident in run.stats.incidents]
+    found += run.stats.notices.messages.values()
     for cause in ("nonfinite", "spike", "empty"):
         if skipped := counts[f"skipped_{cause}"]:
             found.append(f"Steps skipped for {CAUSES[cause]}: {skipped}.")
@@ -69,7 +70,7 @@ def findings(run: Run) -> list[str]:
 
 
 def _gradient_findings(run: Run, suffix: str, history: History) -> list[str]:
-    found, counts = [], run.ledger.counts
+    found, counts = [], run.stats.counts
     if bad := counts[f"nonfinite_applied{suffix}"]:
         found.append(f"{bad} steps were applied with a non-finite gradient{label(suffix)}. GradientGuard skips those.")
     strengths = {
@@ -80,8 +81,8 @@ def _gradient_findings(run: Run, suffix: str, history: History) -> list[str]:
     strongest = max(strengths, key=strengths.__getitem__, default="")
     if weak := [group for group, strength in strengths.items() if strength < VANISHING * strengths[strongest]]:
         found.append(
-            f"Gradients are vanishing in {truncate_list(weak)}: they are over {1 / VANISHING:,.0f} times smaller than in "
-            f"{strongest}."
+            f"Gradients are vanishing in {truncate_list(weak)}: they are over {1 / VANISHING:,.0f} times smaller "
+            f"than in {strongest}."
         )
     norms = history.mean_norms[np.isfinite(history.mean_norms)]
     if len(norms) >= FEWEST_STEPS:
@@ -89,7 +90,7 @@ def _gradient_findings(run: Run, suffix: str, history: History) -> list[str]:
         if late > EXPLODING * early > 0:
             found.append(f"The gradient norm{label(suffix)} grew from {early:.3g} to {late:.3g}. The run is diverging.")
     limits = set(history.peak("limit")[np.isfinite(history.peak("limit"))].tolist())
-    rate = run.ledger.clip_rate(suffix) or 0.0
+    rate = run.stats.clip_rate(suffix) or 0.0
     # Adaptive rules clip most steps by design, so only a fixed limit is suspect.
     if len(limits) == 1 and rate >= NEARLY_ALWAYS and counts[f"clip_checks{suffix}"] >= FEWEST_STEPS:
         found.append(
@@ -100,8 +101,8 @@ def _gradient_findings(run: Run, suffix: str, history: History) -> list[str]:
 
 
 def rows(run: Run) -> list[tuple[str, str]]:
-    counts, seconds = run.ledger.counts, run.ledger.seconds
-    causes = [f"{counts[f'skipped_{cause}']:,} {CAUSES[cause]}" for cause in SKIP_CAUSES if counts[f"skipped_{cause}"]]
+    counts, seconds = run.stats.counts, run.stats.seconds
+    causes = [f"{counts[f'skipped_{cause}']:,} {CAUSES[cause]}" for cause in CAUSES if counts[f"skipped_{cause}"]]
     table = [
         ("Steps applied", f"{counts['applied_steps']:,}"),
         ("Steps skipped", f"{counts['skipped_steps']:,}" + (f" ({', '.join(causes)})" if causes else "")),
@@ -114,7 +115,7 @@ def rows(run: Run) -> list[tuple[str, str]]:
     }
     table += [(name, f"{counts[key]:,}") for key, name in optional.items() if counts[key]]
     for suffix, history in run.histories.items():
-        if (rate := run.ledger.clip_rate(suffix)) is not None:
+        if (rate := run.stats.clip_rate(suffix)) is not None:
             table.append((f"Clip rate{label(suffix)}", f"{rate:.1%}"))
         if history.percentile(50) is not None:
             spread = [f"p{percent} {history.percentile(percent):.3g}" for percent in (10, 50, 90, 99)]

@@ -20,6 +20,7 @@ class LogCall:
     options: dict[str, Any]
     # What a Metric showed for its latest batch when it was logged.
     shown: Any = None
+    is_made: bool = False
 
     @property
     def involves_other_ranks(self) -> bool:
@@ -52,9 +53,15 @@ class DeferredLogs:
         finally:
             self._calls = previous
 
+    def release_on_read(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        """Wraps the reading of logged values, for a `training_step` that looks at what it has just logged."""
+        self.release(self._calls or (), local_only=False)
+        return original(*args, **kwargs)
+
     def release(self, calls: Sequence[LogCall], *, local_only: bool) -> None:
-        """Make the calls. With `local_only`, leave out those that a rank without this batch would not join."""
-        for call in calls:
+        """Make each call, once. With `local_only`, leave out those that a rank without this batch would not join."""
+        for call in (call for call in calls if not call.is_made):
+            call.is_made = True
             if self._log is not None and not (local_only and call.involves_other_ranks):
                 if isinstance(call.value, Metric) and call.shown is not None:
                     call.value._forward_cache = call.shown

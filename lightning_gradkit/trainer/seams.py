@@ -6,7 +6,6 @@ are wrapped on the instances of one Trainer, for the length of one `fit`.
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
 
 import lightning
 
@@ -18,10 +17,12 @@ _AUTOMATIC = f"{_EPOCH}.automatic_optimization"
 SEAMS = {
     "fit": "fit_loop.run",
     "train_start": "fit_loop.on_run_start",
+    "epoch": "fit_loop.advance",
     "advance": f"{_EPOCH}.advance",
     "window_is_full": f"{_EPOCH}._accumulated_batches_reached",
     "update_schedulers": f"{_EPOCH}.update_lr_schedulers",
     "log": f"{_EPOCH}._results.log",
+    "read_logs": f"{_EPOCH}._results.metrics",
     "automatic_batch": f"{_AUTOMATIC}.run",
     "make_closure": f"{_AUTOMATIC}._make_closure",
     "manual_batch": f"{_EPOCH}.manual_optimization.run",
@@ -29,10 +30,11 @@ SEAMS = {
     "before_backward": "precision_plugin.pre_backward",
     "after_backward": "precision_plugin.post_backward",
     "optimizer_step": "precision_plugin.optimizer_step",
+    "after_closure": "precision_plugin._after_closure",
     "trainer_clipping": "precision_plugin._clip_gradients",
 }
 
-# Private attributes that `Host` reads or calls without wrapping them.
+# Private attributes that the adapter reads or calls without wrapping them.
 ALSO_USED = (
     "fit_loop._combined_loader",
     f"{_EPOCH}._batches_that_stepped",
@@ -43,16 +45,15 @@ ALSO_USED = (
     f"{_EPOCH}.manual_optimization.on_run_end",
     f"{_AUTOMATIC}._on_before_zero_grad",
     f"{_AUTOMATIC}._optimizer_zero_grad",
-    f"{_AUTOMATIC}._make_backward_fn",
+    f"{_EPOCH}.manual_optimization.optim_step_progress.total.completed",
     f"{_AUTOMATIC}._skip_backward",
     f"{_AUTOMATIC}.output_result_cls.from_training_step_output",
-    "precision_plugin._after_closure",
     "_logger_connector._callback_metrics",
     "_logger_connector._progress_bar_metrics",
 )
 
 
-def check_seams(trainer: Any) -> None:
+def check_seams(trainer: lightning.Trainer) -> None:
     for path in (*SEAMS.values(), *ALSO_USED):
         try:
             reduce(getattr, path.split("."), trainer)
@@ -63,6 +64,6 @@ def check_seams(trainer: Any) -> None:
             ) from None
 
 
-def wrap_seam(patches: Patches, trainer: Any, seam: str, wrapper: Callable[..., Any]) -> None:
+def wrap_seam(patches: Patches, trainer: lightning.Trainer, seam: str, wrapper: Callable[..., object]) -> None:
     *owner, name = SEAMS[seam].split(".")
     patches.wrap(reduce(getattr, owner, trainer), name, wrapper)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import Strategy
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -10,15 +12,15 @@ from lightning_gradkit.ops.tensors import is_dtensor
 from lightning_gradkit.utils.classes import is_a
 
 
-def is_flat_sharded(strategy: Any) -> bool:
+def is_flat_sharded(strategy: Strategy) -> bool:
     return is_a(strategy, "FSDPStrategy")
 
 
-def is_sharded(strategy: Any) -> bool:
+def is_sharded(strategy: Strategy) -> bool:
     return is_a(strategy, "FSDPStrategy", "ModelParallelStrategy")
 
 
-def refuse_foreign_engine(strategy: Any, who: str) -> None:
+def refuse_foreign_engine(strategy: Strategy, who: str) -> None:
     """DeepSpeed and XLA run backward, scaling and the step inside their own engines."""
     if is_a(strategy, "DeepSpeedStrategy"):
         remedy = "set `gradient_clipping`, `gradient_accumulation_steps` and `fp16` in DeepSpeed's config"
@@ -32,47 +34,48 @@ def refuse_foreign_engine(strategy: Any, who: str) -> None:
     )
 
 
-def refuse_manual_flat_sharding(strategy: Any, who: str) -> None:
+def refuse_manual_flat_sharding(strategy: Strategy, who: str) -> None:
     """Lightning runs a manual `training_step` inside FSDP1's forward, where gradients are never finalised."""
-    if is_flat_sharded(strategy) and not strategy.lightning_module.automatic_optimization:
+    if is_flat_sharded(strategy) and not getattr(strategy.lightning_module, "automatic_optimization", True):
         raise ValueError(
             f"{who} can't work with manual optimisation under {type(strategy).__name__}, where Lightning steps on "
             "gradients that FSDP has not finished. Use automatic optimisation, or FSDP2 through ModelParallelStrategy."
         )
 
 
-def sharding(strategy: Any) -> Sharding | None:
+def sharding(strategy: Strategy) -> Sharding | None:
     """How the wrapped model is spread over ranks; None if every rank holds all of it."""
-    if strategy.world_size == 1:
+    if _world_size(strategy) == 1:
         return None
     if is_flat_sharded(strategy):
-        wrapper = next((m for m in strategy.model.modules() if is_a(m, "FullyShardedDataParallel")), None)
+        wrapper: Any = next((m for m in _model(strategy).modules() if is_a(m, "FullyShardedDataParallel")), None)
         whole = wrapper is None or wrapper.sharding_strategy.name == "NO_SHARD"
-        return Sharding(strategy.world_size, strategy.world_size // (1 if whole else wrapper.world_size))  # type: ignore[union-attr]
-    return Sharding(strategy.world_size) if any(map(is_dtensor, strategy.model.parameters())) else None
+        return Sharding(_world_size(strategy), _world_size(strategy) // (1 if whole else wrapper.world_size))
+    return Sharding(_world_size(strategy)) if any(map(is_dtensor, _model(strategy).parameters())) else None
 
 
-def data_parallel_size(strategy: Any) -> int:
-    """How many different batches the ranks work on at a time."""
-    return int((getattr(strategy, "distributed_sampler_kwargs", None) or {}).get("num_replicas", 1))
+def batch_copies(strategy: Strategy) -> int:
+    """How many ranks work on each batch, as those of a tensor-parallel group do."""
+    options = getattr(strategy, "distributed_sampler_kwargs", None) or {}
+    return int(_world_size(strategy) // options.get("num_replicas", _world_size(strategy)))
 
 
-def has_static_graph(strategy: Any) -> bool:
+def has_static_graph(strategy: Strategy) -> bool:
     return bool(getattr(strategy, "_ddp_kwargs", {}).get("static_graph"))
 
 
-def why_backward_is_needed(strategy: Any) -> str | None:
+def why_backward_is_needed(strategy: Strategy) -> str | None:
     """What makes the other ranks wait for this rank's real backward pass, so that it can't be left out."""
-    if strategy.world_size == 1:
+    if _world_size(strategy) == 1:
         return None
     if is_sharded(strategy):
         return "FSDP"
     if has_static_graph(strategy):
         return "`static_graph=True`"
-    return "SyncBatchNorm" if any(isinstance(m, nn.SyncBatchNorm) for m in strategy.model.modules()) else None
+    return "SyncBatchNorm" if any(isinstance(m, nn.SyncBatchNorm) for m in _model(strategy).modules()) else None
 
 
-def why_unrecoverable(trainer: Any) -> str | None:
+def why_unrecoverable(trainer: Trainer) -> str | None:
     """The reason, and its remedy, why an out-of-memory error can't be survived in this run.
 
     Some reasons show only once the model is wrapped, so this is asked at setup and again before training.
@@ -85,7 +88,7 @@ def why_unrecoverable(trainer: Any) -> str | None:
         return "with `static_graph=True`, DDP lets ranks diverge when a pass is cut short. Set it to False"
     if options.get("delay_all_reduce_named_params") or options.get("mixed_precision"):
         return "DDP's `delay_all_reduce_named_params` and `mixed_precision` reduce outside its buckets. Unset them"
-    if strategy.world_size == 1:
+    if _world_size(strategy) == 1:
         return None
     if not is_a(strategy, "DDPStrategy") or not isinstance(strategy.model, (DistributedDataParallel, type(module))):
         return f"it does not know how {type(strategy).__name__} reduces gradients. Use DDP"
@@ -94,3 +97,12 @@ def why_unrecoverable(trainer: Any) -> str | None:
     if getattr(strategy, "_layer_sync", None) or any(isinstance(m, nn.SyncBatchNorm) for m in module.modules()):
         return "SyncBatchNorm makes ranks wait for each other inside forward. Turn `sync_batchnorm` off"
     return None
+
+
+def _world_size(strategy: Strategy) -> int:
+    return getattr(strategy, "world_size", 1)
+
+
+def _model(strategy: Strategy) -> nn.Module:
+    assert strategy.model is not None
+    return strategy.model

@@ -2,9 +2,11 @@
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 log = logging.getLogger("lightning_gradkit")
+
+_EARLIER = "Before the run was resumed: "
 
 
 class GradKitWarning(UserWarning):
@@ -27,3 +29,21 @@ def truncate_list(names: Sequence[str], most: int = 8) -> str:
     """Join the first few names and count the rest."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+class Notices:
+    """Warnings about a run as a whole. Each is given once, and kept for the report."""
+
+    def __init__(self) -> None:
+        self.messages: dict[str, str] = {}
+        self._given: set[str] = set()
+
+    def load(self, messages: Mapping[str, str]) -> None:
+        """Take over those of an earlier run. A cause that is still there is warned of again."""
+        self.messages = {topic: _EARLIER + text.removeprefix(_EARLIER) for topic, text in messages.items()}
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._given:
+            self._given.add(topic)
+            self.messages[topic] = message
+            warn(message)

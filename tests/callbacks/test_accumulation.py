@@ -80,7 +80,9 @@ def test_samples_weigh_by_batch_size_and_batches_weigh_equally():
     batches = [torch.ones(1, 1), torch.full((3, 1), 5.0)]
     for weight_by, wanted in [("samples", 4.0), ("batches", 3.0)]:
         applied = Applied()
-        fit(Given(), batches, GradientAccumulation(2, weight_by), applied)
+        with pack_warnings() as texts:
+            fit(Given(), batches, GradientAccumulation(2, weight_by), applied)
+        assert ["`weight_by='batches'`" in text for text in texts] == [True] * (weight_by == "batches")
         assert applied.values == pytest.approx([wanted])
 
 
@@ -305,7 +307,7 @@ def test_none_on_one_ddp_rank_and_one_reduction_a_window(find_unused, fp16):
         ({"batches": [2, 4]}, "`batches` must be a count, or a schedule"),
         ({"batches": {-1: 2}}, "keys of a `batches` schedule"),
         ({"batches": {0: 2, 5: 0}}, r"`batches\[5\]`"),
-        ({"batches": 2, "weight_by": "token"}, "`weight_by` must be one of 'samples', 'tokens'"),
+        ({"batches": 2, "weight_by": "token"}, "`weight_by` must be one of 'auto', 'samples', 'tokens'"),
         ({"batches": 2, "weight_by": "no_such.count"}, "`weight_by`.*can't be imported"),
         ({"batches": 2, "loss_reduction": "none"}, "`loss_reduction`"),
     ],
@@ -320,8 +322,12 @@ def test_bad_arguments_are_named(arguments, message):
     [
         ({"tokens": torch.ones(2), "y": 1}, {"weight_by": "tokens"}, r"`label_key` 'labels'.*\['tokens', 'y'\]"),
         ((torch.ones(2), torch.ones(2)), {"weight_by": "tokens"}, r"`label_key` to one of \[0, 1\]"),
-        ({"a": torch.ones(2), "b": torch.ones(3)}, {}, "can't tell the size.*Give `weight_by` a callable"),
-        (object(), {}, "can't tell the size"),
+        (
+            {"a": torch.ones(2), "b": torch.ones(3)},
+            {"weight_by": "samples"},
+            "can't tell the size.*Give `weight_by` a callable",
+        ),
+        (object(), {"weight_by": "samples"}, "can't tell the size"),
         (torch.ones(1, 1), {"weight_by": lambda _: -1}, "`weight_by` callable returned -1"),
         (torch.ones(1, 1), {"weight_by": "output"}, "`count_key`"),
     ],

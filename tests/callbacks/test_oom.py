@@ -247,7 +247,8 @@ def test_batch_norm_counts_each_sample_once():
     model, wanted = Regressor(norm=True), Regressor(norm=True)
     short_at(model, {0: "backward"}, layer=model.middle, fits=4)
     ((x, y),) = regression(1)
-    fit(model, [(x, y)], OOMSplit())
+    with pytest.warns(GradKitWarning, match="inexact.*BatchNorm"):
+        fit(model, [(x, y)], OOMSplit())
     wanted(x[:4]), wanted(x[4:])
     torch.testing.assert_close(list(model.buffers()), list(wanted.buffers()))
 
@@ -472,4 +473,4 @@ def test_batches_of_several_loaders_are_cut_within_each_or_not_at_all():
     with pytest.warns(GradKitWarning, match="differ in their first dimension"):
         assert torch.equal(run([8, 4], OOMSplit()), weights(Two()))
     with pytest.raises(ValueError, match="several loaders"):
-        run([8, 4], GradientAccumulation(2))
+        run([8, 4], GradientAccumulation(2, "samples"))

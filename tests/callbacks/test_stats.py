@@ -12,7 +12,7 @@ from lightning_gradkit import (
     GradientValueClipping,
     GradKitPrecision,
 )
-from lightning_gradkit.step import clock
+from lightning_gradkit.core import timer as clock
 from tests.callbacks.test_manual_accumulation import GAN
 from tests.helpers import (
     Given,
@@ -202,9 +202,8 @@ def test_device_events_are_read_only_once_they_have_passed(monkeypatch):
             return 1000.0 * (other.at - self.at)
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    timer, seconds = clock.Clock(torch.device("cuda")), {}
+    timer = clock.PhaseTimer(torch.device("cuda"))
     for passed, wanted in [(0, {}), (2, {"steps": 1, "forward": 1})]:
         Event.passed = passed
-        timer.switch("forward")
-        timer.end_batch(seconds, ends_step=True)
-        assert seconds == wanted
+        timer.switch(clock.Phase.FORWARD)
+        assert timer.end_batch(ends_step=True) == wanted

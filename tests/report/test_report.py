@@ -9,7 +9,8 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 import lightning_gradkit as kit
-from lightning_gradkit.core.stats import Ledger, Record
+from lightning_gradkit.core.records import SkipReason, StepRecord
+from lightning_gradkit.core.stats import RunStats
 from lightning_gradkit.report import page
 from lightning_gradkit.report.history import History
 from lightning_gradkit.report.summary import Run
@@ -168,13 +169,13 @@ def test_100_000_steps_keep_their_spike_in_a_small_page():
     spread = rng.lognormal(size=(997, 48)).tolist()
     for step, norm in enumerate(norms.tolist()):
         figures = {"norm": norm, "limit": 1 + step % 7, "scale": 2.0 ** (step % 9)}
-        record = Record(step, step, "", False, skipped="spike" if step % 100 == 0 else None, figures=figures)
+        record = StepRecord(step, step, "", False, (), SkipReason.SPIKE if step % 100 == 0 else None, figures)
         history.add(record, dict(zip(groups, spread[step % 997], strict=True)))
     assert history.used <= 512
     assert history.peak("norm")[54_321 // history.width] == 1e6
     assert history.total("spike").sum() == 1000
     assert [history.percentile(p) for p in (10, 50, 99)] == pytest.approx(np.percentile(norms, [10, 50, 99]), rel=0.01)
-    assert len(page.render(Run("Long", Ledger(), {"": history}, dict.fromkeys(groups, 1))).encode()) < 2_000_000
+    assert len(page.render(Run("Long", RunStats(), {"": history}, dict.fromkeys(groups, 1))).encode()) < 2_000_000
 
 
 def test_several_optimizers_each_get_a_chart():

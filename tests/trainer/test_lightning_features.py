@@ -127,7 +127,7 @@ def test_the_learning_rate_finder_trains_with_clipping_and_leaves_no_trace():
     wanted = Complete()
     fit(wanted, regression(6), *pack(), kit.AutoClip(100), logger=MemoryLogger())
     assert torch.equal(weights(model), weights(wanted))
-    assert trainer.callbacks[0]._ledger.counts["applied_steps"] == 3
+    assert trainer.callbacks[0]._run_state.stats.counts["applied_steps"] == 3
 
 
 def test_the_batch_size_finder_still_sees_memory_run_out():

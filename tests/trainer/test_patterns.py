@@ -286,8 +286,8 @@ def test_steps_that_fetch_their_own_batches(per_step, sized):
     assert_same_training(
         weights(model), plain_torch(Regressor(), in_windows(batches, 3 * per_step), LIMIT), Regressor()
     )
-    with pytest.raises(ValueError, match="Set `weight_by` to 'output'"):
-        train(Fetching(), batches)
+    with pytest.raises(ValueError, match="no batch to count beforehand.*'output'"):
+        train(Fetching(), batches, 3, "samples")
 
 
 @pytest.mark.parametrize("window", [None, 3])

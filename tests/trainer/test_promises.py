@@ -219,7 +219,7 @@ def test_callbacks_pickle_in_mid_run_and_serve_a_second_fit_and_another_trainer(
     run(continued, 2, run(continued, 1))
     assert torch.equal(weights(first), weights(second))
     assert torch.equal(weights(first), weights(continued))
-    assert callbacks[0]._ledger.counts["applied_steps"] == 6
+    assert callbacks[0]._run_state.stats.counts["applied_steps"] == 6
 
 
 @pytest.mark.integration

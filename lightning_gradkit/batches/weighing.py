@@ -1,0 +1,207 @@
+"""The weight of a batch in its window, and of a chunk in its batch."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from lightning_gradkit.batches.counting import Counting, samples_in
+from lightning_gradkit.batches.layout import BatchReader
+from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
+from lightning_gradkit.ops.tensors import is_cpu
+from lightning_gradkit.utils.messages import Notices
+
+# Counts this close are in proportion.
+TOLERANCE = 1e-3
+# On an accelerator a check waits for the device, so after this many only the 8th, 16th and so on are made.
+FIRST_CHECKS = 4
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A batch or part of one. `count` is its weight in the window, or None if only its forward pass will tell."""
+
+    data: Any
+    samples: int
+    count: float | None
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A window's gradient is the sum of `factor * gradient` over its chunks, divided by the sum of `count`."""
+
+    count: float
+    factor: float
+
+
+NO_WEIGHT = Weight(0.0, 0.0)
+
+
+class Weigher:
+    """Weighs one run's batches, and says so once where the weights can't be trusted.
+
+    Args:
+        counting: What the user has said that the loss averages over.
+        reader: Reads the layout of a batch.
+        notices: Where warnings go.
+        count_samples: The user's own count of a batch's samples.
+        is_explicit: Whether the user chose `counting`, so that a loss that contradicts it deserves a warning.
+        detects_sums: Whether a split may take a loss for a sum because its graph shows one.
+    """
+
+    def __init__(
+        self,
+        counting: Counting,
+        reader: BatchReader,
+        notices: Notices,
+        *,
+        count_samples: Callable[[Any], int] | None = None,
+        is_explicit: bool = False,
+        detects_sums: bool = True,
+    ) -> None:
+        self.counting, self.detects_sums = counting, detects_sums
+        self._reader, self._notices = reader, notices
+        self._count_samples = count_samples or reader.size
+        self._checks_due = is_explicit and not counting.summed and not counting.reads_loss
+        self._weighed = 0
+        # One of each for every backward pass of a batch, since manual optimisation may have several losses.
+        self._denominators: dict[int, DenominatorReader] = defaultdict(DenominatorReader)
+        self._ratios: dict[int, float] = {}
+        self._divisors: dict[int, tuple[float, int] | None] = {}
+
+    def whole(self, batch: object) -> Chunk:
+        count = self.counting.of_batch(batch, self._reader)
+        if self.counting.weight_by == "samples":
+            return Chunk(batch, int(count or 0), count)
+        return Chunk(batch, samples_in(batch, self._count_samples), count)
+
+    def parts(self, chunk: Chunk, pieces: list[Any], sizes: list[int]) -> list[Chunk]:
+        """Share a chunk's count among the pieces that it was cut into."""
+        if chunk.count is None or (self.counting.weight_by == "batches" and not self.counting.summed):
+            return [Chunk(piece, size, None) for piece, size in zip(pieces, sizes, strict=True)]
+        shares: list[float] = list(sizes)
+        if self.counting.weight_by not in ("batches", "samples"):
+            shares = [self.counting.of_batch(piece, self._reader) or 0.0 for piece in pieces]
+        unit = chunk.count / (sum(shares) or 1)
+        return [Chunk(piece, size, share * unit) for piece, size, share in zip(pieces, sizes, shares, strict=True)]
+
+    def weigh(self, chunk: Chunk, output: object, loss: Tensor, slot: int = 0) -> Weight:
+        """The weight of a chunk after its forward pass. `slot` tells the losses of one batch apart."""
+        if self.counting.reads_loss:
+            count = self.count_of(self.denominator(loss, chunk.samples, slot), chunk.samples, slot)
+        else:
+            count = self.counting.of_output(output) if chunk.count is None else chunk.count
+            if self._checks_due and count:
+                self._check(count, chunk.samples, loss, slot)
+        return Weight(count, 1.0 if self.counting.summed and count else count)
+
+    def denominator(self, loss: Tensor, samples: int, slot: int = 0) -> Denominator:
+        return self._denominators[slot].read(loss, samples)
+
+    def count_of(self, found: Denominator, samples: int, slot: int = 0) -> float:
+        """The denominator, or where the graph does not tell one, the samples."""
+        if found.mixed:
+            self._say_mixed()
+        if found.count is None:
+            self._say_unknown("is a sum" if found.reduction is Reduction.SUM else "does not show what it averages over")
+            return samples
+        if found.reduction is Reduction.SCALED_SUM and found.count:
+            return self._count_of_divisor(found.count, samples, slot)
+        return found.count
+
+    def compare_terms(self, count: float, main: float, slot: int) -> None:
+        """A further loss goes into a step that the first loss's count weighs."""
+        if main and not self._in_proportion(count / main, slot):
+            self._say_mixed()
+
+    def _count_of_divisor(self, divisor: float, samples: int, slot: int) -> float:
+        """A Python number under a sum is a count if it moves with the batch, as `len(x)` does."""
+        first = self._divisors.setdefault(slot, (divisor, samples))
+        if first is None or divisor != first[0]:
+            self._divisors[slot] = None
+            return divisor
+        if samples != first[1]:
+            self._say_unknown(f"is a sum over the constant {divisor:g}")
+        return divisor * samples / first[1]
+
+    def _check(self, count: float, samples: int, loss: Tensor, slot: int) -> None:
+        self._weighed += 1
+        if not (is_cpu(loss.device) or self._weighed <= FIRST_CHECKS or self._weighed.bit_count() == 1):
+            return
+        found = self.denominator(loss, samples, slot)
+        if found.reduction is Reduction.MEAN and found.count and not self._in_proportion(found.count / count, slot):
+            self._checks_due = False
+            name = getattr(self.counting.weight_by, "__name__", self.counting.weight_by)
+            self._notices.warn_once(
+                "weight_by",
+                f"`weight_by={name!r}` gives a batch the weight {count:g}, but its loss is a mean over "
+                f"{found.count:g} items, which is out of proportion with the batches before it. The gradient is "
+                "not that of one big batch. Leave `weight_by` at 'auto', unless you want these weights.",
+            )
+
+    def _in_proportion(self, ratio: float, slot: int) -> bool:
+        return math.isclose(ratio, self._ratios.setdefault(slot, ratio), rel_tol=TOLERANCE)
+
+    def _say_unknown(self, why: str) -> None:
+        self._notices.warn_once(
+            "unknown_denominator",
+            f"The loss {why}, so micro-batches and chunks are weighted by their samples, which is exact only for a "
+            "mean over samples. To say what it counts, give GradientAccumulation a `weight_by`, or for a sum "
+            "`loss_reduction='sum'`.",
+        )
+
+    def _say_mixed(self) -> None:
+        self._notices.warn_once(
+            "mixed_denominators",
+            "The loss has terms with different denominators, so no one weight for a micro-batch or chunk is exact "
+            "for all of them. The weights follow the main term. To choose another, give GradientAccumulation a "
+            "`weight_by`.",
+        )
+
+
+class SplitWeigher:
+    """Weighs the chunks of one batch, so that together they give that batch's gradient.
+
+    Where every batch weighs the same, the chunks' denominators only give their proportions. The scale
+    is then a guess from the first chunk, and `excess` says afterwards how far off it was.
+
+    Attributes:
+        summed: Whether the chunks' losses add up to the batch's.
+    """
+
+    def __init__(self, weigher: Weigher, whole: Chunk, scale: float | None = None) -> None:
+        self._weigher, self._whole, self._scale = weigher, whole, scale
+        self.summed = weigher.counting.summed
+        self.needs_total = weigher.counting.weight_by == "batches" and not self.summed
+
+    def weigh(self, chunk: Chunk, output: object, loss: Tensor) -> Weight:
+        weigher, whole = self._weigher, self._whole
+        if weigher.counting.summed or weigher.counting.weight_by == "output":
+            return weigher.weigh(chunk, output, loss)
+        found = weigher.denominator(loss, chunk.samples)
+        if found.reduction is Reduction.SUM and weigher.detects_sums:
+            self.summed = True
+            count = weigher.count_of(found, whole.samples) if whole.count is None else whole.count
+            return Weight(count * chunk.samples / whole.samples, count)
+        if chunk.count is not None:
+            return weigher.weigh(chunk, output, loss)
+        count = weigher.count_of(found, chunk.samples)
+        if self.needs_total and count:
+            self._scale = self._scale or chunk.samples / (count * whole.samples)
+            count *= self._scale
+        return Weight(count, count)
+
+    def excess(self, total: float) -> float:
+        """What the chunks weigh together, if that is `total`, over what the batch should weigh."""
+        return total if self.needs_total and total else 1.0
+
+    def for_trial(self) -> "SplitWeigher":
+        """A weigher for passes that add no gradient, and so must not set this one's scale."""
+        return SplitWeigher(self._weigher, self._whole)
+
+    def corrected(self, total: float) -> "SplitWeigher":
+        """A weigher for running the same chunks again, now that their total is known."""
+        return SplitWeigher(self._weigher, self._whole, self._scale and self._scale / self.excess(total))

@@ -1,0 +1,214 @@
+"""Accumulation in a side buffer, for a `training_step` that calls backward and `step()` by itself.
+
+Each `step()` call adds the optimizer's gradients to the buffer, so the user's `zero_grad` keeps its
+meaning. The call that fills the window steps on their weighted mean.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_gradkit.batches.weighing import Chunk, Weigher
+from lightning_gradkit.core.accumulator import Accumulator
+from lightning_gradkit.core.backend import Backend
+from lightning_gradkit.core.batch import MicroBatch, MicroBatchResult
+from lightning_gradkit.core.records import DroppedData, SkipReason
+from lightning_gradkit.core.schedule import WindowPolicy
+from lightning_gradkit.core.step import Step, WindowSummary
+from lightning_gradkit.distributed.control import ControlGroup
+from lightning_gradkit.distributed.sync import Agreement, RankStatus
+from lightning_gradkit.ops.losses import plain_value
+from lightning_gradkit.ops.tensors import HALF_DTYPES, assign_gradient
+
+_STEPS = "steps/"
+
+
+@dataclass
+class _Window:
+    """One optimizer's window. Counts are means over ranks.
+
+    Attributes:
+        unit: Its first count. Sums are kept in that unit, which keeps them near the size of one gradient.
+        size: The size of its batches over all ranks, for a policy that goes by size.
+        loss: This rank's losses, each times its count.
+    """
+
+    calls: int = 0
+    unit: float = 0.0
+    count: float = 0.0
+    items: float = 0.0
+    size: float = 0.0
+    loss: Tensor | float = 0.0
+    overflow: Tensor | bool = False
+    sums: dict[Tensor, Tensor] = field(default_factory=dict)
+
+
+class BufferedAccumulator(Accumulator):
+    """A window for each optimizer.
+
+    Args:
+        backend: The framework.
+        control: The ranks.
+        policy: Says when a window closes.
+        weigher: Gives each loss its count.
+        state: An earlier `state_dict`.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        control: ControlGroup,
+        policy: WindowPolicy,
+        weigher: Weigher,
+        state: Mapping[str, float],
+    ) -> None:
+        self._backend, self._control, self._policy, self._weigher = backend, control, policy, weigher
+        self._summed = weigher.counting.summed
+        self._steps = Counter({key: int(value) for key, value in state.items() if key.startswith(_STEPS)})
+        self._windows: dict[int, _Window] = {}
+        self._calls: Counter[int] = Counter()
+        self._usual_calls: Counter[int] = Counter()
+        # The running batch, without its data. None outside `training_step`, where steps are not accumulated.
+        self._chunk: Chunk | None = None
+        self._own_count = self._count = self._items = self._size = 0.0
+        self._passes = 0
+        self._losses: list[Tensor] = []
+        self._is_weighed = self._flushing = False
+
+    @property
+    @override
+    def is_empty(self) -> bool:
+        return not self._windows
+
+    @override
+    def begin(self, batch: MicroBatch) -> None:
+        self._chunk = None
+        if batch.is_filler:
+            return
+        whole = self._weigher.whole(batch.data)
+        self._chunk = Chunk(None, whole.samples, whole.count)
+        own_size, self._size = self._policy.measure(batch) or (0.0, 0.0)
+        self._own_count = whole.samples if whole.count is None else whole.count
+        own_items = own_size if own_size and whole.count is None else self._own_count
+        count, self._items = self._control.sum([self._own_count, own_items])
+        self._count = count / self._control.size
+        self._usual_calls, self._calls = self._calls, Counter()
+        self._passes, self._losses, self._is_weighed = 0, [], False
+
+    @override
+    def share_of(self, loss: Tensor) -> float:
+        """The factor that makes the ranks' plain average a weighted one. A step's first loss sets the weight."""
+        if self._chunk is None:
+            return 1.0
+        count = self._weigher.weigh(self._chunk, None, loss, slot=self._passes).count
+        if self._chunk.count is None and not self._is_weighed:
+            self._own_count, self._count = count, self._control.sum([count])[0] / self._control.size
+        elif self._chunk.count is None:
+            self._weigher.compare_terms(count, self._own_count, slot=self._passes)
+        self._is_weighed = True
+        self._passes += 1
+        if not (self._own_count and count):
+            return 0.0
+        self._losses.append(plain_value(loss).float().sum() * (1.0 if self._summed else self._own_count))
+        return 1.0 if self._summed else self._own_count / self._count
+
+    @override
+    def add(self, batch: MicroBatch, result: MicroBatchResult) -> RankStatus:
+        return super().add(batch, result)._replace(dropped=result.failed or not self._own_count)
+
+    @override
+    def agree(self, result: MicroBatchResult, agreement: Agreement) -> DroppedData:
+        return DroppedData(1, result.samples) if result.failed or not self._own_count else DroppedData()
+
+    @override
+    def defers(self, step: Step) -> bool:
+        if self._chunk is None or self._flushing:
+            return False
+        index = step.optimizer_index
+        if self._backend.progress.is_last_batch and self._calls[index] + 1 >= self._usual_calls[index]:
+            return False
+        window = self._windows.get(index) or _Window()
+        return not self._policy.is_full(self._steps[f"{_STEPS}{index}"], window.calls + 1, window.size + self._size)
+
+    @override
+    @torch.no_grad()
+    def absorb(self, step: Step) -> None:
+        window = self._windows.setdefault(step.optimizer_index, _Window())
+        window.calls += 1
+        window.size += self._size
+        self._calls[step.optimizer_index] += 1
+        losses, self._losses, self._is_weighed = self._losses, [], False
+        if not self._count:
+            return
+        window.unit = window.unit or self._count
+        window.count += self._count
+        window.items += self._items
+        window.loss = sum(losses, window.loss)
+        window.overflow = window.overflow + step.overflow  # type: ignore[assignment]
+        weight = (1.0 if self._summed else self._count) / window.unit
+        for parameter in step.gradients.parameters:
+            if (gradient := parameter.grad) is None:
+                continue
+            gradient = gradient.float() if gradient.dtype in HALF_DTYPES else gradient
+            if parameter in window.sums:
+                window.sums[parameter].add_(gradient, alpha=weight)
+            else:
+                window.sums[parameter] = gradient * weight
+
+    @override
+    @torch.no_grad()
+    def normalize(self, step: Step) -> None:
+        if self._chunk is None and not self._flushing:
+            return
+        if step.evaluations > 1:
+            raise RuntimeError(
+                f"{type(step.optimizer).__name__} evaluates the loss several times a step, so its gradients "
+                "can't be accumulated. Remove GradientAccumulation, or use another optimizer."
+            )
+        if not self._flushing:
+            self.absorb(step)
+        window = self._windows.pop(step.optimizer_index)
+        self._steps[f"{_STEPS}{step.optimizer_index}"] += 1
+        self._write_mean(window, step)
+        step.set_overflow(window.overflow)
+        if (scaling := self._backend.scaling) is not None:
+            scaling.set_overflow(step.optimizer, window.overflow)
+        if window.count:
+            loss, share = window.loss, 1 / (window.count * self._control.size)
+            step.set_window(WindowSummary(lambda: torch.as_tensor(loss), share, window.items))
+        else:
+            step.skip(SkipReason.EMPTY)
+
+    @override
+    def step_open_windows(self) -> None:
+        self._flushing = True
+        try:
+            for index in sorted(self._windows):
+                optimizer = self._backend.optimizers[index]
+                self._backend.force_step(optimizer)
+                # The user's `zero_grad` after this step, if that is where they have it, has already run.
+                optimizer.zero_grad()
+        finally:
+            self._flushing = False
+
+    @override
+    def state_dict(self) -> dict[str, float]:
+        calls = max((window.calls for window in self._windows.values()), default=0)
+        return {**self._steps, "batches": calls * self._control.size}
+
+    @staticmethod
+    def _write_mean(window: _Window, step: Step) -> None:
+        for parameter, weight in zip(step.gradients.parameters, step.gradients.weights, strict=True):
+            total = window.sums.pop(parameter, None)
+            if total is None:
+                parameter.grad = None
+                continue
+            total = total.mul_(window.unit / window.count)
+            if parameter.grad is None or total.is_sparse or parameter.grad.is_sparse:
+                assign_gradient(parameter, total.to(weight.dtype))
+            else:
+                parameter.grad.copy_(total)

@@ -1,0 +1,145 @@
+"""Passes over a batch's chunks that add no gradient: to learn their weights, and whether splitting is exact."""
+
+from collections.abc import Iterator
+from enum import Enum
+from functools import partial
+from itertools import islice
+
+from torch import Tensor
+
+from lightning_gradkit.batches.exactness import Exactness, SplitVerdict, check_split
+from lightning_gradkit.batches.splitting import CannotSplitError, Splitter
+from lightning_gradkit.batches.trees import mapped
+from lightning_gradkit.batches.weighing import NO_WEIGHT, Chunk, SplitWeigher, Weight
+from lightning_gradkit.core.backend import Backend
+from lightning_gradkit.core.batch import MicroBatch
+from lightning_gradkit.core.runner import ChunkRunner
+from lightning_gradkit.core.stats import RunStats
+from lightning_gradkit.model.isolation import untouched
+from lightning_gradkit.ops.memory import emptied, is_out_of_memory, release_memory
+
+MOST_CHUNKS_TRIED = 3
+
+
+class OnInexact(str, Enum):
+    WARN = "warn"
+    SKIP = "skip"
+    RAISE = "raise"
+
+
+class InexactSplitError(CannotSplitError):
+    """The user has asked for the run to stop."""
+
+
+class DryRuns:
+    """Each runs on this rank alone, and leaves the model and the random state as they were."""
+
+    def __init__(
+        self, chunks: ChunkRunner, backend: Backend, splitter: Splitter, stats: RunStats, on_inexact: OnInexact
+    ) -> None:
+        self._chunks, self._backend, self._splitter, self._stats = chunks, backend, splitter, stats
+        self._on_inexact = on_inexact
+        self._verdict: SplitVerdict | None = None
+        self._exact_down_to = 0
+
+    def total_weight(self, batch: MicroBatch, parts: list[Chunk], weigher: SplitWeigher) -> float:
+        """What the parts will weigh together."""
+        with untouched(self._backend.model):
+            return sum(weight.count for _, weight in self._fitting(batch, parts, weigher))
+
+    def raise_if_faulty(self, batch: MicroBatch, chunk: Chunk) -> None:
+        """Let through any error that the chunk's forward pass raises before it runs out of memory."""
+        with untouched(self._backend.model):
+            try:
+                self._chunks.forward(batch, _copied(chunk), synced=False)
+            except Exception as error:
+                self._recover(error)
+
+    def check(self, batch: MicroBatch, parts: list[Chunk], weigher: SplitWeigher) -> None:
+        """Find out whether chunks add up to their batch. Raises if they don't and may not be used.
+
+        That is done once a run, and again for chunks smaller than any that were found exact.
+        """
+        verdict = self._verdict
+        is_exact = verdict is not None and verdict.exactness is Exactness.EXACT
+        if verdict is None or (is_exact and min(part.samples for part in parts) < self._exact_down_to):
+            verdict = self._examine(batch, parts, weigher)
+        # Rows that can't tell, such as rows of NaN, raise no alarm once others have told.
+        if verdict is None or verdict.exactness is Exactness.EXACT or (verdict.provisional and is_exact):
+            return
+        detail = verdict.detail
+        if verdict.exactness is Exactness.UNKNOWN:
+            self._stats.notices.warn_once(
+                "split",
+                f"OOMSplit can't tell whether its chunks give the gradient of the whole batch: {detail}. They do if "
+                "the loss is a mean over rows that do not affect each other. If yours is not, use OOMSkip.",
+            )
+        elif self._on_inexact is OnInexact.WARN:
+            self._stats.notices.warn_once(
+                "split",
+                f"Splitting is inexact for this model: {detail}. A batch that OOMSplit splits gets another gradient "
+                "than it would whole. Use smaller batches, or set `on_inexact='skip'` to drop such batches.",
+            )
+        else:
+            kind = InexactSplitError if self._on_inexact is OnInexact.RAISE else CannotSplitError
+            raise kind(f"splitting it would be inexact ({detail}), and `on_inexact` is {self._on_inexact.value!r}")
+
+    def _examine(self, batch: MicroBatch, parts: list[Chunk], weigher: SplitWeigher) -> SplitVerdict | None:
+        """None if no chunk both fits and has something to count. A verdict that rests on the rows is not kept."""
+        verdict = None
+        with untouched(self._backend.model):
+            counted = (chunk for chunk, weight in self._fitting(batch, parts, weigher) if weight.count)
+            for chunk in islice(counted, MOST_CHUNKS_TRIED):
+                verdict = self._compare(batch, chunk, weigher)
+                if verdict is not None and not verdict.provisional:
+                    self._verdict = verdict
+                    break
+        return verdict
+
+    def _compare(self, batch: MicroBatch, chunk: Chunk, weigher: SplitWeigher) -> SplitVerdict | None:
+        halves = self._splitter.parts_if_any(chunk)
+        evaluate = partial(self._evaluate, batch, weigher)
+        try:
+            verdict = check_split(self._backend.model, evaluate, chunk, halves, summed=weigher.summed)
+        except Exception as error:
+            self._recover(error)
+        else:
+            if not verdict.provisional:
+                self._exact_down_to = min(each.samples for each in (chunk, *halves))
+            return verdict
+        return self._compare(batch, halves[0], weigher) if halves else None
+
+    def _fitting(self, batch: MicroBatch, parts: list[Chunk], weigher: SplitWeigher) -> Iterator[tuple[Chunk, Weight]]:
+        """The parts, cut further until their forward pass fits, with their weights."""
+        for part in parts:
+            smaller = self._splitter.parts_up_front(part)
+            if not smaller:
+                try:
+                    weight = self._forward(batch, weigher, part)[1]
+                except Exception as error:
+                    self._recover(error)
+                    self._splitter.note_failure(part)
+                    smaller = self._splitter.parts(part)
+                else:
+                    yield part, weight
+            yield from self._fitting(batch, smaller, weigher)
+
+    def _evaluate(self, batch: MicroBatch, weigher: SplitWeigher, chunk: Chunk) -> tuple[Tensor, float] | None:
+        loss, weight = self._forward(batch, weigher, chunk)
+        return None if loss is None else (loss, weight.count)
+
+    def _forward(self, batch: MicroBatch, weigher: SplitWeigher, chunk: Chunk) -> tuple[Tensor | None, Weight]:
+        forward = self._chunks.forward(batch, _copied(chunk), synced=False)
+        return forward.loss, NO_WEIGHT if forward.loss is None else weigher.weigh(chunk, forward.output, forward.loss)
+
+    def _recover(self, error: Exception) -> None:
+        if not is_out_of_memory(error):
+            raise error
+        emptied(error)
+        self._backend.abort()
+        release_memory(self._backend.device, thorough=False)
+
+
+def _copied(chunk: Chunk) -> object:
+    """`training_step` may write into its batch, and the real pass is still to come."""
+    return mapped(chunk.data, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf)

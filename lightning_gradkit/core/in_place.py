@@ -1,0 +1,261 @@
+"""Accumulation in `.grad` itself, for a loop in which the engine runs backward.
+
+Each loss is weighted by `count / (K * reference)`, where `K` is the number of micro-batches
+in a window and `reference` is a typical count that all ranks share. The sum is corrected once, when
+the true total is known. That needs no look-ahead and is linear, so it suits DDP, FSDP and dropped
+batches. Weighting by the raw count would overflow fp16, and dividing by a rank's own count would let
+ranks diverge.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_gradkit.batches.counting import Counting
+from lightning_gradkit.batches.weighing import Weight
+from lightning_gradkit.core.accumulator import Accumulator
+from lightning_gradkit.core.backend import Backend
+from lightning_gradkit.core.batch import MicroBatch, MicroBatchResult, MicroBatchStatus
+from lightning_gradkit.core.records import DroppedData, SkipReason
+from lightning_gradkit.core.schedule import WindowPolicy
+from lightning_gradkit.core.step import Step, WindowSummary
+from lightning_gradkit.distributed.control import ControlGroup
+from lightning_gradkit.distributed.sync import Action, Agreement, GradSync, RankStatus
+from lightning_gradkit.ops.gradients import scale_all_
+from lightning_gradkit.ops.tensors import HALF_DTYPES
+
+# The reference falls slowly, so that one short window can't make the next one overflow.
+REFERENCE_DECAY = 0.9
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """A micro-batch in the window. `losses` has each of its chunks' loss, with the factor on it."""
+
+    status: MicroBatchStatus
+    samples: int
+    count: float
+    items: float
+    losses: list[tuple[Tensor, float]]
+
+
+class _Window:
+    """Everything that starts afresh with each window.
+
+    Attributes:
+        start: How many batches the loop had begun before its first.
+        size: The size of its batches over all ranks, for a policy that goes by size.
+        entered: How many micro-batches have run in it.
+        kept: Those of them that count on this rank.
+        own: Their sums.
+        totals: The sums of all ranks, as of the latest micro-batch.
+        out_of_memory: Whether any rank has dropped data for lack of memory.
+        corrected: Whether `.grad` has been made the true mean.
+    """
+
+    def __init__(self, start: int, size: float = 0.0) -> None:
+        self.start, self.size = start, size
+        self.entered = 0
+        self.kept: list[_Kept] = []
+        self.own, self.totals = RankStatus(), RankStatus()
+        self.out_of_memory = self.corrected = False
+
+
+class InPlaceAccumulator(Accumulator):
+    """One window, whose sum is in `.grad`.
+
+    Args:
+        backend: The framework.
+        sync: The reducer, which must learn when gradients are cleared.
+        control: The ranks.
+        policy: Says when a window closes.
+        counting: What the losses average over.
+        state: An earlier `state_dict`. A resumed window keeps its edge, but has lost its gradients.
+        skips_empty: Whether a window in which every batch was declined is a skipped step, or left to the framework.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        sync: GradSync,
+        control: ControlGroup,
+        policy: WindowPolicy,
+        counting: Counting,
+        state: Mapping[str, float],
+        *,
+        skips_empty: bool = True,
+    ) -> None:
+        self._backend, self._progress, self._sync, self._control = backend, backend.progress, sync, control
+        self._policy, self._counting, self._skips_empty = policy, counting, skips_empty
+        self._equal_weights = counting.weight_by == "batches"
+        self._reference = 1.0 if self._equal_weights else state.get("reference", 0.0)
+        self._window = _Window(self._progress.batches_begun - int(state.get("seen", 0)), state.get("size", 0.0))
+        self._batch: MicroBatchStatus | None = None
+        self._own_size: float | None = None
+        self._zero_grad_for: MicroBatch | None = None
+        self._dropped = DroppedData()
+
+    @property
+    @override
+    def is_empty(self) -> bool:
+        return not self._window.totals.count
+
+    @property
+    @override
+    def holds_gradient(self) -> bool:
+        return bool(self._window.kept)
+
+    @property
+    def skips_if_empty(self) -> bool:
+        return self._skips_empty or self._window.out_of_memory
+
+    def is_full(self) -> bool | None:
+        """Whether the running batch closes the window; None if the framework says.
+
+        This counts from the last edge, since a modulo would apply batches twice when sizes change.
+        """
+        seen = self._progress.batches_begun - self._window.start
+        full = self._policy.is_full(self._progress.global_step, seen, self._window.size)
+        return None if full is None else full or seen == 0
+
+    @override
+    def begin(self, batch: MicroBatch) -> None:
+        self._batch = None
+        if (sizes := self._policy.measure(batch)) is not None:
+            self._own_size = sizes[0]
+            self._window.size += sizes[1]
+
+    @override
+    def enter(self, batch: MicroBatch) -> None:
+        window = self._window
+        if batch.status is not self._batch:
+            self._batch = batch.status
+            window.entered += 1
+        elif window.entered > 1:
+            raise RuntimeError(
+                f"{type(self._backend.optimizers[0]).__name__} evaluates the loss several times a step, but a "
+                "window's earlier batches are gone by then. Accumulate over 1 batch, or use another optimizer."
+            )
+        else:
+            window.kept, window.own, window.corrected = [], RankStatus(), False
+        self._zero_grad_for = batch if window.entered == 1 else None
+
+    @override
+    def prepare_backward(self, count: float | None) -> None:
+        batch, self._zero_grad_for = self._zero_grad_for, None
+        if batch is None:
+            return
+        self._backend.zero_grad(batch)
+        if not self._reference:
+            self._reference = self._control.max([count or 0.0])[0] or 1.0
+        elif count and not self._equal_weights and self._is_lone_batch:
+            self._reference = count  # which spares the correction
+
+    @override
+    def weighted(self, loss: Tensor, weight: Weight) -> Tensor:
+        divisor = self._expected_batches * self._reference / weight.factor if weight.count else 1.0
+        if divisor == 1:
+            return loss
+        return (loss.float() if loss.dtype in HALF_DTYPES and not self._equal_weights else loss) / divisor
+
+    @override
+    def add(self, batch: MicroBatch, result: MicroBatchResult) -> RankStatus:
+        window = self._window
+        self._dropped = DroppedData()
+        if count := result.count:
+            losses = [(chunk.loss, chunk.weight.factor) for chunk in result.chunks if chunk.loss is not None]
+            items = count if not self._counting.reads_loss else self._own_size or result.samples
+            window.kept.append(_Kept(batch.status, result.samples, count, items, losses))
+            own = window.own
+            window.own = RankStatus(count=own.count + count, items=own.items + items, batches=own.batches + 1)
+            batch.status.keep(count if self._counting.summed else 1.0)
+        else:
+            batch.status.drop()
+            self._dropped = DroppedData(int(not batch.is_filler), result.samples)
+            if result.has_partial_grad and not result.has_reduced:
+                self._dropped += self.discard()
+        return result.status._replace(count=window.own.count, items=window.own.items, batches=window.own.batches)
+
+    @override
+    def agree(self, result: MicroBatchResult, agreement: Agreement) -> DroppedData:
+        window = self._window
+        window.out_of_memory |= bool(agreement.totals.failed)
+        if agreement.action is Action.DISCARD_WINDOW:
+            window.totals = RankStatus()
+            return self._dropped + self.discard()
+        window.totals = agreement.totals
+        return self._dropped
+
+    def discard(self) -> DroppedData:
+        """Give up this rank's micro-batches, and clear its gradients."""
+        window = self._window
+        kept, window.kept, window.own = window.kept, [], RankStatus()
+        for each in kept:
+            each.status.drop()
+        self._backend.clear_gradients()
+        self._sync.forget_gradients()
+        return DroppedData(len(kept), sum(each.samples for each in kept))
+
+    @override
+    def window_loss(self, step: Step, loss: object) -> object:
+        return self._mean_loss() if self._has_gradient_for(step) else loss
+
+    def _has_gradient_for(self, step: Step) -> bool:
+        """Not so for an empty window, which skips the step, nor for a step that the user takes between batches."""
+        if self._batch is None:
+            return False
+        if self.is_empty and self.skips_if_empty:
+            self.discard()
+            step.skip(SkipReason.OUT_OF_MEMORY if self._window.out_of_memory else SkipReason.EMPTY)
+        return not self.is_empty
+
+    def _mean_loss(self) -> Tensor:
+        """The mean loss of this rank's items, or zero if it has none."""
+        window = self._window
+        losses = [entry for kept in window.kept for entry in kept.losses]
+        if len(losses) == 1 and losses[0][1] == window.own.count:
+            return losses[0][0]
+        if not losses:
+            return torch.zeros((), device=self._backend.device)
+        first = losses[0][0]
+        total = first.new_zeros((), dtype=torch.promote_types(first.dtype, torch.float32))
+        for loss, factor in losses:
+            total.add_(loss.reshape(()), alpha=factor / window.own.count)
+        return total
+
+    @override
+    @torch.no_grad()
+    def normalize(self, step: Step) -> None:
+        window = self._window
+        if not self._has_gradient_for(step) or window.corrected:
+            return
+        window.corrected = True
+        correction = self._expected_batches * self._reference * self._control.size / window.totals.count
+        if abs(correction - 1) > 1e-15:
+            scale_all_([parameter.grad for parameter in step.gradients.parameters], correction)
+        step.set_window(WindowSummary(self._mean_loss, window.own.count / window.totals.count, window.totals.items))
+
+    @override
+    def end_window(self) -> None:
+        window = self._window
+        if not self.is_empty and not self._equal_weights:
+            mean = window.totals.count / (self._control.size * window.entered)
+            self._reference = max(mean, REFERENCE_DECAY * self._reference)
+        self._window = _Window(self._progress.batches_begun)
+
+    @override
+    def state_dict(self) -> dict[str, float]:
+        window = self._window
+        state = {"batches": int(window.totals.batches), "seen": self._progress.batches_begun - window.start}
+        return {**state, "size": window.size, **({} if self._equal_weights else {"reference": self._reference})}
+
+    @property
+    def _is_lone_batch(self) -> bool:
+        return self._control.size == 1 and self._expected_batches == 1 and not self._progress.accumulating
+
+    @property
+    def _expected_batches(self) -> int:
+        return self._policy.expected_batches(self._progress.global_step)

@@ -1,1 +1,0 @@
-"""The pipeline that runs each micro-batch and each optimizer step."""

@@ -1,0 +1,138 @@
+"""The pack's hold on a Trainer, from `setup` to the end of one `fit`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_gradkit.core.engine import Engine
+from lightning_gradkit.core.state import CHECKPOINT_KEY, RunState
+from lightning_gradkit.trainer.internals import callbacks_of
+from lightning_gradkit.trainer.piece import Piece
+from lightning_gradkit.trainer.run import start_run
+from lightning_gradkit.trainer.seams import check_seams, wrap_seam
+from lightning_gradkit.utils.patches import Patches
+
+_ATTRIBUTE = "_gradkit_attachment"
+
+
+def attach(trainer: Trainer) -> "Attachment":
+    """The first piece to ask builds the attachment for all, so their order is of no account."""
+    if vars(trainer).get(_ATTRIBUTE) is None:
+        candidates = [*callbacks_of(trainer), trainer.precision_plugin]
+        pieces = {id(piece): piece for piece in candidates if isinstance(piece, Piece)}
+        return Attachment(trainer, sorted(pieces.values(), key=lambda piece: piece._order()))
+    attachment: Attachment = vars(trainer)[_ATTRIBUTE]
+    return attachment
+
+
+class Attachment:
+    """Starts an engine for each run of the fit loop. There is one run, and one more for each trial of the Tuner.
+
+    Attributes:
+        patches: Undone when `fit` ends, in whatever way.
+    """
+
+    def __init__(self, trainer: Trainer, pieces: Sequence[Piece]) -> None:
+        check_seams(trainer)
+        self._trainer, self._pieces = trainer, pieces
+        # A second `fit` of the same Trainer goes on as it was.
+        earlier = (piece._run_state for piece in pieces if piece._run_state is not None and trainer.global_step)
+        self._state = next(earlier, None) or RunState()
+        self._engine: Engine | None = None
+        self.patches, self._run_patches = Patches(), Patches()
+        try:
+            self._attach()
+        except BaseException:
+            self.close()
+            raise
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the Trainer or of a piece, such as a worker process gets, is not attached."""
+        return type(None), ()
+
+    def flush(self) -> None:
+        if self._engine is not None:
+            self._engine.flush()
+
+    def before_checkpoint(self) -> None:
+        if self._engine is not None:
+            self._engine.before_checkpoint()
+
+    def load_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        for piece in self._pieces:
+            piece._check_checkpoint(checkpoint)
+        self._state.load_state_dict(checkpoint.get(CHECKPOINT_KEY, RunState().state_dict()))
+
+    def close(self) -> None:
+        """Undo every patch and hook."""
+        self._stop_engine()
+        self.patches.close()
+
+    def _attach(self) -> None:
+        trainer, patches = self._trainer, self.patches
+        patches.set(trainer, _ATTRIBUTE, self)
+        for piece in self._pieces:
+            piece._join(self, self._state)
+            patches.callback(piece._leave)
+        for piece in self._pieces:
+            piece._prepare(trainer, self._pieces, patches)
+        wrap_seam(patches, trainer, "fit", self._run_fit_loop)
+        wrap_seam(patches, trainer, "train_start", self._train_start)
+        wrap_seam(patches, trainer, "epoch", self._epoch)
+        # Lightning tells callbacks of an error in turn, and one that raises keeps the news from the rest.
+        for first in (*callbacks_of(trainer)[:1], trainer.datamodule, trainer.strategy):
+            if first is not None:
+                patches.wrap(first, "on_exception", self._on_exception)
+
+    def _run_fit_loop(self, original: Callable[[], None]) -> None:
+        self.before_checkpoint()  # the Tuner may run a trial in the middle of a run
+        self._stop_engine()
+        try:
+            original()
+        except BaseException as error:
+            self._end_run(error)
+            raise
+        self._end_run(None)
+
+    def _train_start(self, original: Callable[[], None]) -> None:
+        """The engine starts after `on_train_start`, which may change the model, or earlier for a step taken there."""
+
+        def early_step(_: object, *args: Any, **kwargs: Any) -> object:
+            waiting.close()
+            self._start_engine()
+            return self._trainer.precision_plugin.optimizer_step(*args, **kwargs)
+
+        with Patches() as waiting:
+            wrap_seam(waiting, self._trainer, "optimizer_step", early_step)
+            original()
+        self._start_engine()
+
+    def _epoch(self, original: Callable[[], None]) -> None:
+        engine = self._engine or self._start_engine()
+        original()
+        engine.end_epoch()
+
+    def _on_exception(self, original: Callable[..., None], *args: object) -> None:
+        self.close()
+        original(*args)
+
+    def _start_engine(self) -> Engine:
+        self.flush()
+        self._stop_engine()
+        # The Tuner takes the callbacks away for its trials.
+        present = set(map(id, callbacks_of(self._trainer)))
+        pieces = [piece for piece in self._pieces if piece._shapes_gradient or id(piece) in present]
+        self._engine = start_run(self._trainer, pieces, self._state, self._run_patches)
+        return self._engine
+
+    def _end_run(self, error: BaseException | None) -> None:
+        try:
+            if self._engine is not None:
+                self._engine.end_run(error)
+        finally:
+            self._stop_engine()
+
+    def _stop_engine(self) -> None:
+        self._engine = None
+        self._run_patches.close()

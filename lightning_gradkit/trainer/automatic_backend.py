@@ -1,0 +1,116 @@
+"""The passes of automatic optimisation, taken out of Lightning's closure so that they can be repeated."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, cast
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loops.optimization.automatic import ClosureResult
+from lightning.pytorch.trainer import call
+from torch import Tensor
+
+from lightning_gradkit.core.backend import Aborted
+from lightning_gradkit.core.batch import Forward, MicroBatch
+from lightning_gradkit.core.timer import Phase
+from lightning_gradkit.trainer.backend import TrainerBackend
+from lightning_gradkit.trainer.deferred_logs import DeferredLogs, LogCall
+from lightning_gradkit.trainer.seams import wrap_seam
+from lightning_gradkit.utils.patches import Patches
+
+
+class AutomaticBackend(TrainerBackend):
+    """However many passes a micro-batch takes, the user's backward hooks and `self.log` calls count once.
+
+    Args:
+        trainer: See `TrainerBackend`.
+        patches: See `TrainerBackend`.
+        weight_of: See `TrainerBackend`.
+        retries: Whether a pass may fail and be dropped or repeated.
+    """
+
+    def __init__(
+        self, trainer: Trainer, patches: Patches, weight_of: Callable[[Tensor], Tensor], *, retries: bool
+    ) -> None:
+        super().__init__(trainer, patches, weight_of)
+        self._loop = trainer.fit_loop.epoch_loop.automatic_optimization
+        self._logs = DeferredLogs()
+        # Otherwise a batch is sure to count once its backward pass begins.
+        self._holds_logs_to_the_end = retries or trainer.world_size > 1
+        self._phase = Phase.FORWARD
+        self._ran_before_backward = False
+        self._after_backward: Callable[[], object] | None = None
+        wrap_seam(patches, trainer, "log", self._logs.intercept)
+        if not self._holds_logs_to_the_end:
+            wrap_seam(patches, trainer, "read_logs", self._logs.release_on_read)
+        if retries:
+            wrap_seam(patches, trainer, "before_backward", self._before_backward_once)
+            wrap_seam(patches, trainer, "after_backward", self._defer_after_backward)
+
+    @contextmanager
+    def micro_batch(self, batch: MicroBatch) -> Iterator[list[LogCall]]:
+        """Surrounds all passes of a micro-batch, and collects what hooks log in them."""
+        self._ran_before_backward = False
+        with ExitStack() as stack:
+            calls = stack.enter_context(self._logs.holding()) if self._holds_logs_to_the_end else []
+            yield calls
+            after_backward, self._after_backward = self._after_backward, None
+            if after_backward is not None and batch.status.kept:
+                after_backward()
+
+    def release_logs(self, calls: list[LogCall], *, local_only: bool) -> None:
+        self._logs.release(calls, local_only=local_only)
+
+    def forward(self, batch: MicroBatch, data: object, *, synced: bool) -> Forward:
+        self._phase = Phase.FORWARD
+        arguments = {**batch.arguments, "batch": data} if "batch" in batch.arguments else batch.arguments
+        with self._logs.holding() as calls:
+            output = self._step_with_all_ranks(arguments) if synced else self.step_alone(arguments)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if output is not None and not isinstance(loss, Tensor):
+            self.result(output)  # raises Lightning's own error
+        return Forward(output, cast("Tensor | None", loss), calls)
+
+    def empty_forward(self) -> None:
+        """Let the strategy's wrapper do its part of a forward pass, such as sharing buffers, with no batch."""
+        with Patches() as patches:
+            patches.set(self.model, "training_step", lambda: None)
+            self._trainer.strategy.training_step()
+
+    def backward(self, forward: Forward, loss: Tensor) -> None:
+        if not self._holds_logs_to_the_end:
+            self._logs.release(cast("list[LogCall]", forward.logs), local_only=False)
+        self._phase = Phase.BACKWARD
+        with self._keeping_hook_name():
+            call._call_strategy_hook(self._trainer, "backward", loss, self._trainer.optimizers[0])
+        self._phase = Phase.FORWARD
+
+    def abort(self) -> Aborted:
+        phase, self._phase = self._phase, Phase.FORWARD
+        return Aborted(phase)
+
+    def zero_grad(self, batch: MicroBatch) -> None:
+        optimizer = self._trainer.optimizers[0]
+        self._loop._on_before_zero_grad(optimizer)
+        self._loop._optimizer_zero_grad(batch.index, optimizer)
+
+    def result(self, output: Any) -> ClosureResult:
+        """Lightning's record of what `training_step` returned."""
+        return self._loop.output_result_cls.from_training_step_output(output, self._trainer.accumulate_grad_batches)
+
+    def _step_with_all_ranks(self, arguments: Mapping[str, object]) -> object:
+        with self._keeping_hook_name():
+            output = call._call_strategy_hook(self._trainer, "training_step", *arguments.values())
+        self._trainer.strategy.post_training_step()
+        return output
+
+    def _before_backward_once(self, original: Callable[..., Tensor], tensor: Tensor, module: LightningModule) -> Tensor:
+        if not self._ran_before_backward:
+            self._ran_before_backward = True
+            return original(tensor, module)
+        return self.scaling.scaled(tensor) if self.scaling else tensor
+
+    def _defer_after_backward(self, original: Callable[..., Tensor], tensor: Tensor, module: LightningModule) -> Tensor:
+        """`on_after_backward` waits for the last chunk, and for any second round of DDP's reduction."""
+        self._after_backward = partial(original, tensor.detach(), module)
+        return tensor.detach()

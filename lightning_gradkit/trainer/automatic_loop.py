@@ -1,0 +1,146 @@
+"""Driving the engine from Lightning's loop of automatic optimisation."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loops.optimization.automatic import ClosureResult
+from torch.optim import Optimizer
+
+from lightning_gradkit.batches.counting import Counting
+from lightning_gradkit.core.batch import MicroBatch
+from lightning_gradkit.core.engine import Engine
+from lightning_gradkit.core.in_place import InPlaceAccumulator
+from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
+from lightning_gradkit.trainer.backend import TrainerBackend
+from lightning_gradkit.trainer.outputs import batch_output
+from lightning_gradkit.trainer.seams import wrap_seam
+from lightning_gradkit.utils.patches import Patches
+
+
+class AutomaticLoop:
+    """Tells the engine of each batch, and leaves the passes to Lightning's closure.
+
+    Each wrapper gets Lightning's own method first.
+    """
+
+    def __init__(self, trainer: Trainer, backend: TrainerBackend, engine: Engine, patches: Patches) -> None:
+        self._trainer, self._engine, self._progress = trainer, engine, backend.progress
+        self._epoch = trainer.fit_loop.epoch_loop
+        self._at_edge = True
+        self._holds_schedulers = self._is_closing = False
+        wrap_seam(patches, trainer, "automatic_batch", self._batch)
+        wrap_seam(patches, trainer, "advance", self._advance)
+        wrap_seam(patches, trainer, "update_schedulers", self._update_schedulers)
+
+    def _advance(self, original: Callable[[object], None], fetcher: object) -> None:
+        self._holds_schedulers = False
+        original(fetcher)
+
+    def _batch(
+        self, original: Callable[..., object], optimizer: Optimizer, batch_idx: int, kwargs: Mapping[str, object]
+    ) -> object:
+        self._engine.begin_batch(MicroBatch(kwargs, batch_idx, self._at_edge, self._is_closing))
+        ends_step = not self._progress.accumulating
+        output = original(optimizer, batch_idx, kwargs)
+        self._at_edge = ends_step
+        skipped = any(record.skip_reason for record in self._engine.end_batch(ends_step=ends_step))
+        self._holds_schedulers = skipped and self._engine.modifies_training
+        return output
+
+    def _update_schedulers(self, original: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
+        if not (interval == "step" and self._holds_schedulers):
+            original(interval, update_plateau_schedulers=update_plateau_schedulers)
+
+
+class WindowedLoop(AutomaticLoop):
+    """Also has the engine run the passes and draw the windows' edges."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        backend: AutomaticBackend,
+        engine: Engine,
+        patches: Patches,
+        window: InPlaceAccumulator,
+        counting: Counting,
+    ) -> None:
+        super().__init__(trainer, backend, engine, patches)
+        self._backend, self._window, self._counting = backend, window, counting
+        self._automatic = self._epoch.automatic_optimization
+        self._ran = False
+        wrap_seam(patches, trainer, "make_closure", self._make_closure)
+        wrap_seam(patches, trainer, "window_is_full", self._is_full)
+
+    def _advance(self, original: Callable[[object], None], fetcher: object) -> None:
+        """Lightning runs nothing for a batch of None, but the window must move on."""
+        self._ran, self._holds_schedulers = False, True
+        begun = self._progress.batches_begun
+        try:
+            original(fetcher)
+        except StopIteration:
+            self._close_window()
+            raise
+        if not self._ran and self._progress.batches_begun > begun:
+            self._run_without_batch()
+        if self._progress.is_last_batch or 0 <= self._trainer.max_steps <= self._trainer.global_step:
+            self._close_window()
+
+    def _batch(
+        self, original: Callable[..., object], optimizer: Optimizer, batch_idx: int, kwargs: Mapping[str, object]
+    ) -> object:
+        self._ran = True
+        return super()._batch(original, optimizer, batch_idx, kwargs)
+
+    def _is_full(self, original: Callable[[], bool]) -> bool:
+        full = self._window.is_full()
+        return original() if full is None else full
+
+    def _make_closure(self, original: Callable[..., Any], kwargs: object, optimizer: Optimizer, batch_idx: int) -> Any:
+        closure = original(kwargs, optimizer, batch_idx)
+        # There is no backward pass in the epoch where weight averaging refreshes BatchNorm.
+        if not self._automatic._skip_backward:
+            closure.closure = partial(self._closure, closure.warning_cache)
+        return closure
+
+    def _closure(self, warning_cache: Any) -> ClosureResult:
+        batch = self._engine.batch
+        assert batch is not None
+        with self._backend.micro_batch(batch) as hook_calls:
+            result, totals = self._engine.micro_batch(batch)
+        output, calls = batch_output(result, self._counting)
+        # A rank without this batch would not join the others in a synced `self.log`.
+        local_only = bool(totals.dropped) and self._trainer.world_size > 1
+        self._backend.release_logs([*calls, *hook_calls], local_only=local_only)
+        if result.chunks and output is None:
+            warning_cache.warn("`training_step` returned `None`. If this was on purpose, ignore this warning...")
+        return self._backend.result(output)
+
+    def _run_without_batch(self) -> None:
+        if self._engine.has_open_window or self._progress.accumulating or self._window.skips_if_empty:
+            self._run_empty_batch()
+        else:  # as in stock Lightning, no step is taken or counted
+            self._engine.record_missing_batch()
+            self._end_empty_window()
+
+    def _close_window(self) -> None:
+        """Step on what is left when an epoch, or the run, turns out to be over. That is so on all ranks at once."""
+        if not self._engine.has_open_window:
+            self._end_empty_window()
+            return
+        self._is_closing = True
+        with Patches() as patches:
+            patches.set(self._epoch.batch_progress, "is_last_batch", True)
+            self._run_empty_batch()
+        self._is_closing = False
+
+    def _end_empty_window(self) -> None:
+        self._engine.end_empty_window()
+        self._at_edge = True
+
+    def _run_empty_batch(self) -> None:
+        self._automatic.run(self._trainer.optimizers[0], self._progress.batch_index, OrderedDict())
+        if self._at_edge and not self._holds_schedulers:
+            self._epoch._update_learning_rates(interval="step", update_plateau_schedulers=False)

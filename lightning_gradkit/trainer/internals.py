@@ -1,0 +1,48 @@
+"""Single uses of Lightning's private API that callbacks and the plugin need."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.trainer import call
+from torch.optim import Optimizer
+
+from lightning_gradkit.utils.patches import Patches
+
+
+def trainer_of(module: object) -> Trainer | None:
+    return getattr(module, "_trainer", None)
+
+
+def callbacks_of(trainer: Trainer) -> list[object]:
+    return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
+
+
+def call_clipping_hook(module: LightningModule, optimizer: Optimizer, value: object, algorithm: object) -> None:
+    call._call_lightning_module_hook(
+        module.trainer,
+        "configure_gradient_clipping",
+        optimizer,
+        gradient_clip_val=value,
+        gradient_clip_algorithm=algorithm,
+    )
+
+
+def set_estimated_steps(trainer: Trainer, estimate: Callable[[], float], patches: Patches) -> None:
+    """Replace `trainer.estimated_stepping_batches`. A property lives on a class, hence the subclass."""
+    original = type(trainer)
+
+    def as_original(self: Trainer, protocol: int) -> tuple[Any, ...]:
+        return _blank, (original,), vars(self)
+
+    members = {
+        "estimated_stepping_batches": property(lambda _: estimate()),
+        "__module__": original.__module__,
+        "__reduce_ex__": as_original,
+    }
+    trainer.__class__ = type(original.__name__, (original,), members)
+    patches.callback(setattr, trainer, "__class__", original)
+
+
+def _blank(kind: type) -> object:
+    return object.__new__(kind)

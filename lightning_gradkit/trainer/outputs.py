@@ -1,0 +1,44 @@
+"""What `training_step` would have returned and logged for a whole batch, from the chunks that it ran in."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from lightning_gradkit.batches.counting import Counting
+from lightning_gradkit.batches.merging import merged
+from lightning_gradkit.core.batch import ChunkResult, MicroBatchResult
+from lightning_gradkit.trainer.deferred_logs import LogCall, merged_calls
+
+
+def batch_output(result: MicroBatchResult, counting: Counting) -> tuple[object, list[LogCall]]:
+    """The output and the `self.log` calls. A mean over nothing is NaN, and must reach neither."""
+    chunks = [chunk for chunk in result.chunks if chunk.forward.output is not None]
+    if len(result.chunks) == 1 and (result.count or not chunks):
+        return result.chunks[0].forward.output, _calls(result.chunks[0])
+    if not chunks:
+        return None, []
+    outputs = [_as_dict(chunk.forward.output) for chunk in chunks]
+    if not result.count:
+        return {**outputs[0], "loss": torch.zeros_like(outputs[0]["loss"])}, []
+    losses: list[Tensor] = [output.pop("loss") for output in outputs]
+    counts = [chunk.weight.count for chunk in chunks]
+    output = merged(outputs, [chunk.samples for chunk in chunks], counts, [chunk.data for chunk in chunks])
+    output["loss"] = _loss(chunks, 1.0 if counting.summed else result.count)
+    if counting.weight_by == "output":
+        output[counting.count_key] = sum(part[counting.count_key] for part in outputs)
+    summed = counting.summed or any(chunk.weight.factor != chunk.weight.count for chunk in chunks)
+    return output, merged_calls(list(map(_calls, chunks)), counts, losses if summed else None, result.samples)
+
+
+def _as_dict(output: object) -> dict[str, Any]:
+    return dict(output) if isinstance(output, Mapping) else {"loss": output}
+
+
+def _calls(chunk: ChunkResult) -> list[LogCall]:
+    return cast("list[LogCall]", chunk.forward.logs)
+
+
+def _loss(chunks: Sequence[ChunkResult], divisor: float) -> Tensor | int:
+    return sum(chunk.loss * (chunk.weight.factor / divisor) for chunk in chunks if chunk.loss is not None)

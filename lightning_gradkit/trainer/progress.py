@@ -1,0 +1,53 @@
+"""Where a Trainer's fit loop stands."""
+
+from lightning.pytorch import Trainer
+
+
+class TrainerProgress:
+    """See `core.backend.Progress`."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._loop = trainer, trainer.fit_loop.epoch_loop
+
+    @property
+    def global_step(self) -> int:
+        return self._trainer.global_step
+
+    @property
+    def log_step(self) -> int:
+        return self._loop._batches_that_stepped
+
+    @property
+    def logs_now(self) -> bool:
+        every = self.log_every
+        return bool(every) and (self.log_step + 1) % every == 0
+
+    @property
+    def log_every(self) -> int:
+        """The steps between logging steps; 0 if there are none."""
+        every: int = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
+        return min(every, 1) if self.is_dev_run else every
+
+    @property
+    def is_dev_run(self) -> bool:
+        return bool(self._trainer.fast_dev_run)  # type: ignore[attr-defined]
+
+    @property
+    def batches_begun(self) -> int:
+        return self._loop.batch_progress.total.ready
+
+    @property
+    def batch_index(self) -> int:
+        return self._loop.batch_idx
+
+    @property
+    def is_last_batch(self) -> bool:
+        return self._loop._num_ready_batches_reached()
+
+    @property
+    def accumulating(self) -> bool:
+        return self._loop._should_accumulate()
+
+    @property
+    def own_window_size(self) -> int:
+        return self._trainer.accumulate_grad_batches

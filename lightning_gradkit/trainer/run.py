@@ -1,0 +1,123 @@
+"""Putting an engine together for one run of a Trainer's fit loop."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_gradkit.core.accumulator import Accumulator
+from lightning_gradkit.core.assembly import Plan, make_policy, make_runner, make_weigher
+from lightning_gradkit.core.audit import Audit
+from lightning_gradkit.core.buffered import BufferedAccumulator
+from lightning_gradkit.core.drops import DropLog
+from lightning_gradkit.core.engine import Engine
+from lightning_gradkit.core.in_place import InPlaceAccumulator
+from lightning_gradkit.core.state import RunState
+from lightning_gradkit.core.timer import PhaseTimer, Timer
+from lightning_gradkit.distributed.ban import CollectiveBan
+from lightning_gradkit.distributed.control import ControlGroup
+from lightning_gradkit.distributed.ddp import DDPSync, RecoveringDDPSync
+from lightning_gradkit.distributed.sync import GradSync
+from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
+from lightning_gradkit.trainer.automatic_loop import AutomaticLoop, WindowedLoop
+from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.data import batch_reader
+from lightning_gradkit.trainer.internals import callbacks_of
+from lightning_gradkit.trainer.manual_backend import ManualBackend
+from lightning_gradkit.trainer.manual_loop import ManualLoop
+from lightning_gradkit.trainer.optimizer_step import OptimizerSteps
+from lightning_gradkit.trainer.piece import Piece
+from lightning_gradkit.trainer.seams import wrap_seam
+from lightning_gradkit.utils.patches import Patches
+
+_TAG_PREFIXES = ("grad/", "grad_norm/", "weight_norm/", "update_ratio/", "activation_")
+
+
+def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patches: Patches) -> Engine:
+    """Build the engine, and hook it into the Trainer's loop until `patches` closes."""
+    plan = Plan()
+    for piece in pieces:
+        plan = piece._request(plan, trainer)
+    state.lose_open_batches()
+    weight_of = next(filter(None, (piece._master_weights() for piece in pieces)), Tensor.detach)
+    kind = AutomaticBackend if trainer.lightning_module.automatic_optimization else ManualBackend
+    backend = kind(trainer, patches, weight_of, retries=plan.recovery is not None)
+    context = RunContext(
+        trainer,
+        backend,
+        state.stats,
+        ControlGroup(trainer.world_size, trainer.global_rank, backend.device),
+        batch_reader(trainer),
+        CollectiveBan(trainer.world_size, patches),
+        patches,
+        _is_monitored(trainer),
+    )
+    stages = [*(piece._build_stage(context) for piece in pieces), Audit(backend, state.stats.notices, patches)]
+
+    control = _window_ranks(plan, context)
+    sync = _make_sync(plan, context, control)
+    weigher = make_weigher(plan, context.reader, state.stats)
+    policy = make_policy(plan, backend.progress, context.reader, control, strategies.batch_copies(trainer.strategy))
+    accumulator = Accumulator()
+    if isinstance(backend, AutomaticBackend) and plan.needs_window:
+        skips = plan.accumulation is not None or trainer.world_size > 1
+        accumulator = InPlaceAccumulator(backend, sync, control, policy, plan.counting, state.window, skips_empty=skips)
+    elif plan.accumulation is not None:
+        accumulator = BufferedAccumulator(backend, control, policy, weigher, state.window)
+    engine = Engine(
+        backend,
+        state,
+        stages,
+        accumulator,
+        make_runner(plan, backend, accumulator, sync, weigher, context.reader, state.stats, patches),
+        sync,
+        DropLog(state.stats, control, backend.progress, plan.recovery, is_manual=kind is ManualBackend),
+        PhaseTimer(backend.device) if any(piece._needs_timer for piece in pieces) else Timer(),
+        modifies_training=any(piece._modifies_training for piece in pieces),
+    )
+    _hook_into_loop(plan, context, engine, accumulator)
+    return engine
+
+
+def _window_ranks(plan: Plan, context: RunContext) -> ControlGroup:
+    """Only a window needs the ranks to agree after each micro-batch, and so only it needs a gloo group."""
+    if not plan.needs_window:
+        return ControlGroup()
+    who = plan.recovery.who if plan.recovery else "GradientAccumulation"
+    return context.control.on_cpu(getattr(context.trainer.strategy, "_timeout", None), who)
+
+
+def _make_sync(plan: Plan, context: RunContext, control: ControlGroup) -> GradSync:
+    strategy, backend = context.trainer.strategy, context.backend
+    if not (isinstance(backend, AutomaticBackend) and plan.needs_window):
+        return GradSync(control)
+    needs_backward = strategies.why_backward_is_needed(strategy)
+    if not isinstance(ddp := strategy.model, DistributedDataParallel):
+        return GradSync(control, needs_backward)
+    if plan.recovery is None:
+        return DDPSync(ddp, control, backend.empty_forward, needs_backward)
+    return RecoveringDDPSync(ddp, control, backend.empty_forward, context.ban, plan.recovery.who, context.patches)
+
+
+def _hook_into_loop(plan: Plan, context: RunContext, engine: Engine, accumulator: Accumulator) -> None:
+    trainer, backend, patches = context.trainer, context.backend, context.patches
+    steps = OptimizerSteps(trainer, backend, engine, patches, plan.recovery)
+    wrap_seam(patches, trainer, "backward", partial(_backward, engine))
+    if isinstance(backend, ManualBackend):
+        ManualLoop(trainer, backend, engine, patches, steps)
+    elif isinstance(backend, AutomaticBackend) and isinstance(accumulator, InPlaceAccumulator):
+        WindowedLoop(trainer, backend, engine, patches, accumulator, plan.counting)
+    else:
+        AutomaticLoop(trainer, backend, engine, patches)
+
+
+def _backward(engine: Engine, original: Callable[..., Tensor], loss: Tensor, *args: object, **kwargs: object) -> Tensor:
+    return engine.backward(loss, lambda weighted: original(weighted, *args, **kwargs))
+
+
+def _is_monitored(trainer: Trainer) -> bool:
+    watchers = (*callbacks_of(trainer), *trainer.lr_scheduler_configs)
+    return any(str(getattr(each, "monitor", None)).startswith(_TAG_PREFIXES) for each in watchers)
