@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning_gradkit.core.records import DroppedData, MemoryEvent, StepRecord
@@ -22,6 +22,8 @@ _INCIDENT = {
     "file": OrNone(str),
 }
 _EVENT = {"step": int, "batch": int, "rank": int, "phase": str, "shapes": [str], "outcome": str, "dropped": bool}
+_ROLLBACK = {"step": int, "restored_step": int, "cause": str}
+_BAD_SAMPLE = {"step": int, "rank": int, "batch_index": int, "row": int, "dataset_index": OrNone(int), "cause": str}
 
 
 class RunStats:
@@ -32,6 +34,8 @@ class RunStats:
         seconds: Time by phase, with the number of timed steps under "steps".
         events: The latest out-of-memory events.
         incidents: What the guard's diagnosis found.
+        rollbacks: The latest rollbacks: at which `step`, to which `restored_step`, and for what `cause`.
+        bad_samples: The latest rows that the guard dropped.
         notices: The warnings about the run as a whole.
         last_applied: Whether the latest optimizer step changed the weights; None before the first one.
     """
@@ -41,6 +45,8 @@ class RunStats:
         "seconds": MapOf(str, NUMBER),
         "events": [_EVENT],
         "incidents": [_INCIDENT],
+        "rollbacks?": [_ROLLBACK],
+        "bad_samples?": [_BAD_SAMPLE],
         "notices?": MapOf(str, str),
     }
 
@@ -49,6 +55,8 @@ class RunStats:
         self.seconds: dict[str, float] = {}
         self.events: deque[MemoryEvent] = deque(maxlen=MOST_EVENTS)
         self.incidents: list[dict[str, Any]] = []
+        self.rollbacks: deque[dict[str, Any]] = deque(maxlen=MOST_EVENTS)
+        self.bad_samples: deque[dict[str, Any]] = deque(maxlen=MOST_EVENTS)
         self.notices = Notices()
         self.last_applied: bool | None = None
 
@@ -85,6 +93,14 @@ class RunStats:
     def record_incident(self, incident: dict[str, Any]) -> None:
         self.incidents.append(incident)
 
+    def record_rollback(self, event: Mapping[str, Any]) -> None:
+        self.counts["rollbacks"] += 1
+        self.rollbacks.append(dict(event))
+
+    def record_bad_samples(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Keep the rows for the report. The caller counts them, since it may pass on only some."""
+        self.bad_samples.extend(map(dict, rows))
+
     def record_time(self, seconds: Mapping[str, float]) -> None:
         for phase, spent in seconds.items():
             self.seconds[phase] = self.seconds.get(phase, 0.0) + spent
@@ -99,6 +115,8 @@ class RunStats:
             "seconds": dict(self.seconds),
             "events": list(self.events),
             "incidents": list(self.incidents),
+            "rollbacks": list(self.rollbacks),
+            "bad_samples": list(self.bad_samples),
             "notices": dict(self.notices.messages),
         }
 
@@ -107,4 +125,6 @@ class RunStats:
         self.seconds = dict(state["seconds"])
         self.events = deque(state["events"], maxlen=MOST_EVENTS)
         self.incidents = list(state["incidents"])
+        self.rollbacks = deque(state.get("rollbacks", ()), maxlen=MOST_EVENTS)
+        self.bad_samples = deque(state.get("bad_samples", ()), maxlen=MOST_EVENTS)
         self.notices.load(state.get("notices", {}))
