@@ -33,8 +33,7 @@ class GradKitCallback(Piece, Callback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            strategies.refuse_foreign_engine(trainer.strategy, type(self).__name__)
-            strategies.refuse_manual_flat_sharding(trainer.strategy, type(self).__name__)
+            self._refuse_strategy(trainer)
             attach(trainer)
             # A checkpoint is loaded after this, and a second `fit` of the same Trainer goes on as it was.
             if self._used and not trainer.global_step:
@@ -57,6 +56,11 @@ class GradKitCallback(Piece, Callback):
     def __getstate__(self) -> dict[str, Any]:
         # Lightning lends each callback the module's `log` methods, which would drag the module along.
         return {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+
+    def _refuse_strategy(self, trainer: Trainer) -> None:
+        """Raise a ValueError that names the remedy, if this callback can't work under the Trainer's strategy."""
+        strategies.refuse_foreign_engine(trainer.strategy, type(self).__name__)
+        strategies.refuse_manual_flat_sharding(trainer.strategy, type(self).__name__)
 
     def _check_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         if state := checkpoint.get("callbacks", {}).get(self.state_key):
