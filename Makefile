@@ -3,18 +3,31 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLDEST := lightning==2.5.0.post0 pytorch-lightning==2.5.0.post0
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+QUICK := tests/core tests/test_properties.py tests/test_compatibility.py tests/trainer/test_promises.py \
+	tests/callbacks/test_accumulation.py tests/callbacks/test_guard.py
+SOAK ?= 2000
 
-.PHONY: demo test test-oldest lint bench
+.PHONY: demo test test-quick test-oldest test-ecosystem soak lint bench
 
 demo: .venv/has-report
 	$(BIN)/python examples/train.py fit --config examples/config.yaml $(ARGS)
 	@echo "See the histograms with: $(BIN)/tensorboard --logdir lightning_logs"
 
 test: .venv/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-quick: .venv/has-test
+	$(PYTEST) -m "not integration" $(QUICK) $(ARGS)
 
 test-oldest: .venv/has-test .venv/oldest
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not integration" $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) -m "not integration" $(ARGS)
+
+test-ecosystem: .venv/has-test .venv/ecosystem
+	PYTHONPATH=$(CURDIR)/.venv/ecosystem $(PYTEST) tests/ecosystem $(ARGS)
+
+soak: .venv/has-test
+	SOAK=$(SOAK) $(PYTEST) tests/test_properties.py $(ARGS)
 
 lint: .venv/has-lint .venv/has-report
 	$(BIN)/ruff check .
@@ -36,3 +49,8 @@ $(BIN)/python:
 .venv/oldest: Makefile | $(BIN)/python
 	rm -rf $@
 	$(INSTALL) --no-deps --target $@ $(OLDEST)
+
+# Other projects' libraries, in a folder that only their tests see.
+.venv/ecosystem: tests/ecosystem/requirements.txt | $(BIN)/python
+	rm -rf $@
+	$(INSTALL) --no-deps --target $@ -r $<

@@ -59,6 +59,8 @@ class Plan:
     splitting: Splitting | None = None
     # Whether the user has told `OOMSplit` that the loss is a sum; None if they have said nothing.
     summed: bool | None = None
+    # The windows of a run without `GradientAccumulation`.
+    default_policy: type[WindowPolicy] = WindowPolicy
 
     @property
     def needs_window(self) -> bool:
@@ -89,7 +91,7 @@ def make_policy(
 ) -> WindowPolicy:
     """`copies` is how many ranks work on each batch."""
     if plan.accumulation is None:
-        return WindowPolicy(progress)
+        return plan.default_policy(progress)
     window = plan.accumulation.window
     if isinstance(window, Schedule):
         return ByBatches(progress, window)

@@ -16,13 +16,19 @@ class MicroBatchStatus:
     Attributes:
         kept: Whether its gradient still counts.
         divisor: What turns its loss into a mean.
+        factor: What its gradient is multiplied by after backward, beside the window's own correction.
+        parts: The samples and the count of each chunk that added a gradient, if the engine ran them.
     """
 
     def __init__(self) -> None:
-        self.kept, self.divisor = True, 1.0
+        self.kept, self.divisor, self.factor = True, 1.0, 1.0
+        self.parts: Sequence[tuple[int, float]] = ()
 
-    def keep(self, divisor: float) -> None:
-        self.kept, self.divisor = True, divisor
+    def keep(self, divisor: float, parts: Sequence[tuple[int, float]] = ()) -> None:
+        self.kept, self.divisor, self.parts = True, divisor, parts
+
+    def rescale(self, factor: float) -> None:
+        self.factor = factor
 
     def drop(self) -> None:
         self.kept = False

@@ -15,7 +15,7 @@ from typing_extensions import override
 from lightning_gradkit.batches.weighing import Chunk, Weigher
 from lightning_gradkit.core.accumulator import Accumulator
 from lightning_gradkit.core.backend import Backend
-from lightning_gradkit.core.batch import MicroBatch, MicroBatchResult
+from lightning_gradkit.core.batch import MicroBatch, MicroBatchResult, MicroBatchStatus
 from lightning_gradkit.core.records import DroppedData, SkipReason
 from lightning_gradkit.core.schedule import WindowPolicy
 from lightning_gradkit.core.step import Step, WindowSummary
@@ -75,6 +75,7 @@ class BufferedAccumulator(Accumulator):
         # The running batch, without its data. None outside `training_step`, where steps are not accumulated.
         self._chunk: Chunk | None = None
         self._own_count = self._count = self._items = self._size = 0.0
+        self._status = MicroBatchStatus()
         self._passes = 0
         self._losses: list[Tensor] = []
         self._is_weighed = self._flushing = False
@@ -86,7 +87,7 @@ class BufferedAccumulator(Accumulator):
 
     @override
     def begin(self, batch: MicroBatch) -> None:
-        self._chunk = None
+        self._chunk, self._status = None, batch.status
         if batch.is_filler:
             return
         whole = self._weigher.whole(batch.data)
@@ -110,6 +111,7 @@ class BufferedAccumulator(Accumulator):
         elif self._chunk.count is None:
             self._weigher.compare_terms(count, self._own_count, slot=self._passes)
         self._is_weighed = True
+        self._status.rescale(1.0 if self._summed else self._count)
         self._passes += 1
         if not (self._own_count and count):
             return 0.0
@@ -179,7 +181,7 @@ class BufferedAccumulator(Accumulator):
             scaling.set_overflow(step.optimizer, window.overflow)
         if window.count:
             loss, share = window.loss, 1 / (window.count * self._control.size)
-            step.set_window(WindowSummary(lambda: torch.as_tensor(loss), share, window.items))
+            step.set_window(WindowSummary(lambda: torch.as_tensor(loss), share, window.items, 1 / window.count))
         else:
             step.skip(SkipReason.EMPTY)
 

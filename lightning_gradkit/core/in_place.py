@@ -171,7 +171,8 @@ class InPlaceAccumulator(Accumulator):
             window.kept.append(_Kept(batch.status, result.samples, count, items, losses))
             own = window.own
             window.own = RankStatus(count=own.count + count, items=own.items + items, batches=own.batches + 1)
-            batch.status.keep(count if self._counting.summed else 1.0)
+            parts = [(chunk.samples, chunk.weight.count) for chunk in result.chunks if chunk.loss is not None]
+            batch.status.keep(count if self._counting.summed else 1.0, parts)
         else:
             batch.status.drop()
             self._dropped = DroppedData(int(not batch.is_filler), result.samples)
@@ -233,10 +234,16 @@ class InPlaceAccumulator(Accumulator):
         if not self._has_gradient_for(step) or window.corrected:
             return
         window.corrected = True
-        correction = self._expected_batches * self._reference * self._control.size / window.totals.count
+        correction = (
+            self._policy.batches_in_mean(self._progress.global_step, window.entered)
+            * self._reference
+            * self._control.size
+            / window.totals.count
+        )
         if abs(correction - 1) > 1e-15:
             scale_all_([parameter.grad for parameter in step.gradients.parameters], correction)
-        step.set_window(WindowSummary(self._mean_loss, window.own.count / window.totals.count, window.totals.items))
+        share = window.own.count / window.totals.count
+        step.set_window(WindowSummary(self._mean_loss, share, window.totals.items, correction))
 
     @override
     def end_window(self) -> None:

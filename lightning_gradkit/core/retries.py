@@ -133,6 +133,7 @@ class SplittingRunner(SkippingRunner):
         if excess == 1 or not self._starts_clean:
             return results
         self._attempts.scale_gradients(1 / excess)
+        batch.status.rescale(1 / excess)
         return [replace(r, weight=Weight(r.weight.count / excess, r.weight.factor / excess)) for r in results]
 
     def _run_parts(

@@ -67,9 +67,20 @@ class WindowPolicy:
         """What each loss is divided by in advance. The true count corrects it when the window closes."""
         return self._progress.own_window_size
 
+    def batches_in_mean(self, step: int, entered: int) -> int:
+        """What undoes that division. With `expected_batches`, a short window becomes a true mean."""
+        return self.expected_batches(step)
+
     def is_full(self, step: int, batches: int, size: float) -> bool | None:
         """Whether a window closes with this many micro-batches of this total size; None if the framework says."""
         return None
+
+
+class AsFramework(WindowPolicy):
+    """Also leaves a short window as the framework has it: divided by the full number of batches."""
+
+    def batches_in_mean(self, step: int, entered: int) -> int:
+        return entered
 
 
 class ByBatches(WindowPolicy):

@@ -20,6 +20,8 @@ class WindowSummary(NamedTuple):
     loss: Callable[[], Tensor]
     share: float
     items: float
+    # What the ranks' averaged gradient has been multiplied by, to make it the mean.
+    correction: float
 
 
 class Step:

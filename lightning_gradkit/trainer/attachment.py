@@ -20,8 +20,8 @@ def attach(trainer: Trainer) -> "Attachment":
     """The first piece to ask builds the attachment for all, so their order is of no account."""
     if vars(trainer).get(_ATTRIBUTE) is None:
         candidates = [*callbacks_of(trainer), trainer.precision_plugin]
-        pieces = {id(piece): piece for piece in candidates if isinstance(piece, Piece)}
-        return Attachment(trainer, sorted(pieces.values(), key=lambda piece: piece._order()))
+        listed = list({id(piece): piece for piece in candidates if isinstance(piece, Piece)}.values())
+        return Attachment(trainer, listed)
     attachment: Attachment = vars(trainer)[_ATTRIBUTE]
     return attachment
 
@@ -33,8 +33,11 @@ class Attachment:
         patches: Undone when `fit` ends, in whatever way.
     """
 
-    def __init__(self, trainer: Trainer, pieces: Sequence[Piece]) -> None:
+    def __init__(self, trainer: Trainer, listed: Sequence[Piece]) -> None:
         check_seams(trainer)
+        members = [(member, piece) for piece in listed for member in piece._members(trainer, listed)]
+        self._listed_as = {id(member): id(piece) for member, piece in members}
+        pieces = sorted((member for member, _ in members), key=lambda piece: piece._order())
         self._trainer, self._pieces = trainer, pieces
         # A second `fit` of the same Trainer goes on as it was.
         earlier = (piece._run_state for piece in pieces if piece._run_state is not None and trainer.global_step)
@@ -122,7 +125,7 @@ class Attachment:
         self._stop_engine()
         # The Tuner takes the callbacks away for its trials.
         present = set(map(id, callbacks_of(self._trainer)))
-        pieces = [piece for piece in self._pieces if piece._shapes_gradient or id(piece) in present]
+        pieces = [piece for piece in self._pieces if piece._shapes_gradient or self._listed_as[id(piece)] in present]
         self._engine = start_run(self._trainer, pieces, self._state, self._run_patches)
         return self._engine
 

@@ -40,6 +40,10 @@ class Piece:
     _attachment: Attached | None = None
     _run_state: RunState | None = None
 
+    def _members(self, trainer: Trainer, listed: Sequence["Piece"]) -> Sequence["Piece"]:
+        """The pieces that this one stands for in a `fit`, given all that the user has listed."""
+        return [self]
+
     def _order(self) -> tuple[int, str]:
         """Pieces are sorted by this, so that their order in the user's list does not matter."""
         return 0, type(self).__name__

@@ -26,6 +26,7 @@ SEAMS = {
     "automatic_batch": f"{_AUTOMATIC}.run",
     "make_closure": f"{_AUTOMATIC}._make_closure",
     "manual_batch": f"{_EPOCH}.manual_optimization.run",
+    "training_step": "precision_plugin.train_step_context",
     "backward": "strategy.backward",
     "before_backward": "precision_plugin.pre_backward",
     "after_backward": "precision_plugin.post_backward",
