@@ -61,11 +61,13 @@ class Plan:
     summed: bool | None = None
     # The windows of a run without `GradientAccumulation`.
     default_policy: type[WindowPolicy] = WindowPolicy
+    # Whether a window may be run a second time, without its bad samples.
+    reruns: bool = False
 
     @property
     def needs_window(self) -> bool:
         """Whether micro-batches have to be weighed, because their sizes differ or some may be dropped."""
-        return self.accumulation is not None or self.recovery is not None
+        return self.accumulation is not None or self.recovery is not None or self.reruns
 
     @property
     def counting(self) -> Counting:

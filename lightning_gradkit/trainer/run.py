@@ -86,7 +86,7 @@ def _window_ranks(plan: Plan, context: RunContext) -> ControlGroup:
     """Only a window needs the ranks to agree after each micro-batch, and so only it needs a gloo group."""
     if not plan.needs_window:
         return ControlGroup()
-    who = plan.recovery.who if plan.recovery else "GradientAccumulation"
+    who = plan.recovery.who if plan.recovery else "GradientAccumulation" if plan.accumulation else "GradientGuard"
     return context.control.on_cpu(getattr(context.trainer.strategy, "_timeout", None), who)
 
 
