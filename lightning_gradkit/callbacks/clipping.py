@@ -20,6 +20,7 @@ from lightning_gradkit.ops.rules import clip_factor
 from lightning_gradkit.ops.tensors import is_cpu
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.piece import Piece
+from lightning_gradkit.utils.devices import wide_dtype
 from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.serialization import from_plain, to_plain
 from lightning_gradkit.utils.versions import MapOf, check_shape, check_state, damaged, with_version
@@ -138,8 +139,17 @@ class GradientClipping(GradKitCallback):
             )
 
     def _build_stage(self, context: RunContext) -> Stage:
-        self._states = from_plain(to_plain(self._states, "`state`"), context.backend.device)
-        return _ClippingStage(self._apply, Grouping(context.backend.parameters, self.groups) if self.groups else None)
+        return _ClippingStage(
+            self._place, self._apply, Grouping(context.backend.parameters, self.groups) if self.groups else None
+        )
+
+    def _place(self, key: str, device: torch.device) -> None:
+        """Move a state to where its norms are, which with CPU offload is not the Trainer's device."""
+        if state := self._states.get(key):
+            state = self._states[key] = from_plain(to_plain(state, "`state`"), device)
+            for name in self._state_schema.keys() & state.keys():
+                if isinstance(state[name], Tensor) and state[name].is_floating_point():
+                    state[name] = state[name].to(wide_dtype(device))  # it may come from a device without float64
 
     def _apply(self, gradients: Gradients, key: str) -> None:
         if not gradients.sharding and all(parameter.grad is None for parameter in gradients.parameters):
@@ -157,15 +167,28 @@ class GradientClipping(GradKitCallback):
 
 
 class _ClippingStage(Stage):
-    def __init__(self, apply: Callable[[Gradients, str], None], grouping: Grouping | None) -> None:
-        self._apply, self._grouping = apply, grouping
+    def __init__(
+        self,
+        place: Callable[[str, torch.device], None],
+        apply: Callable[[Gradients, str], None],
+        grouping: Grouping | None,
+    ) -> None:
+        self._place, self._apply, self._grouping = place, apply, grouping
+        self._devices: dict[str, torch.device] = {}
 
     def clip(self, step: Step) -> None:
+        for group, gradients in self._parts(step).items():
+            key = f"{step.optimizer_index}/{group}"
+            if self._devices.get(key) != gradients.device:
+                self._devices[key] = gradients.device
+                self._place(key, gradients.device)
+            self._apply(gradients, key)
+
+    def _parts(self, step: Step) -> Mapping[str, Gradients]:
         if self._grouping is None:
-            self._apply(step.gradients, f"{step.optimizer_index}/")
-            return
-        for group, members in self._grouping.positions(step.record.names, step.record.suffix).items():
-            self._apply(step.gradients.subset(members), f"{step.optimizer_index}/{group}")
+            return {"": step.gradients}
+        positions = self._grouping.positions(step.record.names, step.record.suffix)
+        return {group: step.gradients.subset(members) for group, members in positions.items()}
 
 
 def update_where(condition: Tensor, state: dict[str, Any], **values: Tensor) -> None:

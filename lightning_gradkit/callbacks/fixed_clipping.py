@@ -11,7 +11,6 @@ from lightning_gradkit.callbacks.clipping import GradientClipping
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.model.groups import GroupsArgument, parse_groups
 from lightning_gradkit.ops.gradients import Gradients
-from lightning_gradkit.ops.rules import clip_units_
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.piece import Piece
@@ -94,10 +93,7 @@ class AdaptiveGradientClipping(_FixedClipping):
 
     @override
     def clip(self, gradients: Gradients, state: dict[str, Any]) -> None:
-        for name, parameter, weight in zip(gradients.names, gradients.parameters, gradients.weights, strict=True):
-            if parameter.grad is not None and name not in self._excluded:
-                clip_units_(parameter.grad, weight, self.ratio, self.eps)
-        gradients.forget_norms()
+        gradients.clip_units_(self.ratio, self.eps, self._excluded)
 
     def _prepare(self, trainer: Trainer, pieces: Sequence[Piece], patches: Patches) -> None:
         super()._prepare(trainer, pieces, patches)

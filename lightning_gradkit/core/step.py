@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_gradkit.core.records import SkipReason, StepRecord
 from lightning_gradkit.ops.gradients import Gradients
-from lightning_gradkit.ops.tensors import local
+from lightning_gradkit.ops.updates import WeightChange
 from lightning_gradkit.utils.messages import warn
 
 
@@ -43,7 +43,7 @@ class Step:
         self.overflow: Tensor | bool = False
         self.window: WindowSummary | None = None
         self._watched = False
-        self._weights_before: list[Tensor | None] | None = None
+        self._change: WeightChange | None = None
 
     @property
     def skip_reason(self) -> SkipReason | None:
@@ -83,9 +83,8 @@ class Step:
         gradients = self.gradients
         if "weight_norms" not in self.record.metrics:
             self.record.note(weight_norms=gradients.norms_of(gradients.weights))
-        if update and self._weights_before is None:
-            pairs = zip(gradients.parameters, gradients.weights, strict=True)
-            self._weights_before = [None if p.grad is None else local(weight).clone() for p, weight in pairs]
+        if update and self._change is None:
+            self._change = WeightChange(gradients)
 
     def note_clipping(self) -> None:
         if (factor := self.gradients.least_factor()) is not None:
@@ -107,15 +106,10 @@ class Step:
     def finish(self) -> StepRecord:
         if self.overflow is not False:
             self.record.note(overflow=self.overflow)
-        weights, self._weights_before = self._weights_before, None
-        if weights is not None:
+        change, self._change = self._change, None
+        if change is not None:
             with self._for_watchers():
-                gradients = self.gradients
-                changes = [
-                    None if before is None else before.sub_(local(gradients.weight_of(parameter)))
-                    for before, parameter in zip(weights, gradients.parameters, strict=True)
-                ]
-                self.record.note(update_norms=gradients.norms_of(changes))
+                self.record.note(update_norms=change.norms())
         return self.record
 
     @contextmanager

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradkit.histograms.threads import MOST_THREADS, ThreadPool
-from lightning_gradkit.ops.foreach import kinds, pack_size, packs
+from lightning_gradkit.ops.foreach import kinds, maxima, pack_size, packs
 from lightning_gradkit.ops.shards import summed
 from lightning_gradkit.ops.tensors import CHUNK, HALF_DTYPES, as_real, is_cpu, local, stored_values
 from lightning_gradkit.utils.devices import to_device, wide_dtype
@@ -167,8 +167,8 @@ def _count_on_device(result: BucketCounts, tensors: list[Tensor], rows: list[int
     for pack in packs(tensors, pack_size(tensors, 3 * grid.dtype.itemsize)):
         values, own_rows = pack.joined().to(grid.dtype), [rows[owner] for owner in pack.owners]
         piece_rows += own_rows
-        highs += torch._foreach_max(pack.split(values.nan_to_num(-math.inf, -math.inf, -math.inf)))
-        negated_lows += torch._foreach_max(pack.split(values.nan_to_num(math.inf, math.inf, math.inf).neg_()))
+        highs += maxima(pack.split(values.nan_to_num(-math.inf, -math.inf, -math.inf)))
+        negated_lows += maxima(pack.split(values.nan_to_num(math.inf, math.inf, math.inf).neg_()))
         indices = (values.view(grid.bits) >> grid.shift).bitwise_and_(grid.size - 1)
         torch._foreach_add_(pack.split(indices), [row * grid.size for row in own_rows])
         table.index_add_(0, indices, one.expand(len(indices)))

@@ -61,6 +61,9 @@ def _can_share(buffer: Tensor) -> bool:
     """Whether torch would see every write. It can't see those of NumPy, other processes or a user's CUDA graph."""
     if not is_plain(buffer) or buffer.device.type in ("meta", "mps", "xla"):
         return False
+    # torch makes the delayed copy on the current device.
+    if not buffer.is_cpu and buffer.device.index != torch.get_device_module(buffer.device).current_device():
+        return False
     storage = buffer.untyped_storage()
     if buffer.is_cuda and torch.cuda.graph.default_capture_stream is not None:
         return False

@@ -3,7 +3,7 @@
 import copy
 import operator
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ class Snapshot:
     _BOOKKEEPING = ("_update_count", "_computed", "_forward_cache", "_to_sync", "_should_unsync", "_enable_grad")
 
     def __init__(self, buffers: BufferSnapshot, metrics: Sequence[Metric]) -> None:
-        self._buffers = buffers
+        self.buffers, self.metrics = buffers, metrics
         states = [(metric, name, getattr(metric, name)) for metric in metrics for name in metric._defaults]
         # List states only grow, so their length is enough.
         self._lists = [(metric, name, value, len(value)) for metric, name, value in states if isinstance(value, list)]
@@ -56,13 +56,20 @@ class Snapshot:
         ]
 
     def restore(self) -> None:
-        self._buffers.restore()
+        self.buffers.restore()
+        self.restore_metrics(lambda _: True)
+
+    def restore_metrics(self, wanted: Callable[[Metric], bool]) -> None:
+        chosen = {id(metric) for metric in self.metrics if wanted(metric)}
         for metric, name, items, length in self._lists:
-            setattr(metric, name, items[:length])
+            if id(metric) in chosen:
+                setattr(metric, name, items[:length])
         for (metric, name), value in zip(self._slots, clone_all(self._values), strict=True):
-            setattr(metric, name, value)
+            if id(metric) in chosen:
+                setattr(metric, name, value)
         for metric, bookkeeping in self._bookkeeping:
-            vars(metric).update(bookkeeping)
+            if id(metric) in chosen:
+                vars(metric).update(bookkeeping)
 
 
 class RandomState:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
 
-from lightning_gradkit.ops.tensors import chunks, flat_view, is_cpu
+from lightning_gradkit.ops.tensors import HALF_DTYPES, chunks, flat_view, is_cpu
 from lightning_gradkit.utils.devices import to_device
 
 LEAST_SCRATCH_BYTES = 8 << 20
@@ -21,6 +21,10 @@ LEAST_SCRATCH_BYTES = 8 << 20
 LARGEST_PACK = 1 << 24
 # From this size on, a kernel of its own costs a tensor less than its share of a pack.
 WORTH_A_LAUNCH = 1 << 18
+# The values that one block of a foreach kernel works on.
+CUDA_BLOCK = 1 << 16
+# CUDA's fused copy raises for some others, such as fp8.
+_FUSED_DTYPES = {*HALF_DTYPES, torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8, torch.bool}
 
 
 class Kind(NamedTuple):
@@ -40,6 +44,8 @@ class Pack(NamedTuple):
 
     def joined(self) -> Tensor:
         """All values in one vector, which is a view if there is only one piece."""
+        if len(self.pieces) > 1 and set(map(Tensor.dim, self.pieces)) == {1}:
+            return torch.cat(self.pieces)  # spares a view of each
         return _flatten_dense_tensors(self.pieces)  # type: ignore[no-any-return]
 
     def split(self, vector: Tensor) -> list[Tensor]:
@@ -98,7 +104,27 @@ def copy_all_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy each source into its target, which is on the same device."""
     for kind in kinds(targets):
         for same in kinds([sources[position] for position in kind.positions]):
-            torch._foreach_copy_([kind.tensors[position] for position in same.positions], same.tensors)
+            own = [kind.tensors[position] for position in same.positions]
+            if kind.dtype in _FUSED_DTYPES:
+                torch._foreach_copy_(own, same.tensors)
+            else:
+                for target, source in zip(own, same.tensors, strict=True):
+                    target.copy_(source)
+
+
+def maxima(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The greatest value of each tensor. They share a device and a dtype, and none is empty.
+
+    CUDA's fused maximum pads each tensor with zeros to as many blocks as the longest has, so only tensors
+    with equal numbers of blocks go into one call.
+    """
+    by_blocks: dict[int, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        by_blocks.setdefault(-(-tensor.numel() // CUDA_BLOCK), []).append(index)
+    found: dict[int, Tensor] = {}
+    for indices in by_blocks.values():
+        found.update(zip(indices, torch._foreach_max([tensors[index] for index in indices]), strict=True))
+    return [found[index] for index in range(len(tensors))]
 
 
 @torch.no_grad()

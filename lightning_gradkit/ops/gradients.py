@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -142,7 +143,7 @@ class Gradients:
 
     def norms_of(self, tensors: Sequence[Tensor | None], p: float = 2.0) -> Tensor:
         """The whole norms of tensors that are sharded as the parameters are."""
-        plain = all(t is None or (type(t) is Tensor and t.layout is torch.strided) for t in tensors)
+        plain = _all_dense([tensor for tensor in tensors if tensor is not None])
         norms = tensor_norms(tensors if plain else _whole_values(tensors), p, self.device)
         if self.sharding is None:
             return norms
@@ -229,7 +230,13 @@ def scale_all_(gradients: Sequence[Tensor | None], factor: Tensor | float) -> No
 
 def _writable(gradients: Sequence[Tensor | None]) -> list[Tensor]:
     """The memory behind each gradient. Scaling it scales the gradient, also with repeated sparse indices."""
-    return [g if type(g) is Tensor and g.layout is torch.strided else _memory(g) for g in gradients if g is not None]
+    present = [gradient for gradient in gradients if gradient is not None]
+    return present if _all_dense(present) else list(map(_memory, present))
+
+
+def _all_dense(tensors: list[Tensor]) -> bool:
+    """Whether none is sparse or sharded. With thousands of tensors, a loop in Python would show in a step's time."""
+    return set(map(type, tensors)) <= {Tensor} and set(map(attrgetter("layout"), tensors)) <= {torch.strided}
 
 
 def _memory(gradient: Tensor) -> Tensor:

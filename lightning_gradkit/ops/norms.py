@@ -2,36 +2,39 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from lightning_gradkit.ops.foreach import kinds, pack_size, packs
+from lightning_gradkit.ops.foreach import Pack, kinds, pack_size, packs
 from lightning_gradkit.ops.tensors import chunks, flat_view, is_cpu
 from lightning_gradkit.utils.devices import to_device, wide_dtype
 
 # torch's CPU norm adds in fp32 from left to right, so its error grows with the length: 0.4% at 50M
 # values. Rows this short keep it near 1e-6 on any data, and they spread over the CPU's threads.
 ROW = 4096
+# This many short tensors are joined at a time, which fits into the cache.
+BATCH = 64
 # Below this norm, squares that matter may have underflowed in fp32.
 SMALLEST_SAFE = 1e-14
 
 
 def tensor_norms(tensors: Sequence[Tensor | None], p: float, device: torch.device) -> Tensor:
     """The p-norm of each dense tensor, as one wide vector on `device`. None counts as zero."""
-    present = [index for index, tensor in enumerate(tensors) if tensor is not None and tensor.numel()]
-    dense: list[Tensor] = list(tensors) if len(present) == len(tensors) else [tensors[index] for index in present]  # type: ignore[arg-type, misc]
+    dense = [tensor for tensor in tensors if tensor is not None and tensor.numel()]
     dtype, groups = wide_dtype(device), kinds(dense)
     parts = [
         to_device((_host_norms if is_cpu(kind.device) else _device_norms)(kind.tensors, p), device, dtype)
         for kind in groups
     ]
-    if len(parts) == 1 and len(present) == len(tensors):
+    if len(parts) == 1 and len(dense) == len(tensors):
         return parts[0]
     norms = torch.zeros(len(tensors), dtype=dtype, device=device)
     if parts:
+        present = [index for index, tensor in enumerate(tensors) if tensor is not None and tensor.numel()]
         places = torch.tensor([present[position] for kind in groups for position in kind.positions])
         norms.scatter_(0, to_device(places, device), torch.cat(parts))
     return norms
@@ -55,12 +58,23 @@ def safe_unit(largest: Tensor) -> Tensor:
 def _host_norms(tensors: list[Tensor], p: float) -> Tensor:
     if p != 2 or tensors[0].dtype is not torch.float32:
         return torch.tensor([_careful_norm(tensor, p) for tensor in tensors], dtype=torch.float64)
-    parts = [tensor if tensor.numel() <= ROW else _row_norms(tensor) for tensor in tensors]
-    norms = torch.stack(torch._foreach_norm(parts)).double()
-    values = norms.numpy(force=True)
-    for index in np.flatnonzero((values < SMALLEST_SAFE) | (values == math.inf)):
-        values[index] = _careful_norm(tensors[index], p)
-    return norms
+    parts, sizes = tensors, list(map(Tensor.numel, tensors))
+    if max(sizes) > ROW:
+        parts = list(map(_row_norms, tensors))
+        sizes = list(map(Tensor.numel, parts))
+    batches = (slice(start, start + BATCH) for start in range(0, len(parts), BATCH))
+    with np.errstate(all="ignore"):
+        squares = np.concatenate([_sums_of_squares(parts[batch], sizes[batch]) for batch in batches])
+    norms = np.sqrt(squares, dtype=np.float64)
+    for index in np.flatnonzero((norms < SMALLEST_SAFE) | (norms == math.inf)):
+        norms[index] = _careful_norm(tensors[index], p)
+    return torch.from_numpy(norms)
+
+
+def _sums_of_squares(tensors: list[Tensor], sizes: list[int]) -> np.ndarray:
+    """One pass over the joined tensors costs half of what a call for each does."""
+    values = Pack(tensors, []).joined().numpy(force=True)
+    return np.add.reduceat(np.square(values), list(accumulate(sizes[:-1], initial=0)))
 
 
 def _row_norms(tensor: Tensor) -> Tensor:

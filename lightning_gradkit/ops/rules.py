@@ -5,8 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_gradkit.ops.units import clip_all_units_
-
 EPS = 1e-6
 
 
@@ -56,8 +54,3 @@ def adagc(
     clipped = factors * norms
     learned = torch.where(warming, torch.minimum(gamma, clipped), beta * gamma + (1 - beta) * clipped)
     return factors, torch.where(norms == 0, gamma, torch.where(unknown, clipped, learned))
-
-
-def clip_units_(gradient: Tensor, weight: Tensor, ratio: float, eps: float) -> None:
-    """Adaptive gradient clipping of one tensor, in place."""
-    clip_all_units_([gradient], [weight], ratio, eps)

@@ -106,7 +106,7 @@ class GradKitPrecision(Piece, Precision):
             if self.scaler is not None:
                 self.scaler.use_device(trainer.strategy.root_device)
         if self._masters is not None:
-            self._masters.convert(module)
+            self._masters.convert(module, torch.device(self.device))
         return module
 
     @override

@@ -1,5 +1,6 @@
 """A GradScaler with a floor, a ceiling and hysteresis, which any number of optimizers can share."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -140,6 +141,15 @@ class LossScaler(GradScaler):
             for flag in self._unscale_grads_(holder, near, torch.zeros_like(near), False).values():
                 flags[device] = flags[device] + flag if device in flags else flag
         return flags
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that is made in mid-step, as for a loader's workers, leaves that step's findings behind."""
+        findings = self._per_optimizer_states
+        self._per_optimizer_states = defaultdict(findings.default_factory)  # type: ignore[attr-defined]
+        try:
+            return super().__getstate__()
+        finally:
+            self._per_optimizer_states = findings
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the scale and its progress. The settings stay those of this run."""

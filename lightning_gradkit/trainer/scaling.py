@@ -4,11 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
-from lightning_gradkit.ops.tensors import local
+from lightning_gradkit.model.parameters import parameters_of
+from lightning_gradkit.ops.shards import all_reduce_
+from lightning_gradkit.ops.tensors import is_dtensor, local
+from lightning_gradkit.utils.devices import to_device
 from lightning_gradkit.utils.patches import Patches
 
 
@@ -44,11 +48,18 @@ class Scaling:
         if self._state(optimizer)["stage"] is not OptState.UNSCALED:
             self._scaler.unscale_(optimizer)
             self._unscaled_here.add(id(optimizer))
-        flags = [local(flag).reshape(()).to(device) for flag in self._state(optimizer)["found_inf_per_device"].values()]
+        flags = [
+            to_device(local(flag).reshape(()), device)
+            for flag in self._state(optimizer)["found_inf_per_device"].values()
+        ]
         if not flags:  # torch refuses to step an optimizer for which it has checked no gradient
             self.set_overflow(optimizer, False)
             return torch.zeros((), device=device)
-        return torch.stack(flags).sum()
+        overflow = torch.stack(flags).sum()
+        if dist.is_available() and dist.is_initialized() and any(map(is_dtensor, parameters_of(optimizer))):
+            # torch shares the finding only along the axes on which the first gradient happens to be sharded.
+            self.set_overflow(optimizer, all_reduce_(overflow, dist.ReduceOp.MAX))
+        return overflow
 
     def set_overflow(self, optimizer: Optimizer, overflow: Tensor | bool) -> None:
         """Overrule the scaler's finding. Given as a bool, it also spares the scaler its own read of the device."""

@@ -19,7 +19,7 @@ WRITES = {
     "new data": lambda module: setattr(module.bank, "data", module.bank * math.nan),
     "grown": lambda module: setattr(module, "bank", torch.cat([module.bank, module.bank * math.nan])),
     "by a kernel": lambda m: nn.functional.batch_norm(
-        torch.full((2, m.bank.numel()), math.nan), m.bank.view(-1), torch.ones(m.bank.numel()), training=True
+        m.bank.new_full((2, m.bank.numel()), math.nan), m.bank.view(-1), m.bank.new_ones(m.bank.numel()), training=True
     ),
 }
 
@@ -35,20 +35,47 @@ def address(tensor):
     return torch._C._data_address(tensor)
 
 
-@pytest.mark.parametrize("only_poisoned", [False, True])
-@pytest.mark.parametrize("shape", [(3, 4), LARGE])
-@pytest.mark.parametrize("write", WRITES)
-def test_any_write_is_undone(write, shape, only_poisoned):
-    module = holding(torch.ones(shape))
-    state, bank = ModuleState(module), module.bank
-    for _ in range(3):
-        snapshot = state.buffers()
-        for _ in range(2):
-            WRITES[write](module)
-            state.buffers()
-            snapshot.restore(only_poisoned=only_poisoned)
-            assert module.bank is bank
-            assert torch.equal(bank, torch.ones(shape))
+@pytest.fixture
+def device():
+    return torch.device("cpu")
+
+
+class TestSnapshots:
+    """The tests for other devices import this class, and give it their own `device`."""
+
+    @pytest.mark.parametrize("only_poisoned", [False, True])
+    @pytest.mark.parametrize("shape", [(3, 4), LARGE])
+    @pytest.mark.parametrize("write", WRITES)
+    def test_any_write_is_undone(self, device, write, shape, only_poisoned):
+        module = holding(torch.ones(shape, device=device))
+        state, bank = ModuleState(module), module.bank
+        for _ in range(3):
+            snapshot = state.buffers()
+            for _ in range(2):
+                WRITES[write](module)
+                state.buffers()
+                snapshot.restore(only_poisoned=only_poisoned)
+                assert module.bank is bank
+                assert torch.equal(bank, torch.ones(shape, device=device))
+
+    def test_a_buffer_that_is_only_read_is_never_copied(self, device):
+        module = holding(torch.ones(LARGE, device=device), persistent=True)
+        state, start = ModuleState(module), address(module.bank)
+        for _ in range(3):
+            snapshot = state.buffers()
+            module.bank.sum(), module.bank[:5] @ module.bank[:4]
+            snapshot.restore()
+            assert address(snapshot._saved[0].value) == address(module.bank) == start
+
+    def test_a_buffer_that_is_written_in_every_step_keeps_its_address_after_the_first(self, device):
+        module, addresses = holding(torch.ones(LARGE, device=device)), set()
+        state = ModuleState(module)
+        for _ in range(4):
+            snapshot = state.buffers()
+            module.bank.add_(1)
+            addresses.add(address(module.bank))
+            assert address(snapshot._saved[0].value) not in addresses
+        assert len(addresses) == 1
 
 
 @pytest.mark.parametrize("shared", ["from numpy", "to numpy"])
@@ -61,27 +88,6 @@ def test_a_write_through_numpy_is_undone(shared):
     snapshot.restore()
     assert (array == 1).all()
     assert (module.bank == 1).all()
-
-
-def test_a_buffer_that_is_only_read_is_never_copied():
-    module = holding(torch.ones(LARGE), persistent=True)
-    state, start = ModuleState(module), address(module.bank)
-    for _ in range(3):
-        snapshot = state.buffers()
-        module.bank.sum(), module.bank[:5] @ module.bank[:4]
-        snapshot.restore()
-        assert address(snapshot._saved[0].value) == address(module.bank) == start
-
-
-def test_a_buffer_that_is_written_in_every_step_keeps_its_address_after_the_first():
-    module, addresses = holding(torch.ones(LARGE)), set()
-    state = ModuleState(module)
-    for _ in range(4):
-        snapshot = state.buffers()
-        module.bank.add_(1)
-        addresses.add(address(module.bank))
-        assert address(snapshot._saved[0].value) not in addresses
-    assert len(addresses) == 1
 
 
 def test_only_poisoned_leaves_healthy_modules_and_masks_of_inf_alone():
