@@ -1,0 +1,173 @@
+"""Models that span devices, and a device without float64, train as they do on the CPU."""
+
+import math
+from contextlib import nullcontext
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from torch import nn
+
+import lightning_gradkit as kit
+from tests.callbacks.test_clipping import QUICK
+from tests.helpers import (
+    MemoryLogger,
+    Module,
+    Regressor,
+    assert_same_training,
+    fit,
+    in_windows,
+    plain_torch,
+    poisoned,
+    regression,
+    short_at,
+    weights,
+)
+from tests.simulated import device
+from tests.simulated.trainers import on_sim
+
+expects_warnings = pytest.mark.filterwarnings("ignore:Out of memory at", "ignore:GradientGuard skipped")
+
+LAYOUTS = {
+    "one device": ("sim:0", "sim:0", "sim:0"),
+    "first on the CPU": ("cpu", "sim:0", "sim:0"),
+    "two devices": ("sim:1", "sim:0", "sim:1"),
+    "all three": ("sim:0", "sim:1", "cpu"),
+    "all offloaded": ("cpu", "cpu", "cpu"),
+}
+
+
+class Spread(Regressor):
+    """Puts its layers on their devices once Lightning has moved it, as a model-parallel module does."""
+
+    def __init__(self, layout):
+        super().__init__()
+        self.places = list(zip((self.first, self.middle, self.last), LAYOUTS[layout], strict=True))
+
+    def on_fit_start(self):
+        for layer, place in self.places:
+            layer.to(place)
+
+    def forward(self, x):
+        for layer, place in self.places:
+            x = layer(x.to(place, layer.weight.dtype))
+            x = x if layer is self.last else x.tanh()
+        return x.to(self.device)
+
+
+def figures(logger):
+    return {tag: logger.values(tag) for tag in logger.tags if "time" not in tag}
+
+
+def assert_same_figures(found, wanted, tolerance=1e-3):
+    found, wanted = figures(found), figures(wanted)
+    assert found.keys() == wanted.keys()
+    for tag, values in wanted.items():
+        # A quantile may fall into the next bucket.
+        near = 0.07 if tag.startswith(("gradients", "weights")) else tolerance
+        assert found[tag] == pytest.approx(values, rel=near, abs=1e-6, nan_ok=True), tag
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("rule", QUICK)
+def test_every_rule_on_several_devices(rule, layout):
+    spread, plain = Spread(layout), Regressor()
+    fit(spread, regression(4), QUICK[rule](), **on_sim())
+    fit(plain, regression(4), QUICK[rule]())
+    assert_same_training(weights(spread), weights(plain), Regressor(), 1e-4)
+
+
+def whole_pack():
+    watching = kit.GradientHistogramLogger(1), kit.GradientStatsLogger(), kit.GradientReport(print_summary=False)
+    clipping = kit.GradientNormClipping(0.1), kit.ZClip(max_norm=None, groups=["first", "last"])
+    return *watching, *clipping, kit.GradientGuard(), kit.OOMSplit(), kit.GradientAccumulation(2, "samples")
+
+
+@expects_warnings
+@pytest.mark.parametrize(("layout", "float64"), [*((layout, True) for layout in LAYOUTS), ("one device", False)])
+def test_the_whole_pack_through_a_bad_step_and_a_lack_of_memory(layout, float64):
+    batches = regression(6, [8, 3, 4, 4, 2, 7])
+    batches[2] = poisoned(batches[2])
+    spread, plain, found, wanted = Spread(layout), Regressor(), MemoryLogger(), MemoryLogger()
+    for model in (spread, plain):
+        short_at(model, {0: "backward", 5: "forward"}, layer=model.middle, fits=4)
+    with nullcontext() if float64 else device.without_float64():
+        fit(spread, batches, *whole_pack(), logger=found, **on_sim())
+    fit(plain, batches, *whole_pack(), logger=wanted)
+    exact = plain_torch(Regressor(), in_windows(batches, 2)[::2], max_norm=0.1)
+    assert_same_training(weights(spread), exact, Regressor(), 1e-4)
+    assert_same_figures(found, wanted)
+
+
+@expects_warnings
+@pytest.mark.parametrize("layout", ["first on the CPU", "two devices", "all offloaded"])
+@pytest.mark.parametrize("precision", ["16-mixed", "16-true", "bf16-true"])
+def test_the_precision_plugin_on_several_devices(precision, layout):
+    batches, model = regression(3), Spread(layout)
+    batches[1] = poisoned(batches[1])
+    acting = kit.GradientNormClipping(0.1), kit.GradientGuard()
+    fit(model, batches, *acting, plugins=kit.GradKitPrecision(precision, 256), **on_sim())
+    exact = plain_torch(Regressor(), [batches[:1], batches[2:]], max_norm=0.1)
+    # Half weights show only the rounded masters.
+    assert_same_training(
+        weights(model), exact, Regressor(), {"16-mixed": 0.01, "16-true": 0.1, "bf16-true": 0.5}[precision]
+    )
+
+
+@pytest.mark.parametrize("direction", ["onto it", "off it"])
+@pytest.mark.parametrize("rule", ["autoclip", "zclip", "adagc"])
+def test_adaptive_rules_resume_across_devices_with_and_without_float64(rule, direction):
+    batches, unbroken, resumed = regression(3), Regressor(), Regressor()
+    first, second = ({}, on_sim()) if direction == "onto it" else (on_sim(), {})
+    fit(unbroken, batches, QUICK[rule](), max_epochs=2)
+    with device.without_float64():
+        fit(Regressor(), batches, QUICK[rule](), **first).save_checkpoint("half.ckpt")
+        fit(resumed, batches, QUICK[rule](), max_epochs=2, ckpt_path="half.ckpt", **second)
+    assert_same_training(weights(resumed), weights(unbroken), Regressor(), 1e-4)
+
+
+@pytest.mark.parametrize("float64", [True, False])
+@pytest.mark.parametrize("home", ["cpu", "sim:0"])
+def test_the_histogram_metric_takes_tensors_from_any_device(home, float64):
+    values = torch.tensor([-2.0, 0.0, 1e-9, 3.0, math.nan, math.inf])
+    with nullcontext() if float64 else device.without_float64():
+        metric = kit.TensorHistogram().to(home)
+        metric.update(values.to("sim:0"), 2 * values, (-4 * values).to("sim:1"))
+        found = metric.compute()
+    assert (found.count, found.nan, found.inf, found.quantile(0), found.quantile(1)) == (12, 3, 3, -12, 8)
+
+
+class Normalised(Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(
+            nn.Linear(4, 4), nn.LayerNorm(4), nn.GroupNorm(2, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)
+        )
+
+    def loss(self, batch):
+        return (self.net(batch[0]).float() - batch[1]).square().mean()
+
+
+def test_normalisation_layers_take_half_input_outside_autocast():
+    class Samples(pl.Callback):
+        def on_train_epoch_end(self, trainer, model):
+            self.output = model.net(torch.randn(3, 4).to("sim", torch.bfloat16))
+
+    model, samples = Normalised(), Samples()
+    fit(model, regression(2), samples, plugins=kit.GradKitPrecision("bf16-true"), **on_sim())
+    after = model.to("sim").net(torch.randn(3, 4).to("sim", torch.bfloat16))
+    assert samples.output.dtype is after.dtype is torch.bfloat16
+
+
+def test_normalisation_weights_keep_their_precision_between_the_cpu_and_an_accelerator():
+    def resume(model, path, **options):
+        plugin = kit.GradKitPrecision("bf16-true")
+        return fit(model, regression(2), plugins=plugin, ckpt_path=path, **options)
+
+    start, end = Normalised(), Normalised()
+    resume(start, None).save_checkpoint("cpu.ckpt")
+    resume(Normalised(), "cpu.ckpt", **on_sim()).save_checkpoint("sim.ckpt")
+    resume(end, "sim.ckpt")
+    assert not torch.equal(start.net[1].weight, start.net[1].weight.bfloat16().float())
+    assert torch.equal(end.net[1].weight, start.net[1].weight)
