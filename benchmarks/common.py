@@ -15,6 +15,13 @@ CONTEXT = multiprocessing.get_context("fork")
 DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")
 
 
+class StayOnDevice(pl.strategies.SingleDeviceStrategy):
+    """Spares each run the seconds that Lightning takes to move a large model back to the host."""
+
+    def teardown(self):
+        self.precision_plugin.teardown()
+
+
 def make_trainer(callbacks=(), **options):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -29,6 +36,8 @@ def make_trainer(callbacks=(), **options):
         "num_sanity_val_steps": 0,
         "use_distributed_sampler": False,
     }
+    if DEVICE == "cuda":
+        defaults["strategy"] = StayOnDevice("cuda:0")
     return pl.Trainer(callbacks=list(callbacks), **{**defaults, **options})
 
 

@@ -17,7 +17,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
 import lightning_gradkit as kit
-from benchmarks.common import exact_memory, make_trainer, peak, reset_peak, row, start, table, wait_for_device
+from benchmarks.common import DEVICE, exact_memory, make_trainer, peak, reset_peak, row, start, table, wait_for_device
 
 
 def transformer(width, layers, vocabulary):
@@ -26,6 +26,7 @@ def transformer(width, layers, vocabulary):
 
 
 MODELS = {
+    "tiny": partial(transformer, 8, 1, 10),
     "29M": partial(transformer, 512, 6, 20_000),
     "291M": partial(transformer, 1280, 12, 43_000),
     "2,000 tensors of 1,024": lambda: nn.ParameterList(torch.ones(1024) for _ in range(2000)),
@@ -66,11 +67,12 @@ class Probe(pl.LightningModule):
             self.hook(self)
 
 
-def measure(size, variants, rounds, memory=False):
+def measure(size, variants, rounds, memory=False, steps=4):
     """The median milliseconds of each variant, or with `memory` its largest extra megabytes."""
     if memory:
         exact_memory()
-    model = MODELS[size]()
+    with torch.device(DEVICE):
+        model = MODELS[size]()
     for parameter in model.parameters():
         parameter.kept = torch.randn_like(parameter) * 10 ** (-2 - 2 * torch.rand(()))
     found = {name: [] for name in variants}
@@ -80,7 +82,7 @@ def measure(size, variants, rounds, memory=False):
             probe = Probe(model, what if callable(what) else None, flush="add_histogram" in variants)
             with tempfile.TemporaryDirectory() as folder:
                 options = {"logger": TensorBoardLogger(folder), "log_every_n_steps": 1000}
-                make_trainer([] if callable(what) else what, **options).fit(probe, [0] * (2 if memory else 4))
+                make_trainer([] if callable(what) else what, **options).fit(probe, [0] * (2 if memory else steps))
             found[name] += probe.megabytes if memory else probe.seconds[1:]
     return {name: max(values) if memory else 1000 * statistics.median(values) for name, values in found.items()}
 
@@ -127,19 +129,21 @@ def histograms():
             row(size, labels[name], f"{times[name]:.0f} ms", speed, f"{megabytes:.0f} MB")
 
 
+def stock_clipping(limit):
+    return lambda probe: nn.utils.clip_grad_norm_(probe.parameters(), limit)
+
+
+def our_clipping(limit):
+    return [kit.GradientNormClipping(limit), kit.GradientGuard()]
+
+
 def clipping():
-    def stock(limit):
-        return lambda: lambda probe: nn.utils.clip_grad_norm_(probe.parameters(), limit)
-
-    def ours(limit):
-        return lambda: [kit.GradientNormClipping(limit), kit.GradientGuard()]
-
     variants = {
         "read": lambda: lambda probe: [parameter.grad.sum() for parameter in probe.parameters()],
-        ("stock", "no"): stock(1e9),
-        ("ours", "no"): ours(1e9),
-        ("stock", "yes"): stock(1e-2),
-        ("ours", "yes"): ours(1e-2),
+        ("stock", "no"): partial(stock_clipping, 1e9),
+        ("ours", "no"): partial(our_clipping, 1e9),
+        ("stock", "yes"): partial(stock_clipping, 1e-2),
+        ("ours", "yes"): partial(our_clipping, 1e-2),
     }
     header = (
         "Parameters",
@@ -151,7 +155,7 @@ def clipping():
         "Extra memory",
     )
     table("Norm clipping with the guard", *header)
-    for size, rounds in zip(MODELS, (8, 2, 8), strict=True):
+    for size, rounds in [("29M", 8), ("291M", 2), ("2,000 tensors of 1,024", 8)]:
         times = start(measure, size, variants, rounds)()
         for clips in ("no", "yes"):
             theirs, mine = times["stock", clips], times["ours", clips]

@@ -24,13 +24,13 @@ WARMUP = 5
 
 
 class Transformer(pl.LightningModule):
-    def __init__(self, width=256, layers=4):
+    def __init__(self, width=256, layers=4, heads=4):
         super().__init__()
         torch.manual_seed(0)
         self.embed, self.head = nn.Embedding(256, width), nn.Linear(width, 256)
         self.layers = nn.Sequential(
             *(
-                nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True, norm_first=True)
+                nn.TransformerEncoderLayer(width, heads, 4 * width, 0.0, batch_first=True, norm_first=True)
                 for _ in range(layers)
             )
         )
