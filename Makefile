@@ -23,7 +23,7 @@ test-quick: .venv/has-test
 test-oldest: .venv/has-test .venv/oldest
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) -m "not integration" $(ARGS)
 
-test-ecosystem: .venv/has-test .venv/ecosystem
+test-ecosystem: .venv/has-test .venv/ecosystem .venv/vision
 	PYTHONPATH=$(CURDIR)/.venv/ecosystem $(PYTEST) tests/ecosystem $(ARGS)
 
 soak: .venv/has-test
@@ -52,5 +52,9 @@ $(BIN)/python:
 
 # Other projects' libraries, in a folder that only their tests see.
 .venv/ecosystem: tests/ecosystem/requirements.txt | $(BIN)/python
+	rm -rf $@
+	$(INSTALL) --no-deps --target $@ -r $<
+
+.venv/vision: tests/ecosystem/requirements-vision.txt | $(BIN)/python
 	rm -rf $@
 	$(INSTALL) --no-deps --target $@ -r $<

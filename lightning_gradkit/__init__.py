@@ -6,7 +6,9 @@ The names below are the public API. The modules that they come from are not.
 # First, because it imports Lightning in a way that leaves the process as it is.
 import lightning_gradkit.trainer.packages  # noqa: F401
 from lightning_gradkit.callbacks.accumulation import GradientAccumulation
+from lightning_gradkit.callbacks.activations import ActivationStatsLogger
 from lightning_gradkit.callbacks.adaptive_clipping import AdaGC, AutoClip, ZClip
+from lightning_gradkit.callbacks.bundle import GradKit
 from lightning_gradkit.callbacks.clipping import GradientClipping
 from lightning_gradkit.callbacks.fixed_clipping import (
     AdaptiveGradientClipping,
@@ -16,6 +18,7 @@ from lightning_gradkit.callbacks.fixed_clipping import (
 from lightning_gradkit.callbacks.guard import GradientGuard
 from lightning_gradkit.callbacks.histograms import GradientHistogramLogger
 from lightning_gradkit.callbacks.hook import FinalGradientHook
+from lightning_gradkit.callbacks.noise_scale import GradientNoiseScale
 from lightning_gradkit.callbacks.oom import OOMSkip, OOMSplit
 from lightning_gradkit.callbacks.report import GradientReport
 from lightning_gradkit.callbacks.stats import GradientStatsLogger
@@ -27,19 +30,22 @@ from lightning_gradkit.precision.autograd import unscaled_grad
 from lightning_gradkit.precision.plugin import GradKitPrecision
 from lightning_gradkit.utils.messages import GradKitWarning
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
+    "ActivationStatsLogger",
     "AdaGC",
     "AdaptiveGradientClipping",
     "AutoClip",
     "FinalGradientHook",
+    "GradKit",
     "GradKitPrecision",
     "GradKitWarning",
     "GradientAccumulation",
     "GradientClipping",
     "GradientGuard",
     "GradientHistogramLogger",
+    "GradientNoiseScale",
     "GradientNormClipping",
     "GradientReport",
     "GradientStatsLogger",

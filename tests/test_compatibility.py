@@ -27,7 +27,7 @@ def test_the_public_api_only_grows():
     assert sorted(released) == sorted(kit.__all__), "add new names to data/api.txt"
     for name, arguments in released.items():
         if name != "GradKitWarning":
-            old, now = arguments.strip().split(", "), arguments_of(name)
+            old, now = [each for each in arguments.strip().split(", ") if each], arguments_of(name)
             assert now[: len(old)] == [CHANGED.get((name, argument), argument) for argument in old]
             assert all("=" in added for added in now[len(old) :])
 

@@ -2,7 +2,6 @@
 
 from weakref import WeakSet
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -12,6 +11,7 @@ from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.parameters import parameters_of
+from lightning_gradkit.ops.passes import in_backward
 from lightning_gradkit.utils.messages import Notices
 from lightning_gradkit.utils.patches import Patches
 
@@ -78,7 +78,7 @@ class Audit(Stage):
             self._say_unseen("No optimizer step with a gradient has gone through Lightning")
 
     def _before_any_step(self, optimizer: Optimizer, *_: object) -> None:
-        stepping = None if _in_backward() else self._stepping
+        stepping = None if in_backward() else self._stepping
         if optimizer is stepping or optimizer in self._examined:
             return
         self._examined.add(optimizer)
@@ -86,7 +86,7 @@ class Audit(Stage):
         seen = set(map(id, parameters_of(stepping))) if stepping else set()
         unseen = set(map(id, self._backend.model.parameters())) - seen
         if any(id(parameter) in unseen for parameter in parameters_of(optimizer)):
-            where = "inside backward" if _in_backward() else "outside Lightning"
+            where = "inside backward" if in_backward() else "outside Lightning"
             self._say_unseen(f"An optimizer, {type(optimizer).__name__}, steps the module's parameters {where}")
 
     def _say_unseen(self, what: str) -> None:
@@ -95,8 +95,3 @@ class Audit(Stage):
             f"{what}, so {_UNSEEN}. Return every optimizer from `configure_optimizers`, and step those that "
             "`self.optimizers()` gives, not the raw ones.",
         )
-
-
-def _in_backward() -> bool:
-    """torch has no public way to ask. Its own checkpointing asks this way."""
-    return torch._C._current_graph_task_id() != -1

@@ -71,13 +71,18 @@ def suggest(wanted: str, names: Sequence[str]) -> str:
 
 def default_groups(names: Sequence[str]) -> dict[str, list[str]]:
     """One group for each block of the model; in a very deep model, for each run of neighbouring blocks."""
-    blocks = _blocks("", list(names), len(names)) if names else {}
-    if len(blocks) <= MOST_DEFAULT_GROUPS:
-        return blocks
-    titles = list(blocks)
+    found = blocks(names)
+    if len(found) <= MOST_DEFAULT_GROUPS:
+        return found
+    titles = list(found)
     width = math.ceil(len(titles) / MOST_DEFAULT_GROUPS)
     runs = [titles[start : start + width] for start in range(0, len(titles), width)]
-    return {_run_title(run): [name for title in run for name in blocks[title]] for run in runs}
+    return {_run_title(run): [name for title in run for name in found[title]] for run in runs}
+
+
+def blocks(names: Sequence[str]) -> dict[str, list[str]]:
+    """Parameter names by the block that holds them: a child of the model, or a member of a stack of layers."""
+    return _blocks("", list(names), len(names)) if names else {}
 
 
 def _blocks(prefix: str, names: list[str], total: int) -> dict[str, list[str]]:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_gradkit.model.groups import Patterns, plain_name, resolve_groups
+from lightning_gradkit.model.groups import Patterns, matches, plain_name, resolve_groups
+from lightning_gradkit.model.roles import BY_ROLE, role_groups
 from lightning_gradkit.ops.shards import Sharding
 from lightning_gradkit.ops.tensors import local
 
@@ -47,6 +48,9 @@ class ParameterIndex:
 
     def groups(self, argument: str, patterns: Patterns | None) -> dict[str, list[str]]:
         """Parameter names by group. A tied parameter answers to each of its names."""
+        # A model that has a module of that very name keeps it as a pattern.
+        if patterns == {BY_ROLE: [BY_ROLE]} and not any(matches(BY_ROLE, name) for name in self.aliases):
+            return role_groups(self._model)
         found = resolve_groups(argument, patterns, list(self.by_name if patterns is None else self.aliases))
         return {group: list(dict.fromkeys(self.aliases[name] for name in names)) for group, names in found.items()}
 

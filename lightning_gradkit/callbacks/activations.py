@@ -1,0 +1,147 @@
+"""Statistics of modules' outputs, and of the gradients that flow back into them."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gradkit.batches.trees import tensors_in
+from lightning_gradkit.callbacks.base import Watcher
+from lightning_gradkit.core.batch import MicroBatch
+from lightning_gradkit.core.records import StepRecord
+from lightning_gradkit.core.sampling import PassSampler
+from lightning_gradkit.core.stage import FailSafe, Stage
+from lightning_gradkit.core.step import Step
+from lightning_gradkit.model.groups import GroupsArgument, parse_groups
+from lightning_gradkit.model.modules import choose_modules
+from lightning_gradkit.ops.activations import ActivationSums, Reading, read_gradient, read_output
+from lightning_gradkit.ops.passes import in_backward
+from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.seams import wrap_seam
+from lightning_gradkit.utils.messages import warn
+from lightning_gradkit.utils.patches import Patches
+from lightning_gradkit.utils.validation import check_int
+
+# In the order of the vector that a step's record has for each module, under "activation/<module>".
+_TAGS = ("activation_rms", "activation_max", "activation_zero_fraction", "activation_grad_rms")
+
+_Readings = list[tuple[int, Reading]]
+
+
+class ActivationStatsLogger(Watcher):
+    """Logs, for each chosen module, the size of its output and of the gradient with respect to that output.
+
+    The figures cover a step's whole window on all ranks, and are those that one big batch would give.
+
+    Args:
+        every_n_steps: Log at steps 0, n, 2n and so on. Between them the model has no hook.
+        modules: Patterns for the names of modules, or a mapping from a name to patterns whose modules are
+            pooled. The default is each block of the model.
+    """
+
+    def __init__(self, every_n_steps: int | float = 100, modules: GroupsArgument = None) -> None:
+        self.every_n_steps = check_int("every_n_steps", every_n_steps)
+        self.modules = parse_groups("modules", modules)
+
+    def _build_stage(self, context: RunContext) -> Stage:
+        return FailSafe(self._watch(context), type(self).__name__, sharded=context.control.size > 1)
+
+    def _watch(self, context: RunContext) -> Stage:
+        modules = choose_modules(context.backend.model, self.modules, "modules")
+        return _ActivationStage(context, modules, self.every_n_steps) if modules else Stage()
+
+
+class _ActivationStage(Stage):
+    """Readings count once a backward pass has completed, which leaves out failed attempts and trial passes."""
+
+    def __init__(self, context: RunContext, modules: dict[str, list[nn.Module]], every: int) -> None:
+        self._trainer, self._backend, self._control = context.trainer, context.backend, context.control
+        self._modules = modules
+        replicas = context.control.size // strategies.batch_copies(context.trainer.strategy)
+        self._sampler: PassSampler[tuple[_Readings, _Readings]] = PassSampler(context.backend, every, replicas)
+        self._hooks = context.patches.enter_context(Patches())
+        self._outputs: _Readings = []
+        self._gradients: _Readings | None = None
+        self._warned = False
+
+    def before_forward(self, batch: MicroBatch) -> None:
+        self._sampler.begin_batch(batch)
+        if self._sampler.is_due:
+            wrap_seam(self._hooks, self._trainer, "training_step", self._begin_pass)
+            # Compiled code does not notice a new hook.
+            self._hooks.enter_context(torch.compiler.set_stance("force_eager"))
+            for index, modules in enumerate(self._modules.values()):
+                for module in modules:
+                    self._hooks.enter_context(module.register_forward_hook(partial(self._on_output, index)))
+
+    def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
+        self._gradients = [] if self._sampler.is_due else None
+
+    def after_backward(self, batch: MicroBatch) -> None:
+        if self._gradients is not None:
+            self._sampler.add(batch, (self._outputs, self._gradients))
+        self._outputs, self._gradients = [], None
+
+    def measure(self, step: Step) -> None:
+        if not self._sampler.is_due:
+            return
+        sums = ActivationSums(len(self._modules), self._backend.device, self._control.rank, self._control.size)
+        for each in self._sampler.take(step):
+            sums.add(*each.found, each.factor)
+        table = sums.figures(self._control.sum_on_device(sums.table()))
+        step.record.note(**{f"activation/{name}": row for name, row in zip(self._modules, table, strict=True)})
+        step.record.deliver_to(self)
+
+    def on_record(self, record: StepRecord) -> None:
+        if self not in record.readers:
+            return
+        metrics = {
+            f"{tag}/{name}{record.suffix}": value
+            for name in self._modules
+            for tag, value in zip(_TAGS, record.metrics[f"activation/{name}"], strict=True)
+            if not math.isnan(value)
+        }
+        self._backend.log(metrics, record.log_step)
+        if not record.skip_reason:
+            self._backend.publish(metrics)
+
+    def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
+        self._hooks.close()
+        self._outputs, self._gradients = [], None
+
+    def _begin_pass(self, original: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
+        self._outputs, self._gradients = [], None
+        return original()
+
+    def _on_output(self, index: int, module: nn.Module, inputs: object, output: object) -> None:
+        tensor = next((t for _, t in tensors_in(output) if t.is_floating_point() and t.numel()), None)
+        if tensor is None:
+            return
+        if not in_backward():  # there, checkpointing is computing the output a second time
+            self._read(self._outputs, index, read_output, tensor)
+        if tensor.requires_grad:
+            # An in-place operation on a view, such as Linear gives for sequences, takes the view out of the graph.
+            # Its base then gets the gradient. Otherwise the view comes first.
+            base = tensor._base
+            is_reshaped = base is not None and base.grad_fn is not None and base.numel() == tensor.numel()
+            hook = partial(self._on_gradient, index, [])
+            for each in (tensor, base) if is_reshaped and base is not None else (tensor,):
+                self._hooks.enter_context(each.register_hook(hook))
+
+    def _on_gradient(self, index: int, read_in: list[_Readings], gradient: Tensor | None) -> None:
+        if self._gradients is not None and gradient is not None and not (read_in and read_in[0] is self._gradients):
+            read_in[:] = [self._gradients]
+            self._read(self._gradients, index, read_gradient, gradient)
+
+    def _read(self, into: _Readings, index: int, read: Callable[[Tensor], Reading], tensor: Tensor) -> None:
+        try:
+            into.append((index, read(tensor)))
+        except Exception as error:  # this runs inside the user's pass, which it must not end
+            if not self._warned:
+                self._warned = True
+                name = list(self._modules)[index]
+                warn(f"ActivationStatsLogger could not read `{name}`: {error!r}. Training goes on.")

@@ -1,0 +1,178 @@
+"""How noisy the gradient is, as a batch size."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_gradkit.batches.counting import samples_in
+from lightning_gradkit.callbacks.base import Watcher
+from lightning_gradkit.core.batch import MicroBatch
+from lightning_gradkit.core.records import StepRecord
+from lightning_gradkit.core.sampling import PassSampler, SampledPass
+from lightning_gradkit.core.stage import FailSafe, Stage
+from lightning_gradkit.core.step import Step
+from lightning_gradkit.model.parameters import parameters_of
+from lightning_gradkit.ops.noise_scale import NoiseEstimate
+from lightning_gradkit.ops.norms import tensor_norms
+from lightning_gradkit.ops.tensors import stored_values
+from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.utils.devices import to_device, wide_dtype
+from lightning_gradkit.utils.messages import warn
+from lightning_gradkit.utils.patches import Patches
+from lightning_gradkit.utils.validation import check_int, check_range
+from lightning_gradkit.utils.versions import NUMBER, check_state, with_version
+
+# After this many sampled steps of a single batch, and none of more, the user is told.
+PATIENCE = 3
+
+
+class GradientNoiseScale(Watcher):
+    """Logs `grad/noise_scale`, the batch size at which a gradient's noise is as large as its signal.
+
+    This is the simple noise scale of McCandlish et al. (2018), in samples. It compares the gradients of
+    a step's micro-batches and ranks with their mean, so it needs accumulation or several ranks, and no
+    extra backward pass. It is only a rough guide to the best batch size.
+
+    Args:
+        every_n_steps: Measure at steps 0, n, 2n and so on.
+        smoothing: The decay, for each measurement, of the running means of noise and signal.
+    """
+
+    def __init__(self, every_n_steps: int | float = 10, smoothing: float = 0.99) -> None:
+        self.every_n_steps = check_int("every_n_steps", every_n_steps)
+        self.smoothing = check_range("smoothing", smoothing, 0, 1, closed=True)
+        if self.smoothing == 1:
+            raise ValueError("`smoothing` must be below 1, or the estimate would never move.")
+        self._forget_run()
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        self._flush()
+        return with_version(noise=self._estimate.noise, signal=self._estimate.signal)
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._check_state(state_dict)
+        self._estimate.resume(state_dict["noise"], state_dict["signal"])
+        self._used = False
+
+    def _check_state(self, state: Mapping[str, Any]) -> None:
+        check_state(state, {"noise": NUMBER, "signal": NUMBER}, "The checkpoint's GradientNoiseScale state")
+
+    def _forget_run(self) -> None:
+        self._estimate = NoiseEstimate(self.smoothing)
+
+    def _refuse_strategy(self, trainer: Trainer) -> None:
+        super()._refuse_strategy(trainer)
+        if strategies.is_sharded(trainer.strategy):
+            raise ValueError(
+                f"GradientNoiseScale needs each rank's own gradient, which {type(trainer.strategy).__name__} never "
+                "holds whole. Measure it in a short run under DDP, and remove it here."
+            )
+        if not trainer.lightning_module.automatic_optimization:
+            raise ValueError(
+                "GradientNoiseScale needs one loss for each micro-batch, and can't tell them apart in manual "
+                "optimisation. Remove it."
+            )
+
+    def _build_stage(self, context: RunContext) -> Stage:
+        return FailSafe(self._watch(context), type(self).__name__, sharded=context.control.size > 1)
+
+    def _watch(self, context: RunContext) -> Stage:
+        return _NoiseStage(context, self._estimate, self.every_n_steps)
+
+
+class _NoiseStage(Stage):
+    """A parameter's hook sees each pass's own gradient, before it is added to `.grad` or averaged."""
+
+    def __init__(self, context: RunContext, estimate: NoiseEstimate, every: int) -> None:
+        self._backend, self._control, self._reader = context.backend, context.control, context.reader
+        self._estimate = estimate
+        self._sampler: PassSampler[tuple[list[Tensor], int]] = PassSampler(context.backend, every, context.control.size)
+        self._hooks = context.patches.enter_context(Patches())
+        self._norms: list[Tensor] | None = None
+        self._samples = self._lone_batches = 0
+        self._has_spoken = False
+
+    def before_forward(self, batch: MicroBatch) -> None:
+        self._sampler.begin_batch(batch)
+        if self._sampler.is_due:
+            self._samples = samples_in(batch.data, self._reader.size)
+
+    def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
+        if self._sampler.is_due:
+            self._hooks.close()  # those of a pass that failed
+            self._norms = []
+            for parameter in set(parameters_of(self._backend.optimizers[0])):
+                if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
+                    self._hooks.enter_context(parameter.register_hook(self._on_gradient))
+
+    def after_backward(self, batch: MicroBatch) -> None:
+        if self._norms is not None:
+            self._sampler.add(batch, (self._norms, self._samples))
+        self._end_pass()
+
+    def measure(self, step: Step) -> None:
+        if self._sampler.is_due:
+            step.record.note(noise_sums=self._control.sum_on_device(self._sums(self._sampler.take(step))))
+            step.record.note(noise_norm=step.gradients.norm())
+            step.record.deliver_to(self)
+
+    def on_record(self, record: StepRecord) -> None:
+        if self not in record.readers or record.skip_reason:
+            return
+        passes, *sums = record.metrics["noise_sums"]
+        if passes < 2:
+            self._lone_batches += 1
+            if self._lone_batches == PATIENCE:
+                self.after_epoch()
+            return
+        self._has_spoken = True
+        self._estimate.update(record.metrics["noise_norm"] ** 2, *sums)
+        if math.isfinite(scale := self._estimate.scale):
+            self._backend.log({"grad/noise_scale": scale}, record.log_step)
+            self._backend.publish({"grad/noise_scale": scale})
+
+    def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
+        self._end_pass()
+
+    def after_epoch(self) -> None:
+        if self._lone_batches and not self._has_spoken:
+            self._has_spoken = True
+            if self._control.rank == 0:
+                warn(
+                    "GradientNoiseScale can't measure anything with one batch a step on one rank. Accumulate over "
+                    "two or more smaller batches, or train on several ranks."
+                )
+
+    def _on_gradient(self, gradient: Tensor | None) -> None:
+        if self._norms is not None and gradient is not None:
+            with torch.no_grad():
+                self._norms.append(tensor_norms([stored_values(gradient)], 2.0, self._backend.device))
+
+    def _end_pass(self) -> None:
+        self._hooks.close()
+        self._norms = None
+
+    def _sums(self, passes: list[SampledPass[tuple[list[Tensor], int]]]) -> Tensor:
+        """This rank's number of passes, and its part of the arguments of `NoiseEstimate.update`."""
+        # A micro-batch that the engine ran knows its chunks. Otherwise each weighs the same.
+        statuses = {id(each.status): each for each in passes}.values()
+        parts = [
+            (samples, count * each.status.factor)
+            for each in statuses
+            for samples, count in each.status.parts or [(each.found[1], 1.0)]
+        ]
+        weights = [sum(w for _, w in parts), sum(w * w for _, w in parts), sum(w * w / max(n, 1) for n, w in parts)]
+        device = self._backend.device
+        sums = to_device(torch.tensor([len(parts), 0.0, *weights], dtype=wide_dtype(device)), device)
+        for each in passes:
+            if norms := each.found[0]:
+                sums[1] += (torch.cat(norms) * each.factor).square().sum()
+        return sums

@@ -1,0 +1,61 @@
+"""Following the backward passes of every n-th window, for watchers that look inside them."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from torch import Tensor
+
+from lightning_gradkit.core.backend import Backend
+from lightning_gradkit.core.batch import MicroBatch, MicroBatchStatus
+from lightning_gradkit.core.step import Step
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class SampledPass(Generic[T]):
+    """A completed backward pass that counts in a step.
+
+    Attributes:
+        found: What the watcher collected in it.
+        status: Its micro-batch.
+        factor: What turns a gradient seen in it into its part of the gradient that the optimizer gets.
+    """
+
+    found: T
+    status: MicroBatchStatus
+    factor: Tensor | float
+
+
+class PassSampler(Generic[T]):
+    """Leaves out passes that failed and micro-batches that were dropped.
+
+    Args:
+        backend: The framework.
+        every: Sample the windows of steps 0, `every`, 2 * `every` and so on.
+        replicas: How many ranks' gradients are averaged.
+
+    Attributes:
+        is_due: Whether the open window is sampled. That is alike on all ranks.
+    """
+
+    def __init__(self, backend: Backend, every: int, replicas: int) -> None:
+        self._backend, self._every, self._replicas = backend, every, replicas
+        self._latest = (backend.progress.log_step - 1) // every
+        self._passes: list[SampledPass[T]] = []
+        self.is_due = False
+
+    def begin_batch(self, batch: MicroBatch) -> None:
+        if batch.opens_window:
+            stretch = self._backend.progress.log_step // self._every
+            self.is_due, self._latest, self._passes = stretch != self._latest, stretch, []
+
+    def add(self, batch: MicroBatch, found: T) -> None:
+        scaling = self._backend.scaling
+        self._passes.append(SampledPass(found, batch.status, 1.0 if scaling is None else 1 / scaling.scale()))
+
+    def take(self, step: Step) -> list[SampledPass[T]]:
+        """The passes since the last step."""
+        passes, self._passes = self._passes, []
+        shared = (step.window.correction if step.window else 1.0) / self._replicas
+        return [SampledPass(p.found, p.status, p.factor * (p.status.factor * shared)) for p in passes if p.status.kept]

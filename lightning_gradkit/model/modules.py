@@ -1,0 +1,53 @@
+"""Choosing submodules by name, or one for each block of the model."""
+
+import math
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from lightning_gradkit.model.groups import MOST_DEFAULT_GROUPS, Patterns, blocks, plain_name, suggest
+
+
+def choose_modules(model: nn.Module, patterns: Patterns | None, argument: str) -> dict[str, list[nn.Module]]:
+    """Modules by their name, or by the name that the user gave to their patterns.
+
+    A pattern has to reach to the end of a module's name, and of nested matches the outermost is taken.
+    """
+    named: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        if plain_name(name):
+            named.setdefault(plain_name(name), module)
+    if patterns is None:
+        titles = [title for title in blocks([plain_name(n) for n, _ in model.named_parameters()]) if title in named]
+        found = [entry for title in titles for entry in _callable(title, named[title])]
+        return {name: [module] for name, module in found[:: math.ceil(len(found) / MOST_DEFAULT_GROUPS) or 1]}
+    chosen: dict[str, list[nn.Module]] = {}
+    for title, members in patterns.items():
+        found = [entry for pattern in members for entry in _matching(pattern, named, argument)]
+        if members == [title]:
+            chosen.update({name: [module] for name, module in found})
+        else:
+            chosen[title] = list(dict(found).values())
+    return chosen
+
+
+def _matching(pattern: str, named: dict[str, nn.Module], argument: str) -> list[tuple[str, nn.Module]]:
+    outermost: list[str] = []
+    for name in named:
+        is_inner = bool(outermost) and name.startswith(f"{outermost[-1]}.")
+        if not is_inner and fnmatchcase(f".{name}", f"*.{plain_name(pattern)}"):
+            outermost.append(name)
+    if not outermost:
+        raise ValueError(f"The pattern {pattern!r} in `{argument}` matches no module. {suggest(pattern, list(named))}")
+    return [entry for name in outermost for entry in _callable(name, named[name])]
+
+
+def _callable(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """A container such as ModuleList is never called, so its children stand for it. Scripted modules take no hooks."""
+    if type(module).forward is nn.Module.forward:
+        for key, child in module.named_children():
+            yield from _callable(f"{name}.{key}", child)
+    elif not isinstance(module, torch.jit.ScriptModule):
+        yield name, module
