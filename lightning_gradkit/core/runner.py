@@ -15,6 +15,7 @@ from lightning_gradkit.core.backend import Backend
 from lightning_gradkit.core.batch import ChunkResult, Forward, MicroBatch, MicroBatchResult
 from lightning_gradkit.distributed.sync import GradSync
 from lightning_gradkit.model.parameters import parameters_of
+from lightning_gradkit.ops.cuda_graphs import lasting, lasting_gradients
 from lightning_gradkit.ops.graph import zero_backward
 from lightning_gradkit.ops.losses import plain_value, trains_nothing
 
@@ -82,7 +83,11 @@ class ChunkRunner:
     def _backward(self, forward: Forward, loss: Tensor, weight: Weight, *, synced: bool) -> None:
         if synced:
             self._sync.before_backward(loss)
-        with nullcontext() if weight.count else zero_backward(loss):
+        more_to_come = not synced or self._backend.progress.accumulating
+        with (
+            nullcontext() if weight.count else zero_backward(loss),
+            lasting_gradients(self._backend.model.parameters) if more_to_come else nullcontext(),
+        ):
             self._backend.backward(forward if weight.count else replace(forward, logs=()), loss)
         if synced:
             self._sync.after_backward()
@@ -105,7 +110,7 @@ class ChunkRunner:
 
 
 def _detached(leaf: object) -> object:
-    return leaf.detach() if isinstance(leaf, Tensor) else leaf
+    return lasting(leaf) if isinstance(leaf, Tensor) else leaf
 
 
 class PlainRunner:
