@@ -68,8 +68,8 @@ def check_split(
 ) -> SplitVerdict:
     """Compare the gradient of a chunk with what its parts give when they are weighted as in a split.
 
-    It leaves `.grad`, buffers, metrics, random state and the data as they were. Running out of memory is the only
-    error that it lets through.
+    It leaves `.grad`, buffers, metrics, random state and the data as they were. It lets only two errors through:
+    running out of memory, and a warning that the user has made an error.
 
     Args:
         evaluate: Runs `training_step` on this rank alone. It returns the loss with its graph and the weight that a
@@ -88,7 +88,7 @@ def check_split(
             trial.warm_up(chunk)
             return _compare(trial, chunk, parts, summed) if parts else _inspect(trial, chunk)
         except Exception as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or isinstance(error, Warning):
                 raise
             detail = f"trying a smaller chunk raised {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
     return SplitVerdict(Exactness.UNKNOWN, detail)

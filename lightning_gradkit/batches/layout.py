@@ -12,6 +12,7 @@ from lightning_gradkit.batches.containers import GRAPH, container_for
 from lightning_gradkit.batches.cutting import Cut
 from lightning_gradkit.batches.errors import UnknownLayoutError
 from lightning_gradkit.batches.fields import Field, Inventory, Path, Surveyor, is_setting, may_be_shared
+from lightning_gradkit.batches.forecasts import without_spare_padding
 from lightning_gradkit.batches.history import History
 from lightning_gradkit.batches.markers import Marker, MarkerFinder, Marks
 from lightning_gradkit.ops.memory import is_out_of_memory
@@ -76,7 +77,7 @@ class BatchReader:
         with _explained(batch):
             chunk = Cut(found, markers, self._history, size, rows).of(batch)
             self._verify(chunk, len(rows), {each.path for each in found.containers if each.size == size})
-        return chunk
+        return without_spare_padding(chunk)
 
     def _verify(self, chunk: Any, wanted: int, sized: set[Path]) -> None:
         """An object may keep its length, or its samples, where they can't be seen."""

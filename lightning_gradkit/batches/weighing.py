@@ -67,10 +67,25 @@ class Weigher:
         self._count_samples = count_samples or reader.size
         self._checks_due = is_explicit and not counting.summed and not counting.reads_loss
         self._weighed = 0
+        self._by_samples = False
         # One of each for every backward pass of a batch, since manual optimisation may have several losses.
         self._denominators: dict[int, DenominatorReader] = defaultdict(DenominatorReader)
         self._ratios: dict[int, float] = {}
         self._divisors: dict[int, tuple[float, int] | None] = {}
+
+    @property
+    def unit(self) -> str | None:
+        """A name for what "auto" counts on this rank, once a loss has fixed it."""
+        return self._denominators[0].unit
+
+    def fall_back_to_samples(self) -> None:
+        self._by_samples = True
+        self._notices.warn_once(
+            "units",
+            "The ranks' first losses have different terms, so their denominators can't be compared. From here on, "
+            "micro-batches and chunks are weighted by their samples, which is exact only for a mean over samples. "
+            "To say what the loss counts, give GradientAccumulation a `weight_by`.",
+        )
 
     def whole(self, batch: object) -> Chunk:
         count = self.counting.of_batch(batch, self._reader)
@@ -103,6 +118,8 @@ class Weigher:
 
     def count_of(self, found: Denominator, samples: int, slot: int = 0) -> float:
         """The denominator, or where the graph does not tell one, the samples."""
+        if self._by_samples:
+            return 0.0 if found.count == 0 else samples
         if found.mixed:
             self._say_mixed()
         if found.count is None:

@@ -73,6 +73,13 @@ class DenominatorReader:
         self._ratios: dict[tuple[str, int, int], float] = {}
         self._counted = self._samples = 0.0
 
+    @property
+    def unit(self) -> str | None:
+        """A name for what is counted, by which ranks can compare their choices. None until a loss has fixed it."""
+        if (main := self._main) is None:
+            return None
+        return f"{main.op} {main.position} of {main.siblings}" if self._counts() else "samples"
+
     def read(self, loss: Tensor, samples: int) -> Denominator:
         """The denominator of a loss as `training_step` returned it, before its backward pass. It never raises.
 

@@ -52,7 +52,7 @@ class Value:
         op: The operation's name, as "Mean" for MeanBackward0.
     """
 
-    __slots__ = ("_inputs", "_output", "_shape", "node", "op")
+    __slots__ = ("_inputs", "_shape", "node", "op", "output")
 
     def __init__(self, node: Node, output: int) -> None:
         if type(node).__name__ == "_DDPSinkBackward":
@@ -60,7 +60,7 @@ class Value:
             edges = [edge for edge in node.next_functions if edge[0] is not None]
             if node.needs_input_grad[output + 1]:
                 node, output = edges[sum(node.needs_input_grad[: output + 1])]
-        self.node, self._output = node, output
+        self.node, self.output = node, output
         self.op = type(node).__name__.partition("Backward")[0]
         self._shape: tuple[int, ...] | None = None
         self._inputs: list[Value] | None = None
@@ -68,7 +68,7 @@ class Value:
     @property
     def shape(self) -> tuple[int, ...]:
         if self._shape is None:
-            self._shape = tuple(self.node._input_metadata[self._output].shape)
+            self._shape = tuple(self.node._input_metadata[self.output].shape)
         return self._shape
 
     @property

@@ -109,7 +109,7 @@ class TermFinder:
                 return terms
         rows = terms
         if len(terms) % samples:
-            rows = [term for term, value in found if _covers_one_row(value, samples) is not False]
+            rows = [term for term, value in found if not _takes_all_rows(value, samples)]
         if not rows:
             return terms
         others = [term for term in terms if not any(term is row for row in rows)]
@@ -124,22 +124,34 @@ class TermFinder:
 def _is_loop_over_rows(found: list[tuple[Term, Value]], samples: int) -> bool:
     if all(term.kind in (Kind.CONSTANT, Kind.NOTHING) for term, _ in found):
         return False
+    picks = [pick for _, value in found if (pick := _picked_row(value, samples)) is not None]
     if samples == 1:
-        return any(each.op == "Unbind" and each.node._saved_dim == 0 for each in found[0][1].chain())
-    evidence = [_covers_one_row(value, samples) for _, value in found]
+        return any(pick.op == "Unbind" for pick in picks)
+    # `sources, targets = pairs` picks rows too, but a loop leaves a term for each row of the same tensor.
+    rows = {(pick.inputs[0].node, _row_index(pick)) for pick in picks}
+    if len(rows) > len({source for source, _ in rows}):
+        return True
     alike = [term for term, _ in found if term.op == found[0][0].op and math.isclose(term.coefficient * samples, 1.0)]
-    return evidence.count(True) > 1 or evidence.count(None) == len(alike) == samples
+    return not picks and len(alike) == samples == sum(not _takes_all_rows(value, samples) for _, value in found)
 
 
-def _covers_one_row(term: Value, samples: int) -> bool | None:
-    """True if the term picks one row from the batch, False if it takes them all, and None if neither shows."""
-    chain = [value for value in term.chain() if value.op != "AccumulateGrad"]
-    for value in chain:
+def _picked_row(term: Value, samples: int) -> Value | None:
+    """The step at which a term takes one row out of the batch, if it does."""
+    for value in term.chain():
         if value.op in ("Select", "Unbind", "Slice", "Split") and value.node._saved_dim == 0:
-            source = value.inputs[0].shape
-            if source[0] == samples and value.size * samples == math.prod(source):
-                return True
-    return False if any(len(value.shape) > 1 and value.shape[0] == samples for value in chain) else None
+            source = value.inputs[0]
+            if source.shape[0] == samples and value.size * samples == source.size:
+                return value
+    return None
+
+
+def _row_index(pick: Value) -> int:
+    return int(getattr(pick.node, "_saved_index", None) or getattr(pick.node, "_saved_start", None) or pick.output)
+
+
+def _takes_all_rows(term: Value, samples: int) -> bool:
+    shapes = [value.shape for value in term.chain() if value.op != "AccumulateGrad"]
+    return _picked_row(term, samples) is None and any(len(shape) > 1 and shape[0] == samples for shape in shapes)
 
 
 def _step(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[Value, _Scale]]:

@@ -140,6 +140,7 @@ def test_a_loss_that_couples_rows_is_inexact(name, dtype):
         (lambda m, x, y: F.softplus(m(x) @ m(x.flip(2)).T).mean(), nn.Tanh),
     ],
 )
+@pytest.mark.filterwarnings("ignore:std.*degrees of freedom")  # which is the point
 def test_a_single_row_gives_away_a_loss_that_needs_more(loss_of, middle):
     assert check(loss_of, Net(middle()), rows=1).exactness is Exactness.INEXACT
 

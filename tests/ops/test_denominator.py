@@ -89,6 +89,7 @@ MEANS = {
     "a slice for each row": lambda b: (
         sum(b.errors[i : i + 1][b.mask[i : i + 1]].mean() for i in range(len(b.x))) / len(b.x)
     ),
+    "unpacked pairs": lambda b: sum(torch.mul(*b.out[b.mask][:, i : i + 2].T).mean() for i in (0, 2)),
     "multiples of the rows": lambda b: (
         F.mse_loss(b.out, b.target)
         + F.cross_entropy(b.out[:, 0], b.y[:, 0])
@@ -161,8 +162,16 @@ def test_terms_with_different_denominators_follow_the_main_one(other):
     assert found[-1].mixed
 
 
-def test_a_pass_for_each_row_is_called_mixed_if_a_row_is_as_long_as_the_first_batch():
-    found, _, _ = read_all(MEANS["a pass for each row"], (WIDTH, WIDTH))
+@pytest.mark.parametrize("name", [name for name in MEANS if not name.endswith("for each row")])
+def test_a_run_may_begin_with_single_rows(name):
+    found, weighted, whole = read_all(MEANS[name], (1, 1, 3))
+    assert not any(each.mixed for each in found)
+    torch.testing.assert_close(weighted, whole)
+
+
+@pytest.mark.parametrize("first", [1, WIDTH])
+def test_a_pass_for_each_row_is_called_mixed_if_the_first_batch_hid_the_loop(first):
+    found, _, _ = read_all(MEANS["a pass for each row"], (first, WIDTH))
     assert found[-1].mixed
 
 
