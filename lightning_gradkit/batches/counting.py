@@ -9,6 +9,7 @@ import torch
 
 from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
 from lightning_gradkit.batches.trees import children, tensors_in
+from lightning_gradkit.ops.origins import on_host_if_known
 
 WEIGHT_MODES = ("auto", "samples", "tokens", "batches", "output")
 
@@ -58,7 +59,7 @@ class Counting:
         labels = self._labels(batch)
         parts = labels if isinstance(labels, (list, tuple)) else [labels]
         try:
-            rows = [torch.as_tensor(part) for part in parts]
+            rows = [on_host_if_known(torch.as_tensor(part)) for part in parts]
         except (TypeError, ValueError, RuntimeError):
             raise ValueError(
                 f"`label_key` {self.label_key!r} names a {type(labels).__name__}, not a tensor of labels. "

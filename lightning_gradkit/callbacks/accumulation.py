@@ -18,6 +18,7 @@ from lightning_gradkit.trainer import data, strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.internals import callbacks_of, set_estimated_steps
 from lightning_gradkit.trainer.piece import Piece
+from lightning_gradkit.trainer.transfers import note_origins
 from lightning_gradkit.utils.classes import is_a
 from lightning_gradkit.utils.messages import warn
 from lightning_gradkit.utils.patches import Patches
@@ -163,6 +164,8 @@ class GradientAccumulation(GradKitCallback):
             # The Tuner has taken the callbacks away, and it finds the steps by the Trainer's own count.
             size = window(trainer.global_step) if isinstance(window, Schedule) else self._batches_per_step(trainer)
             context.patches.set(trainer, "accumulate_grad_batches", size or 1)
+        if self._counting.weight_by == "tokens" or self.tokens_per_step:
+            note_origins(trainer, context.patches)
         copies = strategies.batch_copies(trainer.strategy)
         return WindowStage(
             context.backend, context.stats, context.control, self.max_consecutive, copies, context.is_monitored

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from lightning_gradkit.ops.cuda_graphs import lasting
 from lightning_gradkit.ops.tensors import is_dtensor
 
 
 def plain_value(loss: Tensor) -> Tensor:
     """The loss without its graph, and as an ordinary tensor where it is a DTensor."""
-    loss = loss.detach()
+    loss = lasting(loss)
     return loss.full_tensor() if is_dtensor(loss) else loss  # type: ignore[attr-defined]
 
 

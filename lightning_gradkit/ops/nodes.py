@@ -43,6 +43,8 @@ _PENALTY_OPS = (
 )
 _HALF = torch.zeros((), dtype=torch.float16, device="cpu")
 _BYTE = torch.zeros((), dtype=torch.int8, device="cpu")
+# ZeRO 3 passes each module's inputs and outputs through these, which change no value.
+_ZERO3_HOOKS = ("PreBackwardFunctionForModuleBackward", "PostBackwardFunctionModuleBackward")
 
 
 class Value:
@@ -60,6 +62,8 @@ class Value:
             edges = [edge for edge in node.next_functions if edge[0] is not None]
             if node.needs_input_grad[output + 1]:
                 node, output = edges[sum(node.needs_input_grad[: output + 1])]
+        while type(node).__name__ in _ZERO3_HOOKS:
+            node, output = node.next_functions[0]
         self.node, self.output = node, output
         self.op = type(node).__name__.partition("Backward")[0]
         self._shape: tuple[int, ...] | None = None

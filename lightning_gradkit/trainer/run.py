@@ -16,6 +16,7 @@ from lightning_gradkit.core.engine import Engine
 from lightning_gradkit.core.in_place import InPlaceAccumulator
 from lightning_gradkit.core.state import RunState
 from lightning_gradkit.core.timer import PhaseTimer, Timer
+from lightning_gradkit.core.units import UnitAgreement
 from lightning_gradkit.distributed.ban import CollectiveBan
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.ddp import DDPSync, RecoveringDDPSync
@@ -70,7 +71,7 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     engine = Engine(
         backend,
         state,
-        stages,
+        [UnitAgreement(weigher, control), *stages],
         accumulator,
         make_runner(plan, backend, accumulator, sync, weigher, context.reader, state.stats, patches),
         sync,
