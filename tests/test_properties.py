@@ -115,10 +115,10 @@ class Run:
 
     def possible_faults(self):
         faults = ["nan"] if self.has("guard") or self.precision in SCALED else []
-        if self.has("tokens") and not self.manual:
+        if self.has("tokens"):
             faults.append("no labels")
         if self.accumulates and not self.manual:
-            faults.append("returns None")
+            faults += ["returns None", "loader gives None"]
         if self.has("skip", "split") and not self.manual:
             faults += ["forward", "backward", "backward", "hopeless"]
         return faults
@@ -195,7 +195,7 @@ class Faults(pl.Callback):
         return phase
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
-        self.samples = len(batch["tokens"])
+        self.samples = batch and len(batch["tokens"])
 
     def on_before_optimizer_step(self, *_):
         self.samples = None
@@ -214,6 +214,7 @@ def train(run, rank):
         options.update(accumulate_grad_batches=run.window)
     pieces = [RULES[name][0]() if name in RULES else OTHERS[name][0](run) for name in run.pieces]
     batches = [run.batch(rank, index) for index in range(run.length)]
+    batches = [None if faults.plan.get(index) == "loader gives None" else batch for index, batch in enumerate(batches)]
     with pack_warnings():
         trainer = fit(model, batches, *pieces, faults, applied, logger=logger, **options)
     return {
@@ -251,7 +252,8 @@ def expected(run):
         indices = range(start, min(start + run.window, run.length))
         kept, short = survivors(run, indices)
         for place in {(rank, index) for rank in range(run.ranks) for index in indices} - set(kept):
-            counts.update(dropped_batches=1, dropped_samples=len(run.batch(*place)["tokens"]))
+            samples = 0 if run.faults.get(place) == "loader gives None" else len(run.batch(*place)["tokens"])
+            counts.update(dropped_batches=1, dropped_samples=samples)
         # Lightning's own accumulation divides a short last window by the full size.
         share = 1 if run.accumulates or run.has("skip", "split") else len(indices) / run.window
         if not kept:
@@ -286,6 +288,15 @@ def test_every_applied_gradient_and_counter_is_that_of_plain_torch(seed):
 def test_the_quick_seeds_draw_every_piece_and_meet_every_fault_and_precision_on_any_number_of_ranks():
     runs = [draw(seed) for seed in range(QUICK_SEEDS)]
     assert {piece for run in runs for piece in run.pieces} == {*RULES, *OTHERS}
-    everything = {*PRECISIONS, "nan", "no labels", "returns None", "forward", "backward", "hopeless"}
+    everything = {
+        *PRECISIONS,
+        "nan",
+        "no labels",
+        "returns None",
+        "loader gives None",
+        "forward",
+        "backward",
+        "hopeless",
+    }
     for ranks in (1, 2, 3):
         assert {x for run in runs if run.ranks == ranks for x in (run.precision, *run.faults.values())} >= everything

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import lightning_gradkit as kit
 from tests.helpers import Given, Regressor, loader, pack_warnings, regression, rows, short_at, stock_fp16, weights
-from tests.pieces import PIECES, all_together, build, trainer_with
+from tests.pieces import PIECES, all_together, build, leave_alone, trainer_with
 from tests.ranks import on_ranks, parallel
 from tests.scripts import python
 
@@ -124,6 +124,8 @@ def test_the_trainer_pickles_and_copies_during_fit_and_trains_as_without(name, m
         return weights(model)
 
     copying = Copying()
+    if name == "stock scaler":  # torch refuses to pickle its scaler between unscaling and the step
+        copying.on_before_optimizer_step = leave_alone
     assert torch.equal(run(copying), run())
     assert copying.copies > 6
 

@@ -43,6 +43,15 @@ class OwnOptimizerForOneLayer(Regressor):
         self.own.zero_grad()
 
 
+class OwnOptimizerInTrainingStep(OwnOptimizerForOneLayer):
+    def on_train_batch_end(self, *_):
+        pass
+
+    def training_step(self, batch):
+        super().on_train_batch_end()
+        return self.loss(batch)
+
+
 class Replacing(torch.optim.SGD):
     """Builds the gradient that it applies after the closure has run, as differentially private optimizers do."""
 
@@ -79,6 +88,7 @@ class StepsInBackward(Regressor):
 BLIND = {
     "own optimizer": (OwnOptimizer, "optimizer"),
     "own optimizer for one layer": (OwnOptimizerForOneLayer, "optimizer"),
+    "own optimizer in training_step": (OwnOptimizerInTrainingStep, "optimizer"),
     "replaced gradient": (lambda: Regressor().using(lambda parameters: Replacing(parameters, lr=0.1)), "grad"),
     "step in backward": (StepsInBackward, "backward"),
     "manual step in backward": (lambda: StepsInBackward(automatic=False), "backward"),
