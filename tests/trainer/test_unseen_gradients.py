@@ -231,6 +231,8 @@ def test_lbfgs_and_weight_averaging_give_no_warning():
     assert texts == []
 
 
+# Importing torch's distributed optimizers scripts some of them.
+@pytest.mark.filterwarnings("ignore:`torch.jit.(script|interface)` is deprecated:DeprecationWarning")
 @pytest.mark.parametrize("kind", ["ddp", "zero", "fsdp1", "fsdp2"])
 def test_several_ranks_give_no_warning(kind):
     from torch.distributed.optim import ZeroRedundancyOptimizer
