@@ -1,5 +1,6 @@
 """The whole run in a short table and on one page."""
 
+import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -15,21 +16,23 @@ from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.model.groups import GroupsArgument, parse_groups
 from lightning_gradkit.model.parameters import Grouping
 from lightning_gradkit.report import page, summary
+from lightning_gradkit.report.findings import findings
 from lightning_gradkit.report.history import Histories
+from lightning_gradkit.report.run import DETAILS_KEY, Details, Run
 from lightning_gradkit.report.stage import ReportStage
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.files import run_folder, write_atomically
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.utils.messages import warn
 from lightning_gradkit.utils.patches import Patches
-from lightning_gradkit.utils.validation import check_int
+from lightning_gradkit.utils.validation import check_int, check_positive
 from lightning_gradkit.utils.versions import with_version
 
 FILE_NAME = "gradient_report.html"
 
 
 class GradientReport(Watcher):
-    """At the end of `fit`, or on a crash, prints a summary and writes `gradient_report.html`.
+    """Keeps `gradient_report.html` up to date during `fit`, and prints a summary at its end or on a crash.
 
     The charts need matplotlib; without it the page has its findings and tables.
 
@@ -40,10 +43,11 @@ class GradientReport(Watcher):
         print_summary: Print the table.
         update_ratio_every_n_steps: How often to measure update ratios, which holds a copy of the weights
             for one step. None for never.
+        refresh_seconds: How often to write the page during the run. None writes it only at the end.
 
     Attributes:
-        findings: After the run, on rank 0, what deserves a look, in plain words.
-        path: After the run, on rank 0, where the page is.
+        findings: On rank 0, as of the latest page: what deserves a look and what to try, in plain words.
+        path: On rank 0, where the page is, once one has been written.
     """
 
     _needs_timer = True
@@ -54,12 +58,15 @@ class GradientReport(Watcher):
         dirpath: str | os.PathLike | None = None,  # type: ignore[type-arg]
         print_summary: bool = True,
         update_ratio_every_n_steps: int | float | None = 100,
+        refresh_seconds: float | None = 300,
     ) -> None:
         self.groups = parse_groups("groups", groups)
         self.dirpath = None if dirpath is None else os.fspath(dirpath)
         self.print_summary = print_summary
         every = update_ratio_every_n_steps
         self.update_ratio_every_n_steps = None if every is None else check_int("update_ratio_every_n_steps", every)
+        seconds = refresh_seconds
+        self.refresh_seconds = None if seconds is None else check_positive("refresh_seconds", seconds, allow_inf=True)
         self._forget_run()
 
     @override
@@ -76,8 +83,21 @@ class GradientReport(Watcher):
     def _check_state(self, state: Mapping[str, Any]) -> None:
         Histories.check(state, "The checkpoint's GradientReport state")
 
+    def _check_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        super()._check_checkpoint(checkpoint)
+        Details.check(checkpoint)
+
+    def _save_run_state(self, checkpoint: dict[str, Any]) -> None:
+        super()._save_run_state(checkpoint)
+        checkpoint[DETAILS_KEY] = self._details.state_dict()
+
+    def _load_run_state(self, checkpoint: Mapping[str, Any]) -> None:
+        super()._load_run_state(checkpoint)
+        self._details.load_checkpoint(checkpoint)
+
     def _forget_run(self) -> None:
-        self._histories = Histories()
+        self._histories, self._details = Histories(), Details()
+        self._refresh_has_failed = False
         self.findings: list[str] = []
         self.path: str | None = None
 
@@ -88,16 +108,24 @@ class GradientReport(Watcher):
         folder = self.dirpath or run_folder(context.trainer, context.control)
         grouping = Grouping(context.backend.parameters, self.groups)
         deliver = partial(self._deliver, folder)
-        return ReportStage(context, self._histories, grouping, self.update_ratio_every_n_steps, deliver)
+        every, seconds = self.update_ratio_every_n_steps, self.refresh_seconds or math.inf
+        return ReportStage(context, self._histories, self._details, grouping, every, seconds, deliver)
 
-    def _deliver(self, folder: str, run: summary.Run) -> None:
-        self.findings = summary.findings(run)
+    def _deliver(self, folder: str, run: Run) -> None:
+        self.findings = [str(finding) for finding in findings(run)]
+        written = self._write(folder, run)
+        if self.print_summary and not run.is_live:
+            _print(summary.as_text(run) + (f"\n  Full report: {self.path}" if written else ""))
+
+    def _write(self, folder: str, run: Run) -> bool:
         try:
-            self.path = write_atomically(folder, FILE_NAME, page.render(run).encode(errors="replace"))
-        except Exception as failure:  # the summary is still worth printing
-            warn(f"GradientReport could not write its page to {folder}: {failure!r}. Check `dirpath`.")
-        if self.print_summary:
-            _print(summary.as_text(run) + (f"\n  Full report: {self.path}" if self.path else ""))
+            self.path = write_atomically(folder, FILE_NAME, page.render([run], self.refresh_seconds))
+        except Exception as failure:  # the summary is still worth printing, and the next write may succeed
+            if not (run.is_live and self._refresh_has_failed):
+                warn(f"GradientReport could not write its page to {folder}: {failure!r}. Check `dirpath`.")
+            self._refresh_has_failed |= run.is_live
+            return False
+        return True
 
 
 def _print(text: str) -> None:

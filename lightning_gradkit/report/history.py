@@ -93,8 +93,13 @@ class History:
 
     def recent_group_norms(self) -> dict[str, float]:
         """Each group's mean gradient norm over the later half of the run."""
-        recent = self.totals[self.used // 2 : self.used].sum(axis=0)
-        return dict(zip(self.groups, (recent[len(TOTALS) :] / recent[0]).tolist(), strict=True)) if recent[0] else {}
+        return self._group_norms_from(self.used // 2)
+
+    def late_group_norms(self, least_steps: int) -> dict[str, float]:
+        """The same over the last tenth of the steps, or over `least_steps`. Empty if there are not so many."""
+        left = self.total("measured")[::-1].cumsum()[::-1]
+        enough = np.flatnonzero(left >= max(least_steps, self.total("measured").sum() / 10))
+        return self._group_norms_from(int(enough[-1])) if len(enough) else {}
 
     def percentile(self, percent: float) -> float | None:
         """A percentile of all finite norms, to within 1%."""
@@ -127,6 +132,10 @@ class History:
         history.totals[: history.used] = state["totals"].cpu().numpy()
         history.latest, history._levels, history._zeros = state["latest"], Counter(state["levels"]), state["zeros"]
         return history
+
+    def _group_norms_from(self, span: int) -> dict[str, float]:
+        sums = self.totals[span : self.used].sum(axis=0)
+        return dict(zip(self.groups, (sums[len(TOTALS) :] / sums[0]).tolist(), strict=True)) if sums[0] else {}
 
     def _span(self, step: int) -> int:
         while (span := max(step - self.origin, 0) // self.width) >= SPANS:

@@ -1,17 +1,25 @@
 """Following a run for its report."""
 
+import time
 from collections.abc import Callable, Sequence
+
+from torch import Tensor
 
 from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.core.records import StepRecord
 from lightning_gradkit.core.stage import Interval, Stage
 from lightning_gradkit.core.step import Step
-from lightning_gradkit.model.parameters import Grouping, UnusedParameters
+from lightning_gradkit.model.parameters import Grouping, UnusedParameters, parameters_of
 from lightning_gradkit.report.history import Histories
+from lightning_gradkit.report.losses import StepLoss
 from lightning_gradkit.report.metrics import by_group, update_ratios
-from lightning_gradkit.report.summary import Run
+from lightning_gradkit.report.run import Details, ModelFacts, Run
+from lightning_gradkit.report.series import ACTIVATION, EVENT, LOSS, UPDATE_RATIO
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
+
+_ACTIVATION_PREFIX = "activation/"
+_MARKED_COUNTS = ("split_batches", "bad_samples")
 
 
 class ReportStage(Stage):
@@ -19,30 +27,40 @@ class ReportStage(Stage):
 
     Args:
         context: The run.
-        histories: Where its steps are added.
+        histories: Where its gradient norms are added.
+        details: Where its other curves are added.
         grouping: The groups of parameters.
         update_ratio_every: How often to measure update ratios; None for never.
-        deliver: Is handed the finished run, on rank 0.
+        refresh_seconds: How long to wait between two deliveries of the unfinished run.
+        deliver: Is handed the run on rank 0, while it is going and when it has ended.
     """
 
     def __init__(
         self,
         context: RunContext,
         histories: Histories,
+        details: Details,
         grouping: Grouping,
         update_ratio_every: int | None,
+        refresh_seconds: float,
         deliver: Callable[[Run], None],
     ) -> None:
         backend, stats = context.backend, context.stats
         self._backend, self._stats, self._control = backend, stats, context.control
-        self._histories, self._grouping, self._deliver = histories, grouping, deliver
+        self._histories, self._details, self._grouping, self._deliver = histories, details, grouping, deliver
         self._is_flat_sharded = strategies.is_flat_sharded(context.trainer.strategy)
         self._measures_updates = update_ratio_every is not None
         self._interval = Interval(update_ratio_every or 100, backend.progress.log_step)
-        self._oom_events = stats.counts["oom_events"]
+        self._counted = {name: stats.counts[name] for name in ("oom_events", *_MARKED_COUNTS)}
         self._unused = UnusedParameters(backend.parameters.by_name)
+        is_automatic = context.trainer.lightning_module.automatic_optimization
+        self._loss = StepLoss(backend.progress, context.control.size, is_automatic=is_automatic)
         sizes = backend.parameters.sizes(backend.sharding, backend.device)
         self._sizes = {group: sum(sizes[name] for name in names) for group, names in grouping.names.items()}
+        self._refresh_seconds, self._refreshed = refresh_seconds, time.monotonic()
+
+    def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
+        self._loss.add(loss)
 
     def measure(self, step: Step) -> None:
         self._unused.observe()
@@ -50,31 +68,77 @@ class ReportStage(Stage):
         history = self._histories.by_suffix.get(step.record.suffix)
         if self._interval.due(step) or (history is not None and not history.latest["weight_norm"]):
             step.watch_weights(update=self._measures_updates)
+        if (loss := self._loss.of(step)) is not None:
+            step.record.note(own_loss=loss)
+
+    def after_step(self, step: Step) -> None:
+        self._loss.clear()
 
     def on_record(self, record: StepRecord) -> None:
-        metrics = record.metrics
+        metrics, curves = record.metrics, self._details.curves
         groups = self._grouping.positions(record.names, record.suffix)
         history = self._histories.of(record, list(groups if record.suffix else self._grouping.names))
         history.add(record, by_group(metrics["norms"], groups) if "norms" in metrics else {})
+        if "own_loss" in metrics:
+            curves.add(LOSS, record.suffix, record.step, metrics["own_loss"])
+        for key in metrics:
+            if key.startswith(_ACTIVATION_PREFIX):
+                for kind, value in zip(ACTIVATION, metrics[key], strict=True):
+                    curves.add(kind, key.removeprefix(_ACTIVATION_PREFIX), record.step, value)
         if "weight_norms" in metrics and not record.skip_reason:
             history.set_latest("weight_norm", by_group(metrics["weight_norms"], groups))
             if "update_norms" in metrics:
                 ratios = update_ratios(metrics["update_norms"], metrics["weight_norms"], groups)
                 history.set_latest("update_ratio", ratios)
+                for group, ratio in ratios.items():
+                    curves.add(UPDATE_RATIO + record.suffix, group, record.step, ratio)
 
     def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
-        events, histories = self._stats.counts["oom_events"], self._histories.by_suffix.values()
-        if events > self._oom_events and histories:
-            for history in histories:
-                history.add_out_of_memory(self._stats.events[-1]["step"], events - self._oom_events)
-            self._oom_events = events
+        if not batch.status.kept:
+            self._loss.clear()
+        self._mark_events(records)
+        if self._control.rank == 0 and time.monotonic() - self._refreshed >= self._refresh_seconds:
+            try:
+                self._deliver(self._run(self._unused_here(), is_live=True))
+            finally:  # counted from the end, so that a slow or failing page leaves time for training
+                self._refreshed = time.monotonic()
+
+    def before_checkpoint(self) -> None:
+        self._details.describe_model(self._model_facts(self._unused_here()))
 
     def after_run(self, error: BaseException | None) -> None:
-        unused: list[str] = []
-        # Under FSDP1 only all ranks together know, and after an error the others may be gone.
-        if not (error and self._is_flat_sharded):
-            unused = self._unused.names(self._backend.optimizers, None if error else self._control.gather)
+        self._mark_events(())
+        # After an error the other ranks may be gone.
+        unused = self._unused_here() if error else self._unused.names(self._backend.optimizers, self._control.gather)
+        ending = None if error is None else f"{type(error).__name__}: {str(error)[:500]}".removesuffix(": ")
+        run = self._run(unused, ending)
+        self._details.describe_model(run.model)
         if self._control.rank == 0:
-            ending = None if error is None else f"{type(error).__name__}: {str(error)[:500]}".removesuffix(": ")
-            title = type(self._backend.model).__name__
-            self._deliver(Run(title, self._stats, self._histories.by_suffix, self._sizes, unused, ending))
+            self._deliver(run)
+
+    def _mark_events(self, records: Sequence[StepRecord]) -> None:
+        counts, histories = self._stats.counts, self._histories.by_suffix.values()
+        if histories and (events := counts["oom_events"] - self._counted["oom_events"]):
+            for history in histories:
+                history.add_out_of_memory(self._stats.events[-1]["step"], events)
+            self._counted["oom_events"] += events
+        for name in _MARKED_COUNTS:
+            if new := counts[name] - self._counted[name]:
+                step = records[0].step if records else self._backend.progress.global_step
+                self._details.curves.add(EVENT, name, step, new)
+                self._counted[name] += new
+
+    def _unused_here(self) -> list[str] | None:
+        """Under FSDP1 only all ranks together know."""
+        return None if self._is_flat_sharded else self._unused.names(self._backend.optimizers)
+
+    def _model_facts(self, unused: list[str] | None) -> ModelFacts:
+        held = {parameter for optimizer in self._backend.optimizers for parameter in parameters_of(optimizer)}
+        names = {name for name, p in self._backend.parameters.by_name.items() if p.requires_grad and p in held}
+        names.difference_update(self._unused.names(self._backend.optimizers) if unused is None else unused)
+        learning = [group for group, members in self._grouping.names.items() if names.intersection(members)]
+        return ModelFacts(type(self._backend.model).__name__, self._sizes, unused, learning)
+
+    def _run(self, unused: list[str] | None, error: str | None = None, *, is_live: bool = False) -> Run:
+        model = self._model_facts(unused)
+        return Run(model.name, self._stats, self._histories.by_suffix, self._details.curves, model, error, is_live)

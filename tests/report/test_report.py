@@ -1,6 +1,5 @@
 import math
 import sys
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from lightning_gradkit.core.records import SkipReason, StepRecord
 from lightning_gradkit.core.stats import RunStats
 from lightning_gradkit.report import page
 from lightning_gradkit.report.history import History
-from lightning_gradkit.report.summary import Run
+from lightning_gradkit.report.run import Run
 from tests.callbacks.test_manual_accumulation import GAN
 from tests.helpers import (
     Given,
@@ -30,23 +29,7 @@ from tests.helpers import (
     token_batches,
 )
 from tests.ranks import on_ranks, parallel
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.texts, self.links = set(), [], []
-        self.feed(Path(path).read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href", "xlink:href")]
-
-    def handle_data(self, data):
-        self.texts.append(data)
-
-    def after(self, text):
-        return self.texts[self.texts.index(text) + 1]
+from tests.report.pages import Page
 
 
 @pytest.mark.parametrize("rule", [lambda: kit.GradientNormClipping(5), kit.AutoClip])
@@ -175,7 +158,7 @@ def test_100_000_steps_keep_their_spike_in_a_small_page():
     assert history.peak("norm")[54_321 // history.width] == 1e6
     assert history.total("spike").sum() == 1000
     assert [history.percentile(p) for p in (10, 50, 99)] == pytest.approx(np.percentile(norms, [10, 50, 99]), rel=0.01)
-    assert len(page.render(Run("Long", RunStats(), {"": history}, dict.fromkeys(groups, 1))).encode()) < 2_000_000
+    assert len(page.render([Run("Long", RunStats(), {"": history})])) < 2_000_000
 
 
 def test_several_optimizers_each_get_a_chart():

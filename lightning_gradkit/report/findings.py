@@ -1,0 +1,123 @@
+"""What deserves a look in a run, and what to try about it. A healthy run has no findings."""
+
+from collections.abc import Iterator
+
+from lightning_gradkit.diagnosis.replay import describe_incident
+from lightning_gradkit.report import symptoms
+from lightning_gradkit.report.run import CAUSES, Run, label
+from lightning_gradkit.report.symptoms import FEWEST_STEPS, Finding
+from lightning_gradkit.utils.messages import truncate_list
+
+_AFTER_INCIDENT = {
+    "input": "Fix or filter that data. `GradientGuard(drop_bad_samples=True)` drops such rows and names them.",
+    "forward": "Look there for a log, root or exponential of an extreme value, or a division by zero.",
+    "backward": "Look there for an operation with no finite slope, such as `sqrt` at 0, or a `where` over a NaN.",
+}
+_AFTER_ANY_INCIDENT = "Look at that step's data and at the weights before it."
+_AFTER_SKIPS = {
+    "nonfinite": "The weights were spared. If a few rows are at fault, `drop_bad_samples=True` keeps the rest.",
+    "spike": "Look at the data of those steps. If it is sound, raise `spike_sigmas`.",
+    "empty": "Check that `training_step` returns its loss, and that the batches have labels that count.",
+}
+
+
+def findings(run: Run) -> list[Finding]:
+    found = [Finding(f"The run ended with {run.error}", _after_error(run.error))] if run.error else []
+    for check in _OF_A_RUN:
+        found += check(run)
+    for suffix, history in run.histories.items():
+        for symptom in _OF_AN_OPTIMIZER:
+            found += symptom(run, suffix, history)
+    return found
+
+
+def _after_error(error: str) -> str:
+    if "out of memory" in error.lower() and "stops the run" not in error:
+        return "Add OOMSplit, or use smaller batches with GradientAccumulation."
+    return "Once its cause is dealt with, resume from the last checkpoint with `ckpt_path`."
+
+
+def _rollbacks(run: Run) -> Iterator[Finding]:
+    if rollbacks := run.stats.rollbacks:
+        jumps = [f"from step {each['step']:,} to {each['restored_step']:,}" for each in rollbacks]
+        yield Finding(
+            f"The run was damaged and rolled back {truncate_list(jumps, 5)}.",
+            "Look at the data and the learning rate between those steps. If it recurs, set `lr_factor` below 1.",
+        )
+
+
+def _bad_samples(run: Run) -> Iterator[Finding]:
+    if count := run.stats.counts["bad_samples"]:
+        indices = sorted({row["dataset_index"] for row in run.stats.bad_samples} - {None})
+        among = f" Their indices in the dataset include {', '.join(map(str, indices[:8]))}." if indices else ""
+        yield Finding(
+            f"Samples dropped for a non-finite loss or gradient: {count:,}.{among}",
+            "Fix or remove them in the dataset. `bad_samples.jsonl`, in the run's folder, lists them.",
+        )
+
+
+def _incidents(run: Run) -> Iterator[Finding]:
+    for incident in run.stats.incidents:
+        remedy = _AFTER_INCIDENT.get((incident["finding"] or {}).get("phase", ""), _AFTER_ANY_INCIDENT)
+        replay = " `replay_incident` runs the step again from its file." if incident["file"] else ""
+        yield Finding(f"Step {incident['step']} was bad. {describe_incident(incident)}", remedy + replay)
+
+
+def _notices(run: Run) -> Iterator[Finding]:
+    return map(Finding, run.stats.notices.messages.values())
+
+
+def _bad_steps(run: Run) -> Iterator[Finding]:
+    counts = run.stats.counts
+    for cause, remedy in _AFTER_SKIPS.items():
+        if skipped := counts[f"skipped_{cause}"]:
+            yield Finding(f"Steps skipped for {CAUSES[cause]}: {skipped}.", remedy)
+    if counts["skipped_overflow"] > FEWEST_STEPS + 0.05 * counts["applied_steps"]:
+        yield Finding(f"{counts['skipped_overflow']} steps overflowed fp16, more than a loss scale needs.", "Try bf16.")
+    for suffix in run.histories:
+        if bad := counts[f"nonfinite_applied{suffix}"]:
+            yield Finding(
+                f"{bad} steps were applied with a non-finite gradient{label(suffix)}.",
+                "Add GradientGuard, which skips such steps and finds their cause, and resume from before the first.",
+            )
+
+
+def _memory(run: Run) -> Iterator[Finding]:
+    counts = run.stats.counts
+    if counts["oom_events"]:
+        yield Finding(
+            f"Batches that ran out of memory: {counts['oom_events']}, with {counts['oom_drops']} of them dropped.",
+            "Use smaller batches with GradientAccumulation, or cap the length of a sample."
+            if counts["oom_drops"]
+            else "No data was lost. If it happens often, smaller batches with GradientAccumulation are faster.",
+        )
+
+
+def _unreached(run: Run) -> Iterator[Finding]:
+    if run.model.unreached:
+        yield Finding(
+            f"These trainable parameters never got a gradient: {truncate_list(run.model.unreached)}.",
+            "Look for a layer that is never called, a `detach()` or a `no_grad()`. If this is intended, set "
+            "`requires_grad=False`.",
+        )
+
+
+# The gravest come first.
+_OF_A_RUN = (
+    symptoms.rising_loss,
+    _rollbacks,
+    _incidents,
+    _bad_samples,
+    _notices,
+    _bad_steps,
+    symptoms.exploding_activations,
+    symptoms.dead_activations,
+    _memory,
+    _unreached,
+)
+_OF_AN_OPTIMIZER = (
+    symptoms.growing_norm,
+    symptoms.stalled_blocks,
+    symptoms.vanishing_gradients,
+    symptoms.constant_clipping,
+)

@@ -1,0 +1,179 @@
+"""What a run's curves say about its health. Each function yields findings, and none for a healthy run."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from lightning_gradkit.report.history import History
+from lightning_gradkit.report.run import Run, label
+from lightning_gradkit.report.series import LARGEST, LOSS, RMS, UPDATE_RATIO, ZEROS, Series
+from lightning_gradkit.utils.messages import truncate_list
+
+FEWEST_STEPS = 20
+# A block's gradient is called vanishing below this share of the strongest block's, value for value.
+VANISHING = 1e-4
+EXPLODING = 100
+NEARLY_ALWAYS = 0.95
+# Trained ReLU layers can be 99% zeros and healthy.
+DEAD = 0.995
+HUGE_RMS = 1e4
+FP16_LARGEST = 65504
+# Update ratios. The first is far below what float32 can add to a weight.
+STILL, MOVING = 1e-10, 1e-6
+
+_CALM_DOWN = "Lower the learning rate or warm it up for longer"
+
+
+class Finding(NamedTuple):
+    """What was seen, and what to try. A warning that names its own remedy has no separate one."""
+
+    text: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.text} {self.remedy}".rstrip()
+
+
+def rising_loss(run: Run) -> Iterator[Finding]:
+    """The loss ends far above its best, by the measure of its noise and of how far it had fallen."""
+    losses = run.standing(LOSS)
+    if len(losses) != 1:  # optimizers with a loss each may be adversaries, whose losses rise by design
+        return
+    ((suffix, series),) = losses.items()
+    if series.counts.sum() < FEWEST_STEPS:
+        return
+    values = series.means
+    last = max(3, math.ceil(min(10, series.counts.sum() / 4) / series.counts.mean()))
+    size = max(last, len(values) // 20)
+    if len(values) < 2 * size:
+        return
+    levels = np.median(sliding_window_view(values, size), axis=1)
+    at = int(levels.argmin())
+    best, late = levels[at], np.median(values[-last:])
+    rise, fall = late - best, levels[0] - best
+    noise = np.abs(np.diff(values[: at + size // 2 + 1][-50:])).mean()
+    is_large = rise > max(fall / 3, abs(best) / 2) or (late > 4 * best > 0 and rise > fall / 20)
+    if is_large and rise > 3 * noise:
+        step = int(series.steps[at + size // 2])
+        yield Finding(
+            f"The loss{label(suffix)} was {best:.3g} near step {step:,}, and has climbed to {late:.3g}. Unless the "
+            "data got harder, the run has diverged.",
+            f"Resume from a checkpoint before the rise, and look at the data there. {_CALM_DOWN}"
+            + ("." if run.stats.rollbacks else ", or add DivergenceRollback, which goes back by itself."),
+        )
+
+
+def dead_activations(run: Run) -> Iterator[Finding]:
+    # Some layers start at zero by design, so the first steps don't count.
+    shares = {name: series.without(0, FEWEST_STEPS - 1).means[-3:] for name, series in run.standing(ZEROS).items()}
+    if dead := [name for name, latest in shares.items() if len(latest) and latest.min() >= DEAD]:
+        yield Finding(
+            f"Activations are dead in {truncate_list(dead)}: at least {DEAD:.1%} of the output is zero.",
+            f"{_CALM_DOWN}, check the layer before for large negative biases, or use GELU or LeakyReLU for ReLU.",
+        )
+
+
+def exploding_activations(run: Run) -> Iterator[Finding]:
+    sizes = {name: (series.means[0], _lasting(series)) for name, series in run.standing(RMS).items()}
+    # Growth alone says little, since a healthy residual stream starts near zero.
+    grown = [name for name, (first, late) in sizes.items() if late > min(EXPLODING * max(first, 1), HUGE_RMS)]
+    if grown:
+        first, late = sizes[grown[0]]
+        yield Finding(
+            f"Activations are exploding in {truncate_list(grown)}: the RMS in {grown[0]} is {late:.3g}"
+            + (f", up from {first:.3g}." if late > 2 * first else "."),
+            f"Check that inputs and targets are normalized. {_CALM_DOWN}, add weight decay, or put a normalization "
+            "layer before the first of these modules.",
+        )
+    is_fp16 = any((history.peak("scale") > 1).any() for history in run.histories.values())
+    largest = {name: _lasting(series) for name, series in run.standing(LARGEST).items() if name not in grown}
+    if is_fp16 and (near := [name for name, value in largest.items() if value > FP16_LARGEST / 2]):
+        yield Finding(
+            f"Activations in {truncate_list(near)} reach {max(largest.values()):.3g}, and fp16 ends at "
+            f"{FP16_LARGEST:,}.",
+            "Train in bf16, or run these modules in float32. A loss scale does not help in the forward pass.",
+        )
+
+
+def _lasting(series: Series) -> float:
+    """The lower of the last two readings, so that one odd batch is no finding."""
+    return float(series.means[-2:].min())
+
+
+def stalled_blocks(run: Run, suffix: str, history: History) -> Iterator[Finding]:
+    starved = _without_gradient(run, history)
+    if starved:
+        yield Finding(
+            f"Learning has stopped in {truncate_list(starved)}: the gradient there has been exactly zero lately, "
+            "unlike that of other blocks.",
+            "Look for dead ReLUs or saturated units at or after these blocks, with ActivationStatsLogger, and for a "
+            "branch that no longer runs. If this is intended, set `requires_grad=False`.",
+        )
+    ratios = {group: series.means[-3:] for group, series in run.standing(UPDATE_RATIO + suffix).items()}
+    ratios = {group: latest for group, latest in ratios.items() if len(latest) > 1 and group in run.model.learning}
+    norms = history.late_group_norms(FEWEST_STEPS)
+    still = [group for group, latest in ratios.items() if latest.max() < STILL and norms.get(group)]
+    if still and any(latest.min() > MOVING for latest in ratios.values()):
+        yield Finding(
+            f"Learning has stopped in {truncate_list(still)}: there is a gradient, but the weights don't move.",
+            "Check the learning rate of that parameter group. With 16-bit weights, small updates are rounded away: "
+            "use mixed precision, or GradKitPrecision, which keeps float32 master weights.",
+        )
+
+
+def _without_gradient(run: Run, history: History) -> list[str]:
+    norms = history.late_group_norms(FEWEST_STEPS)
+    # A loss such as the hinge gives no block a gradient once the data is fitted.
+    return [group for group in run.model.learning if norms.get(group) == 0] if any(norms.values()) else []
+
+
+def vanishing_gradients(run: Run, suffix: str, history: History) -> Iterator[Finding]:
+    sizes, starved = run.model.sizes, _without_gradient(run, history)
+    strengths = {
+        group: norm / sizes[group] ** 0.5
+        for group, norm in history.recent_group_norms().items()
+        if norm > 0 and sizes.get(group, 0) > 0 and group not in starved
+    }
+    strongest = max(strengths, key=strengths.__getitem__, default="")
+    if weak := [group for group, strength in strengths.items() if strength < VANISHING * strengths[strongest]]:
+        yield Finding(
+            f"Gradients are vanishing in {truncate_list(weak)}: they are over {1 / VANISHING:,.0f} times smaller "
+            f"than in {strongest}.",
+            "Check the initialization of the layers after them, look for saturated sigmoid or tanh units, and add "
+            "residual connections or normalization.",
+        )
+
+
+def growing_norm(run: Run, suffix: str, history: History) -> Iterator[Finding]:
+    stands = np.isfinite(history.mean_norms)
+    for each in run.stats.rollbacks:
+        stands &= (history.steps + history.width <= each["restored_step"]) | (history.steps > each["step"])
+    norms = history.mean_norms[stands]
+    if len(norms) >= FEWEST_STEPS:
+        early, late = np.median(norms[: len(norms) // 4]), np.median(norms[-(len(norms) // 10) :])
+        if late > EXPLODING * early > 0:
+            yield Finding(
+                f"The gradient norm{label(suffix)} grew from {early:.3g} to {late:.3g}. The run is diverging.",
+                f"{_CALM_DOWN}, and clip the gradient. The chart by block shows where the growth began.",
+            )
+
+
+def constant_clipping(run: Run, suffix: str, history: History) -> Iterator[Finding]:
+    limits = set(history.peak("limit")[np.isfinite(history.peak("limit"))].tolist())
+    rate, median = run.stats.clip_rate(suffix) or 0.0, history.percentile(50)
+    # Adaptive rules clip most steps by design, so only a fixed limit is suspect.
+    if (
+        median
+        and len(limits) == 1
+        and rate >= NEARLY_ALWAYS
+        and run.stats.counts[f"clip_checks{suffix}"] >= FEWEST_STEPS
+    ):
+        yield Finding(
+            f"Clipping{label(suffix)} acted on {rate:.0%} of the steps: the limit is {limits.pop():.3g} and the median "
+            f"norm {median:.3g}. It rescales every step, and does not single out bad ones.",
+            f"Raise the limit to about {history.percentile(90):.2g}, the 90th percentile, or let AutoClip choose it. "
+            "With SGD, lower the learning rate to match.",
+        )
