@@ -9,6 +9,7 @@ from lightning_gradkit.callbacks.accumulation import GradientAccumulation
 from lightning_gradkit.callbacks.activations import ActivationStatsLogger
 from lightning_gradkit.callbacks.adaptive_clipping import AdaGC, AutoClip, ZClip
 from lightning_gradkit.callbacks.bundle import GradKit
+from lightning_gradkit.callbacks.chunked import ChunkedForward
 from lightning_gradkit.callbacks.clipping import GradientClipping
 from lightning_gradkit.callbacks.fixed_clipping import (
     AdaptiveGradientClipping,
@@ -37,6 +38,7 @@ __all__ = [
     "AdaGC",
     "AdaptiveGradientClipping",
     "AutoClip",
+    "ChunkedForward",
     "FinalGradientHook",
     "GradKit",
     "GradKitPrecision",

@@ -8,12 +8,14 @@ from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_gradkit.callbacks.base import GradKitCallback
+from lightning_gradkit.callbacks.evaluating import RecoversInEvaluation
 from lightning_gradkit.callbacks.guard import GradientGuard
 from lightning_gradkit.callbacks.histograms import GradientHistogramLogger
 from lightning_gradkit.callbacks.oom import OOMSkip, OOMSplit
 from lightning_gradkit.callbacks.report import GradientReport
 from lightning_gradkit.callbacks.stats import GradientStatsLogger
-from lightning_gradkit.core.assembly import Plan
+from lightning_gradkit.core.assembly import Plan, Splitting
+from lightning_gradkit.core.drops import MemoryLimit
 from lightning_gradkit.core.schedule import AsFramework
 from lightning_gradkit.trainer.attachment import attach
 from lightning_gradkit.trainer.piece import Piece
@@ -24,7 +26,7 @@ from lightning_gradkit.utils.versions import check_state, with_version
 _STORED = ("GradientGuard", "GradientReport")
 
 
-class GradKit(GradKitCallback):
+class GradKit(RecoversInEvaluation):
     """Histograms, statistics, the guard, out-of-memory splitting and the report, each with its defaults.
 
     A healthy run gets the weights that it would get without this callback. To change a piece's arguments,
@@ -65,6 +67,17 @@ class GradKit(GradKitCallback):
         self._check_state(state_dict)
         for name in state_dict.keys() & _STORED:
             self._own[name].load_state_dict(state_dict[name])
+
+    def _splitting(self) -> Splitting:
+        return Splitting()
+
+    @property
+    def _precedence(self) -> int:
+        return 0  # below any that the user lists
+
+    @property
+    def _memory_limit(self) -> MemoryLimit:
+        return MemoryLimit("GradKit", OOMSplit().max_consecutive)
 
     def _save_run_state(self, checkpoint: dict[str, Any]) -> None:
         for piece in self._active:

@@ -18,6 +18,18 @@ def callbacks_of(trainer: Trainer) -> list[object]:
     return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
 
 
+def close_on_exception(trainer: Trainer, close: Callable[[], None], patches: Patches) -> None:
+    """Lightning tells callbacks of an error in turn, and one that raises keeps the news from the rest."""
+
+    def on_exception(original: Callable[..., None], *args: object) -> None:
+        close()
+        original(*args)
+
+    for first in (*callbacks_of(trainer)[:1], getattr(trainer, "datamodule", None), trainer.strategy):
+        if first is not None:
+            patches.wrap(first, "on_exception", on_exception)
+
+
 def call_clipping_hook(module: LightningModule, optimizer: Optimizer, value: object, algorithm: object) -> None:
     call._call_lightning_module_hook(
         module.trainer,

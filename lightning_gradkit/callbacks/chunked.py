@@ -1,0 +1,91 @@
+"""Large batches in little memory, for a loss that has to see the whole batch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from lightning.pytorch import Trainer
+from torch import nn
+
+from lightning_gradkit.batches.chunking import Chunker
+from lightning_gradkit.callbacks.base import GradKitCallback, refuse_several
+from lightning_gradkit.core.assembly import Plan
+from lightning_gradkit.core.stage import Stage
+from lightning_gradkit.model.groups import plain_name, suggest
+from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.piece import Piece
+from lightning_gradkit.utils.messages import truncate_list
+from lightning_gradkit.utils.patches import Patches
+from lightning_gradkit.utils.validation import check_int
+
+
+class ChunkedForward(GradKitCallback):
+    """Runs submodules on a part of the batch at a time, and lets the loss see the whole batch.
+
+    Each chunk's activations are freed and computed again in backward. The gradient is that of the whole
+    batch, also for a contrastive loss. Beside `OOMSplit`, a lack of memory first doubles `chunks`.
+
+    Args:
+        modules: The dotted names of the submodules, such as the encoders. Each must treat its rows apart.
+        chunks: Into how many parts their inputs are cut, along dimension 0.
+    """
+
+    _shapes_gradient = True
+
+    def __init__(self, modules: str | Sequence[str], chunks: int | float) -> None:
+        names = list(modules) if isinstance(modules, (list, tuple)) else [modules]
+        # YAML reads the name of a Sequential's child as a number.
+        if not names or not all(type(name) in (str, int) and str(name).strip() for name in names):
+            raise ValueError(
+                f"`modules` must be a list of submodules' names, such as ['encoder'], but got {modules!r}."
+            )
+        self.modules = list(dict.fromkeys(plain_name(str(name).strip()) for name in names))
+        self.chunks = check_int("chunks", chunks)
+        self._chunker = Chunker(self.chunks)
+
+    def _refuse_strategy(self, trainer: Trainer) -> None:
+        super()._refuse_strategy(trainer)
+        if strategies.is_flat_sharded(trainer.strategy):
+            raise ValueError(
+                "ChunkedForward is not known to be exact under FSDPStrategy. Use FSDP2 through ModelParallelStrategy."
+            )
+
+    def _prepare(self, trainer: Trainer, pieces: Sequence[Piece], patches: Patches) -> None:
+        refuse_several(pieces, ChunkedForward)
+
+    def _request(self, plan: Plan, trainer: Trainer) -> Plan:
+        self._chunker = Chunker(self.chunks)
+        return replace(plan, remedies=(*plan.remedies, self._chunker.use_more_chunks))
+
+    def _build_stage(self, context: RunContext) -> Stage:
+        named = {
+            plain_name(name): module for name, module in context.backend.model.named_modules(remove_duplicate=False)
+        }
+        chosen = {id(module := _find(name, named)): (name, module) for name in self.modules}
+        for name, module in chosen.values():
+            if outer := next((other for other in self.modules if name.startswith(f"{other}.")), None):
+                raise ValueError(f"`modules` names `{name}` and `{outer}`, which holds it. Keep one of them.")
+            context.patches.wrap(module, "forward", partial(self._chunker.forward, name))
+        return Stage()
+
+
+def _find(name: str, named: dict[str, nn.Module]) -> nn.Module:
+    if name not in named:
+        raise ValueError(f"`modules` names `{name}`, which the model does not have. {suggest(name, list(named))}")
+    module = named[name]
+    if type(module).forward is nn.Module.forward:
+        raise ValueError(
+            f"`modules` names `{name}`, a {type(module).__name__}, which is never called. Name its members."
+        )
+    coupled = [
+        f"{name}.{key}".rstrip(".")
+        for key, each in module.named_modules()
+        if isinstance(each, nn.modules.batchnorm._BatchNorm) and (each.training or each.running_mean is None)
+    ]
+    if coupled:
+        raise ValueError(
+            f"ChunkedForward can't run `{name}` in chunks: {truncate_list(coupled, 3)} uses batch statistics, so the "
+            "result would change. Put those layers in eval mode, use LayerNorm or GroupNorm, or name another submodule."
+        )
+    return module

@@ -1,0 +1,100 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import lightning_gradkit as kit
+from tests.helpers import Module, Shortage, assert_same_training, fit, in_windows, plain_torch, regression, weights
+from tests.ranks import on_ranks, parallel, whole_weights
+
+
+class Encoder(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.middle, self.last = nn.Linear(width, 8), nn.Identity(), nn.Linear(8, 3)
+
+    def forward(self, x, *, gain=1.0):
+        return {"vector": gain * self.last(self.middle(self.first(x)).tanh())}
+
+
+class Contrastive(Module):
+    def __init__(self):
+        super().__init__()
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            self.left, self.right = Encoder(4), Encoder(2)
+
+    def loss(self, batch, gather=lambda vectors: vectors):
+        left, right = gather(self.left(batch[0], gain=2.0)["vector"]), gather(self.right(x=batch[1])["vector"])
+        return F.cross_entropy(left @ right.T, torch.arange(len(left)))
+
+    def training_step(self, batch):
+        return self.loss(batch, lambda vectors: self.all_gather(vectors, sync_grads=True).reshape(-1, 3))
+
+
+def chunked(chunks=4):
+    return kit.ChunkedForward(["left", "right"], chunks)
+
+
+@pytest.mark.parametrize("chunks", [1, 3, 50])
+def test_a_contrastive_loss_is_exact(chunks):
+    batches, model, sizes = regression(0, [10, 7]), Contrastive(), []
+    model.left.first.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
+    fit(model, batches, chunked(chunks))
+    assert max(sizes) == -(-10 // chunks)
+    assert_same_training(weights(model), plain_torch(Contrastive(), in_windows(batches, 1)), Contrastive())
+    assert "forward" not in vars(model.left)
+
+
+def test_dropout_keeps_its_masks_for_backward():
+    model, (batch,) = Contrastive(), regression(1)
+    model.left.middle = nn.Dropout()
+    masks, wanted = [], copy.deepcopy(model)
+    model.left.middle.register_forward_hook(lambda module, inputs, output: masks.append(output != 0))
+    fit(model, [batch], chunked(2))
+    wanted.left.middle = nn.Identity()
+    wanted.left.middle.register_forward_hook(lambda module, inputs, output: 2 * output * torch.cat(masks[:2]))
+    assert_same_training(weights(model), plain_torch(wanted, [[batch]]), wanted)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed.nn.functional.all_gather is deprecated")
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_it_is_exact_with_all_gather(kind):
+    data = [regression(3, seed=rank) for rank in range(2)]
+
+    def run(rank):
+        model = Contrastive()
+        return whole_weights(fit(model, data[rank], chunked(), **parallel(kind, model)))
+
+    wanted = plain_torch(Contrastive(), [list(pair) for pair in zip(*data, strict=True)])
+    for found in on_ranks(2, run):
+        assert_same_training(found, wanted, Contrastive())
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_oom_split_raises_the_chunks_before_it_splits(phase):
+    batches, model = regression(3, 16), Contrastive()
+    Shortage(model, model.left.first, lambda index, size: size > 2 and phase)
+    with pytest.warns(kit.GradKitWarning, match="Out of memory"):
+        trainer = fit(model, batches, chunked(2), kit.OOMSplit())
+    assert trainer.callback_metrics["grad/split_batches"] == 0
+    assert_same_training(weights(model), plain_torch(Contrastive(), in_windows(batches, 1)), Contrastive())
+
+
+@pytest.mark.parametrize(
+    ("modules", "message"),
+    [
+        ("lefft", "`lefft`, which the model does not have. Did you mean 'left'"),
+        ("right", "right.middle uses batch statistics"),
+        (["left", "left.first"], "which holds it"),
+        ([], "`modules` must be a list"),
+    ],
+)
+def test_what_cannot_be_chunked_is_named_at_the_start(modules, message):
+    model = Contrastive()
+    model.right.middle = nn.BatchNorm1d(8)
+    with pytest.raises(ValueError, match=message):
+        fit(model, regression(1), kit.ChunkedForward(modules, 2))
+    assert model.global_step == 0
