@@ -26,7 +26,7 @@ class Evaluated(Tagger):
         mask = labels != -100
         values = {"loss": loss, "masked": (logits[..., 0] * mask).sum() / mask.sum(), "mean": logits.mean()}
         self.log_dict({**values, "accuracy": self.accuracy}, sync_dist=True)
-        self.log("rows", float(len(labels)), reduce_fx="sum")
+        self.log("rows", float(len(labels)), reduce_fx="sum", sync_dist=True)
         self.check(logits)
         return {"loss": loss, "classes": logits.argmax(-1)}
 
@@ -35,7 +35,7 @@ class Evaluated(Tagger):
     def on_validation_batch_end(self, outputs, *_):
         self.outputs.append(outputs)
 
-    def predict_step(self, batch):
+    def predict_step(self, batch, batch_idx, dataloader_idx=0):
         return self.check(self(batch["tokens"]))
 
     def check(self, logits):
@@ -72,6 +72,7 @@ def test_the_sanity_check_and_validation_during_fit():
     torch.testing.assert_close(found, run(Evaluated()))
 
 
+@pytest.mark.filterwarnings("ignore:predict returned None")
 def test_a_drop_is_never_silent_and_leaves_no_trace():
     def batches(sizes):
         return loader([token_batches([4], size, samples=size)[0] for size in sizes])
