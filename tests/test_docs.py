@@ -63,6 +63,10 @@ def test_the_reference_has_every_tag():
     callbacks = kit.GradientHistogramLogger(1), kit.GradientStatsLogger(), kit.GradientNormClipping(1), kit.OOMSplit()
     fit(model, rows(1, math.inf), *callbacks, kit.GradientAccumulation(1), plugins=stock_fp16(), logger=logger)
     logged = {re.sub(r"/weight\b.*", "/<group>", tag) for tag in logger.tags}
+    callbacks = kit.ActivationStatsLogger(modules="last"), kit.GradientNoiseScale(), kit.GradientAccumulation(2)
+    healing = kit.GradientGuard(drop_bad_samples=True), kit.DivergenceRollback()
+    fit(Regressor(), regression(1) * 2, *callbacks, *healing, logger=(logger := MemoryLogger()))
+    logged |= {tag.replace("/last", "/<module>") for tag in logger.tags}
     _, *tagged = tables("reference.md")
     listed = {tag for table in tagged for row in table for tag in re.findall("`(.*?)`", row["Tag"])}
     assert logged <= listed

@@ -15,6 +15,10 @@ from tests.helpers import Tagger, loader, sgd, token_batches, weights
 from tests.scripts import EXAMPLES
 
 ARGUMENTS = {
+    "ActivationStatsLogger": "{every_n_steps: 1e1, modules: [layers.*, head]}",
+    "ChunkedForward": "{modules: [embed, layers.0], chunks: 2}",
+    "GradKit": "{}",
+    "GradientNoiseScale": "{smoothing: 0.9}",
     "AdaGC": "{warmup_steps: 2}",
     "AdaptiveGradientClipping": "{exclude: [head]}",
     "AutoClip": "{history_size: 1e3}",
