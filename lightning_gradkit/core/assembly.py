@@ -63,6 +63,8 @@ class Plan:
     default_policy: type[WindowPolicy] = WindowPolicy
     # Whether a window may be run a second time, without its bad samples.
     reruns: bool = False
+    # Ways to make a whole batch need less memory, tried before it is split. Each says whether it has changed anything.
+    remedies: tuple[Callable[[], bool], ...] = ()
 
     @property
     def needs_window(self) -> bool:
