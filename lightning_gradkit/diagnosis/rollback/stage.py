@@ -1,0 +1,159 @@
+"""When to take a snapshot, when to hold a trial, and when to go back."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from lightning_gradkit.core.batch import MicroBatch
+from lightning_gradkit.core.records import SkipReason, StepRecord
+from lightning_gradkit.core.stage import Stage
+from lightning_gradkit.core.step import Step
+from lightning_gradkit.diagnosis.rollback.alarm import Alarm
+from lightning_gradkit.diagnosis.rollback.losses import StepLosses
+from lightning_gradkit.diagnosis.rollback.rates import ScaledRate
+from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
+from lightning_gradkit.diagnosis.rollback.trial import Trial, Verdict
+from lightning_gradkit.model.training_state import not_finite, reshard
+from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.utils.messages import log, warn
+
+_REMEDY = (
+    "Lower the learning rate or `lr_factor`, clip the gradients, or fix the data; "
+    "`GradientGuard(drop_bad_samples=True)` keeps samples with NaN away from the weights."
+)
+
+
+class Limits(NamedTuple):
+    """Those arguments of `DivergenceRollback` that its stage goes by."""
+
+    every_n_steps: int
+    max_rollbacks: int
+    lr_factor: float
+
+
+@dataclass
+class RollbackMemory:
+    """What checkpoints keep: the usual losses, and what all rollbacks so far have made of `lr_factor`."""
+
+    alarm: Alarm = field(default_factory=Alarm)
+    lr_scale: float = 1.0
+
+    def lower_rate(self, factor: float) -> None:
+        self.lr_scale *= factor
+
+
+class RollbackStage(Stage):
+    """The stage of `DivergenceRollback`. All that it decides on is the same on every rank."""
+
+    counters = ("rollbacks",)
+
+    def __init__(self, context: RunContext, memory: RollbackMemory, snapshots: Snapshots, limits: Limits) -> None:
+        self._trainer, self._backend, self._progress = context.trainer, context.backend, context.backend.progress
+        self._stats, self._control = context.stats, context.control
+        self._memory, self._alarm, self._snapshots, self._limits = memory, memory.alarm, snapshots, limits
+        self._losses, self._trial, self._rate = StepLosses(context), Trial(context, snapshots), ScaledRate()
+        self._alarm.restart(self._alarm.history)
+        # Some weights hold inf by design, such as the forbidden transitions of a CRF.
+        self._exempt = set(self._not_finite_here())
+        self._check_due = self._snapshot_due = self._progress.global_step
+        if not any(map(nn.parameter.is_lazy, self._backend.model.parameters())):
+            self._take_snapshot()
+
+    def before_forward(self, batch: MicroBatch) -> None:
+        if batch.opens_window:
+            self._losses.open_window()
+        if self._alarm.stands:
+            self._trial.hold(batch)
+
+    def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
+        self._losses.add_pass(loss)
+
+    def begin_step(self, step: Step) -> None:
+        self._rate.before_closure(step.optimizer, self._memory.lr_scale)
+
+    def finalize(self, step: Step) -> None:
+        self._rate.before_update(step.optimizer, self._memory.lr_scale)
+
+    def after_step(self, step: Step) -> None:
+        self._rate.undo()
+        self._losses.end_step(step)
+
+    def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
+        if not records:
+            return
+        now, skip_reason = self._progress.global_step, records[-1].skip_reason
+        # The guard restores the buffers of a skipped step only after this.
+        wants_snapshot = now >= self._snapshot_due and not (skip_reason or self._alarm.stands)
+        # A checkpoint is likely to follow the last step of an epoch.
+        is_last = self._progress.is_last_batch or now == self._trainer.max_steps
+        checks = wants_snapshot or is_last or now >= self._check_due or skip_reason is SkipReason.NONFINITE
+        for step, loss in self._losses.take(everything=checks):
+            self._alarm.observe(step, loss)
+            checks |= not math.isfinite(loss)
+        if checks and (fault := self._not_finite()):
+            self._roll_back(self._snapshots.newest_before(self._alarm.since), f"{fault} is not finite")
+        elif not self._alarm.stands:
+            self._trial.clear()
+            if wants_snapshot and self._alarm.since is None:
+                self._take_snapshot()
+        elif verdict := self._trial.end_step(self._alarm.level):
+            self._roll_back(verdict.snapshot, _cause(verdict))
+
+    def after_run(self, error: BaseException | None) -> None:
+        self._rate.undo()
+        self._trial.clear()
+        self._snapshots.close()
+
+    def _take_snapshot(self) -> None:
+        now = self._progress.global_step
+        recent = self._alarm.oldest_recent(now)
+        spared = None if recent is None else self._snapshots.newest_before(recent)
+        self._snapshots.take(now, self._alarm.history, spared)
+        self._check_due = self._snapshot_due = now + self._limits.every_n_steps
+
+    def _not_finite_here(self) -> list[str]:
+        reshard(self._backend.model)
+        return not_finite(self._backend.model, self._backend.optimizers)
+
+    def _not_finite(self) -> str:
+        """The first tensor with NaN or inf on any rank, or nothing."""
+        self._check_due = self._progress.global_step + self._limits.every_n_steps
+        fault = next((name for name in self._not_finite_here() if name not in self._exempt), "")
+        return next(filter(None, self._control.gather(fault))) if self._control.any(bool(fault)) else ""
+
+    def _roll_back(self, snapshot: Snapshot | None, cause: str) -> None:
+        now, limits = self._progress.global_step, self._limits
+        while snapshot is not None and not self._snapshots.restore(snapshot):
+            snapshot = self._snapshots.newest_before(snapshot.step)
+        if snapshot is None:
+            raise RuntimeError(
+                f"DivergenceRollback stops the run: at step {now}, {cause}, and it has no snapshot to go back to. "
+                "See its earlier warnings, and restart from the last checkpoint."
+            )
+        self._alarm.restart(snapshot.history)
+        self._losses.clear()
+        self._trial.clear()
+        self._check_due = self._snapshot_due = now + limits.every_n_steps
+        if self._stats.counts["rollbacks"] >= limits.max_rollbacks:
+            raise RuntimeError(
+                f"DivergenceRollback stops the run: at step {now}, {cause}, and `max_rollbacks={limits.max_rollbacks}` "
+                f"allows no more rollbacks. The weights are the good ones of step {snapshot.step}. {_REMEDY}"
+            )
+        self._memory.lower_rate(limits.lr_factor)
+        self._stats.record_rollback({"step": now, "restored_step": snapshot.step, "cause": cause})
+        if self._control.rank == 0:
+            scale = self._memory.lr_scale
+            message = (
+                f"DivergenceRollback went back from step {now} to the weights of step {snapshot.step}: {cause}. "
+                f"Training goes on with the next batch{'' if scale == 1 else f', at {scale:g} times the learning rate'}"
+                f". That is rollback {self._stats.counts['rollbacks']} of at most {limits.max_rollbacks}."
+            )
+            log.info(message)
+            warn(message)
+
+
+def _cause(verdict: Verdict) -> str:
+    return f"the loss was {verdict.today:.4g} on batches where the snapshot's is {verdict.replayed:.4g}"
