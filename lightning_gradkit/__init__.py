@@ -22,6 +22,7 @@ from lightning_gradkit.callbacks.hook import FinalGradientHook
 from lightning_gradkit.callbacks.noise_scale import GradientNoiseScale
 from lightning_gradkit.callbacks.oom import OOMSkip, OOMSplit
 from lightning_gradkit.callbacks.report import GradientReport
+from lightning_gradkit.callbacks.rollback import DivergenceRollback
 from lightning_gradkit.callbacks.stats import GradientStatsLogger
 from lightning_gradkit.diagnosis.incidents import replay_incident
 from lightning_gradkit.diagnosis.probes import find_sample_leaks, receptive_field
@@ -39,6 +40,7 @@ __all__ = [
     "AdaptiveGradientClipping",
     "AutoClip",
     "ChunkedForward",
+    "DivergenceRollback",
     "FinalGradientHook",
     "GradKit",
     "GradKitPrecision",

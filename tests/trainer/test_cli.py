@@ -17,6 +17,7 @@ from tests.scripts import EXAMPLES
 ARGUMENTS = {
     "ActivationStatsLogger": "{every_n_steps: 1e1, modules: [layers.*, head]}",
     "ChunkedForward": "{modules: [embed, layers.0], chunks: 2}",
+    "DivergenceRollback": "{every_n_steps: 1e1, dirpath: snapshots}",
     "GradKit": "{}",
     "GradientNoiseScale": "{smoothing: 0.9}",
     "AdaGC": "{warmup_steps: 2}",
