@@ -39,7 +39,7 @@ STYLE: Any = {
     "lines.linewidth": 1,
 }
 # In inches. The layout is by hand, because matplotlib's own takes longer than all the drawing.
-WIDTH, RIGHT, GAP, ROW, LETTER = 9.0, 0.8, 0.42, 0.17, 0.073
+WIDTH, RIGHT, GAP, ROW, LETTER = 9.0, 0.8, 0.42, 0.17, 0.078
 MOST_LABELS, LONGEST_LABEL = 48, 40
 
 
@@ -215,7 +215,7 @@ def _finite(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 def _fit_scale(axes: Axes, values: np.ndarray) -> None:
-    if len(values) and values.min() >= 0 and values.any() and values.max() > 20 * values[values > 0].min():
+    if len(values) and values.min() >= 0 and values.any() and values.max() > 10 * values[values > 0].min():
         axes.set_yscale("log")
         _log_ticks(axes.yaxis)
 

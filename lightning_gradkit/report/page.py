@@ -18,8 +18,9 @@ RELOAD = (5, 60)
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1d2329; background: #fff; max-width: 960px; margin: 2em auto;
   padding: 0 1em; overflow-wrap: break-word }
-body.several { max-width: 1900px } .several > .scroll { max-width: 960px }
+body.several { max-width: 1900px } .several > svg { max-width: 960px }
 .runs { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(600px, 100%), 1fr)); gap: 0 2.5em }
+.runs section { display: grid; grid: subgrid / minmax(0, 1fr); grid-row: span 3 }
 h1 { font-size: 1.5em } h2 { font-size: 1.1em; margin: 1.5em 0 .4em }
 h2.run { font-size: 1.3em; border-bottom: 2px solid #1d2329 }
 table { border-collapse: collapse } th, .status { color: #56606b } th { font-weight: 600 }
@@ -30,7 +31,8 @@ td { max-width: 32em } :is(td, th):last-child { padding-right: 0 }
 .findings li, .healthy { margin: .3em 0; padding: .35em .7em; border-left: 4px solid #ef6c00; background: #fff6ec }
 .findings strong { display: block; font-weight: 600 } code { font-size: .92em }
 .healthy { border-color: #2e7d32; background: #eff8f0 }
-.scroll { overflow-x: auto } svg { width: 100%; min-width: 600px; height: auto }
+.scroll { overflow-x: auto } svg { width: 100%; height: auto; overflow: visible }
+@media (max-width: 560px) { body { padding: 0 .6em } table { font-size: 13px } svg text { font-size: 11px !important } }
 """
 
 
@@ -59,7 +61,8 @@ def _side_by_side(runs: Sequence[Run]) -> str:
     body: list[list[object]] = [["Findings", *(len(findings(run)) for run in runs)]]
     body += [[name, *(summary.get(name) for summary in summaries)] for name in names]
     columns = [
-        f'<section><h2 class="run">{escape(run.title)}</h2>{_findings(run)}{"".join(_details(run))}</section>'
+        f'<section><h2 class="run">{escape(run.title)}</h2><div>{_findings(run)}</div>'
+        f"<div>{''.join(_details(run))}</div></section>"
         for run in runs
     ]
     tracks = [Track(run, suffix) for run in runs for suffix in run.histories]
@@ -112,7 +115,7 @@ def _chart(tracks: Sequence[Track]) -> str:
         from lightning_gradkit.report.charts import compare, draw
     except ImportError:
         return "<p>Install matplotlib, or this package's <code>report</code> extra, to get the charts.</p>"
-    return f'<div class="scroll">{draw(tracks[0]) if len(tracks) == 1 else compare(tracks)}</div>'
+    return draw(tracks[0]) if len(tracks) == 1 else compare(tracks)
 
 
 def _rollbacks(run: Run) -> str:

@@ -57,18 +57,18 @@ def rising_loss(run: Run) -> Iterator[Finding]:
     noise = np.abs(np.diff(values[: at + size // 2 + 1][-50:])).mean()
     is_large = rise > max(fall / 3, abs(best) / 2) or (late > 4 * best > 0 and rise > fall / 20)
     if is_large and rise > 3 * noise:
-        step = int(series.steps[at + size // 2])
+        step = int(series.steps[np.flatnonzero(levels <= best + rise / 10)[-1]])
         yield Finding(
-            f"The loss{label(suffix)} was {best:.3g} near step {step:,}, and has climbed to {late:.3g}. Unless the "
-            "data got harder, the run has diverged.",
-            f"Resume from a checkpoint before the rise, and look at the data there. {_CALM_DOWN}"
+            f"The loss{label(suffix)} was down to {best:.3g}, and after step {step:,} climbed to {late:.3g}. Unless "
+            "the data got harder, the run has diverged.",
+            f"Resume from a checkpoint before that step, and look at the data after it. {_CALM_DOWN}"
             + ("." if run.stats.rollbacks else ", or add DivergenceRollback, which goes back by itself."),
         )
 
 
 def dead_activations(run: Run) -> Iterator[Finding]:
     # Some layers start at zero by design, so the first steps don't count.
-    shares = {name: series.without(0, FEWEST_STEPS - 1).means[-3:] for name, series in run.standing(ZEROS).items()}
+    shares = {name: series.without(0, FEWEST_STEPS - 1).means[-2:] for name, series in run.standing(ZEROS).items()}
     if dead := [name for name, latest in shares.items() if len(latest) and latest.min() >= DEAD]:
         yield Finding(
             f"Activations are dead in {truncate_list(dead)}: at least {DEAD:.1%} of the output is zero.",

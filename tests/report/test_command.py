@@ -18,7 +18,7 @@ from torch import nn
 import lightning_gradkit as kit
 from lightning_gradkit.__main__ import main
 from lightning_gradkit.report.checkpoints import load_run
-from tests.helpers import Regressor, fit, pack_warnings, poisoned, regression
+from tests.helpers import MemoryLogger, Regressor, fit, pack_warnings, poisoned, regression
 from tests.report.pages import Page
 from tests.test_compatibility import DATA
 
@@ -58,6 +58,13 @@ def test_a_checkpoint_from_the_middle_of_a_run_knows_its_model():
     fit(Regressor(), regression(3), kit.GradientReport(print_summary=False), saver, enable_checkpointing=True)
     run = load_run("step=2.ckpt")
     assert (run.model.name, run.model.sizes["middle"], len(run.curves.of("loss")[""])) == ("Regressor", 72, 2)
+
+
+@pytest.mark.usefixtures("no_charts")
+def test_the_report_is_found_inside_gradkit():
+    fit(Regressor(), regression(3), kit.GradKit(), logger=MemoryLogger()).save_checkpoint("a.ckpt")
+    run = load_run("a.ckpt")
+    assert (run.histories[""].used, len(run.curves.of("loss")[""])) == (3, 3)
 
 
 def test_runs_stand_side_by_side_and_their_names_stay_text():

@@ -1,3 +1,5 @@
+import re
+
 import lightning.pytorch as pl
 import numpy as np
 import pytest
@@ -10,7 +12,8 @@ from lightning_gradkit.core.stats import RunStats
 from lightning_gradkit.report import page
 from lightning_gradkit.report.findings import findings
 from lightning_gradkit.report.run import Run
-from tests.helpers import Module, adamw, fit, pack_warnings, poisoned, sgd, short_at
+from tests.helpers import Module, adamw, fit, pack_warnings, poisoned, sgd, short_at, stock_fp16
+from tests.report.pages import curves_of
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -47,6 +50,10 @@ def found_in(model, batches, *callbacks, **options):
     return report.findings
 
 
+def activations():
+    return kit.ActivationStatsLogger(10, ["first", "*_relu", "head"])
+
+
 def with_losses(*curves):
     run = Run("", RunStats(), {})
     for index, losses in enumerate(curves):
@@ -60,7 +67,7 @@ def with_losses(*curves):
 def test_a_healthy_classifier_never_has_a_finding(optimizer, size):
     report, seen = kit.GradientReport(print_summary=False, refresh_seconds=1e-9, update_ratio_every_n_steps=10), []
     watcher = pl.callbacks.LambdaCallback(on_train_batch_end=lambda *_: seen.extend(report.findings))
-    fit(Classifier().using(optimizer), labelled(150, size), report, watcher)
+    fit(Classifier().using(optimizer), labelled(120, size), report, watcher, activations())
     assert seen + report.findings == []
 
 
@@ -69,6 +76,7 @@ def test_a_run_that_diverges_under_clipping_is_found():
     found = found_in(Classifier().using(adamw()), labelled(120), burst, kit.GradientNormClipping(1.0))
     assert "the run has diverged" in found[0]
     assert "DivergenceRollback" in found[0]
+    assert 70 <= int(re.search(r"after step (\d+)", found[0])[1]) <= 80
 
 
 @pytest.mark.parametrize("steps", [40, 300, 20_000])
@@ -111,6 +119,40 @@ def test_a_layer_behind_dead_units_has_stopped_learning():
     kill = At(30, lambda model, _: model.second.bias.fill_(-1e3))
     found = found_in(Classifier().using(adamw()), labelled(60), kill)
     assert any("Learning has stopped in first, second: the gradient" in each for each in found)
+
+
+def test_dead_activations_are_found():
+    kill = At(30, lambda model, _: model.second.bias.fill_(-1e3))
+    found = found_in(Classifier().using(adamw()), labelled(45), kill, activations())
+    assert any("Activations are dead in second_relu: " in each for each in found)
+
+
+def test_exploding_activations_are_found_but_not_one_odd_batch():
+    grow = At(20, lambda model, _: model.second.weight.mul_(1e4))
+    found = found_in(Classifier().using(sgd(0.0)), labelled(35), grow, activations())
+    assert any("Activations are exploding in second_relu, head: " in each for each in found)
+    batches = labelled(35)
+    batches[30][0].mul_(1e4)
+    assert not any("Activations" in each for each in found_in(Classifier().using(sgd(0.0)), batches, activations()))
+
+
+def test_activations_near_the_end_of_fp16_are_found():
+    def found(**options):
+        model = Classifier().using(sgd(0.0))
+        model.first.bias.data[0], model.second.weight.data[:, 0] = 4e4, 0
+        return " ".join(found_in(model, labelled(3), kit.ActivationStatsLogger(1, "first"), **options))
+
+    assert "Activations in first reach 4e+04, and fp16 ends at 65,504" in found(plugins=stock_fp16(2.0))
+    assert "Activations" not in found()
+
+
+def test_the_activations_are_kept_under_their_own_names():
+    model, batches = Classifier().using(sgd(0.0)), labelled(1)
+    trainer = fit(model, batches, kit.GradientReport(print_summary=False), activations())
+    output = model.first(batches[0][0]).relu().detach()
+    wanted = {"rms": output.square().mean().sqrt(), "max": output.max(), "zero_fraction": (output == 0).float().mean()}
+    for kind, value in wanted.items():
+        assert curves_of(trainer, kind)["first_relu"] == {0: pytest.approx(value.item())}
 
 
 def test_a_layer_whose_weights_do_not_move_has_stopped_learning():
