@@ -3,19 +3,29 @@
 import os
 import posixpath
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
 from typing_extensions import override
 
 from lightning_gradkit.callbacks.base import GradKitCallback, refuse_several
+from lightning_gradkit.core.assembly import Plan
+from lightning_gradkit.core.schedule import AsFramework
 from lightning_gradkit.core.stage import Stage
-from lightning_gradkit.diagnosis.guarding import GuardMemory, GuardStage
+from lightning_gradkit.diagnosis.bad_samples import BadSamples
+from lightning_gradkit.diagnosis.guarding import GuardStage, Limits, Tools
+from lightning_gradkit.diagnosis.memory import GuardMemory
 from lightning_gradkit.diagnosis.missing import MissingGradients
 from lightning_gradkit.diagnosis.replay import Diagnosis
+from lightning_gradkit.diagnosis.window import HeldWindow, why_no_replay
+from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.files import run_folder
+from lightning_gradkit.trainer.indices import DatasetIndices
 from lightning_gradkit.trainer.piece import Piece
+from lightning_gradkit.trainer.undo import WindowUndo
+from lightning_gradkit.utils.classes import is_a
 from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.validation import check_choice, check_int, check_positive
 from lightning_gradkit.utils.versions import with_version
@@ -24,8 +34,8 @@ from lightning_gradkit.utils.versions import with_version
 class GradientGuard(GradKitCallback):
     """Skips a step whose gradient is not finite, on all ranks alike, and says where the fault arose.
 
-    Weights, optimizer state and step-interval schedulers stay as they were, and buffers such as
-    BatchNorm statistics are restored. A loss scaler's routine overflows raise no alarm.
+    Weights, optimizer state and step-interval schedulers stay as they were. Buffers, torchmetrics and
+    the epoch's logged means are restored. A loss scaler's routine overflows raise no alarm.
 
     Args:
         max_consecutive: Stop the run, with its good weights, after this many skips in a row.
@@ -36,7 +46,13 @@ class GradientGuard(GradKitCallback):
         max_incidents: How many bad steps of a run are diagnosed.
         incident_dir: Where incident files go. The default is `incidents` in the logger's folder.
         save_weights: Put the weights into incident files too.
+        drop_bad_samples: Find the rows that make a step bad, list them in `bad_samples.jsonl`, and apply
+            the gradient of all the others. If that is less than half of them, the step is skipped.
     """
+
+    _indices: DatasetIndices | None = None
+    _stops_on_bad_weights = True
+    _has_recovery = False
 
     def __init__(
         self,
@@ -47,6 +63,7 @@ class GradientGuard(GradKitCallback):
         max_incidents: int | float = 3,
         incident_dir: str | os.PathLike | None = None,  # type: ignore[type-arg]
         save_weights: bool = False,
+        drop_bad_samples: bool = False,
     ) -> None:
         self.max_consecutive = check_int("max_consecutive", max_consecutive)
         self.spike_sigmas = None if spike_sigmas is None else check_positive("spike_sigmas", spike_sigmas)
@@ -55,6 +72,7 @@ class GradientGuard(GradKitCallback):
         self.max_incidents = check_int("max_incidents", max_incidents)
         self.incident_dir = None if incident_dir is None else os.fspath(incident_dir)
         self.save_weights = save_weights
+        self.drop_bad_samples = drop_bad_samples
         self._forget_run()
 
     @override
@@ -75,12 +93,40 @@ class GradientGuard(GradKitCallback):
 
     def _prepare(self, trainer: Trainer, pieces: Sequence[Piece], patches: Patches) -> None:
         refuse_several(pieces, GradientGuard)
+        self._stops_on_bad_weights = not any(is_a(piece, "DivergenceRollback") for piece in pieces)
+        self._has_recovery = any(is_a(piece, "OOMSkip", "OOMSplit") for piece in pieces)
+        if self.drop_bad_samples:
+            self._refuse_to_drop(why_no_replay(trainer))
+            patches.set(self, "_indices", DatasetIndices(trainer, patches))
+
+    def _request(self, plan: Plan, trainer: Trainer) -> Plan:
+        if not self.drop_bad_samples:
+            return plan
+        waits = strategies.why_backward_is_needed(trainer.strategy)
+        self._refuse_to_drop(why_no_replay(trainer) or (waits and f"with {waits}, one rank can't run the model alone"))
+        # A short last window stays as it would be without this callback.
+        return replace(plan, reruns=True, default_policy=plan.default_policy if self._has_recovery else AsFramework)
+
+    def _refuse_to_drop(self, reason: str | None) -> None:
+        if reason:
+            raise ValueError(
+                f"GradientGuard can't look for bad samples in this run: {reason}. Remove `drop_bad_samples=True`, and "
+                "it skips bad steps whole."
+            )
 
     def _build_stage(self, context: RunContext) -> Stage:
-        diagnosis = missing = None
-        if self.diagnose and len(context.stats.incidents) < self.max_incidents:
-            folder = self.incident_dir or posixpath.join(run_folder(context.trainer, context.control), "incidents")
-            diagnosis = Diagnosis(context, folder, self.max_incidents, save_weights=self.save_weights)
+        undo = WindowUndo(context.trainer, context.patches)
+        window = diagnosis = bad_samples = missing = None
+        if self.diagnose or self.drop_bad_samples:
+            window = HeldWindow(context, self._indices, guards_data=self.drop_bad_samples)
+            needs_folder = self.drop_bad_samples or not self.incident_dir
+            folder = run_folder(context.trainer, context.control) if needs_folder else ""
+            if self.diagnose:
+                incidents = self.incident_dir or posixpath.join(folder, "incidents")
+                diagnosis = Diagnosis(context, window, incidents, self.max_incidents, save_weights=self.save_weights)
+            if self.drop_bad_samples:
+                bad_samples = BadSamples(context, window, undo, folder)
         if self.missing_gradients != "ignore":
             missing = MissingGradients(context.backend, context.control, raises=self.missing_gradients == "raise")
-        return GuardStage(context, self._memory, self.max_consecutive, self.spike_sigmas, diagnosis, missing)
+        limits = Limits(self.max_consecutive, self.spike_sigmas, self._stops_on_bad_weights)
+        return GuardStage(context, self._memory, limits, Tools(undo, window, diagnosis, bad_samples, missing))

@@ -1,9 +1,11 @@
 """The part of the engine that turns several micro-batches into one gradient."""
 
+from collections.abc import Mapping
+
 from torch import Tensor
 
 from lightning_gradkit.batches.weighing import Weight
-from lightning_gradkit.core.batch import MicroBatch, MicroBatchResult
+from lightning_gradkit.core.batch import MicroBatch, MicroBatchResult, MicroBatchStatus
 from lightning_gradkit.core.records import DroppedData
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.distributed.sync import Agreement, RankStatus
@@ -70,6 +72,10 @@ class Accumulator:
 
     def normalize(self, step: Step) -> None:
         """Make `.grad` the window's mean."""
+
+    def restart(self, shares: Mapping[MicroBatchStatus, float]) -> None:
+        """Empty the window, to be filled again. Where batches weigh the same, those in `shares` weigh that much."""
+        raise NotImplementedError("Only a window that the engine runs itself can be run again.")
 
     def end_window(self) -> None:
         """The framework has closed the window."""

@@ -19,6 +19,7 @@ from lightning_gradkit.core.batch import MicroBatch, MicroBatchResult
 from lightning_gradkit.core.drops import DropLog
 from lightning_gradkit.core.recorder import Recorder
 from lightning_gradkit.core.records import SkipReason, StepRecord
+from lightning_gradkit.core.repair import RepairingStage, Rerun
 from lightning_gradkit.core.runner import MicroBatchRunner
 from lightning_gradkit.core.stage import Stage, overrides
 from lightning_gradkit.core.state import RunState
@@ -64,6 +65,7 @@ class Engine:
         self._timer, self._recorder = timer, Recorder(backend, state.stats, stages)
         self.modifies_training = modifies_training
         self._clipping_rules = sum(overrides(stage, "clip") for stage in stages)
+        self._repairer = next((each for each in stages if isinstance(each, RepairingStage) and each.repairs), None)
         self.batch: MicroBatch | None = None
         self._records: list[StepRecord] = []
 
@@ -79,11 +81,13 @@ class Engine:
 
     def process_gradients(self, step: Step) -> None:
         """Make `.grad` what the optimizer should get, or set the step's `skip_reason`."""
-        self._unscale(step)
-        self._accumulator.normalize(step)
+        step.add_evaluation(self._backend.gradients(step.optimizer))
+        self._complete(step)
+        if rerun := self._repair(step):  # the window again, without its bad samples
+            self._run_again(step, rerun)
+            self._complete(step)
         if step.skip_reason:
             return
-        self._backend.before_step(step)  # the user's `on_before_optimizer_step`
         if step.has_gradients:
             self._measure(step)
             self._check(step)  # may skip the step
@@ -142,6 +146,7 @@ class Engine:
     @torch.no_grad()
     def defer(self, step: Step) -> None:
         self._timer.switch(Phase.GRADIENTS)
+        step.add_evaluation(self._backend.gradients(step.optimizer))
         self._unscale(step)
         self._accumulator.absorb(step)
         if (scaling := self._backend.scaling) is not None:
@@ -218,9 +223,29 @@ class Engine:
         for stage in self._stages:
             stage.after_run(error)
 
+    def _complete(self, step: Step) -> None:
+        """Make `.grad` the true gradient."""
+        self._unscale(step)
+        self._accumulator.normalize(step)
+        if not step.skip_reason:
+            self._backend.before_step(step)  # the user's `on_before_optimizer_step`
+
+    def _repair(self, step: Step) -> Rerun | None:
+        if self._repairer is None or step.skip_reason or step.evaluations > 1 or not step.has_gradients:
+            return None
+        with torch.no_grad():
+            return self._repairer.repair(step)
+
+    def _run_again(self, step: Step, rerun: Rerun) -> None:
+        if (scaling := self._backend.scaling) is not None:
+            scaling.end_without_step(step.optimizer, update=False)
+        self._accumulator.restart(rerun.shares)
+        rerun.run(self.begin_batch)
+        self._timer.switch(Phase.GRADIENTS)
+        step.gradients.forget_norms()
+
     @torch.no_grad()
     def _unscale(self, step: Step) -> None:
-        step.add_evaluation(self._backend.gradients(step.optimizer))
         for stage in self._stages:
             stage.before_unscale(step)
         if (scaling := self._backend.scaling) is not None:

@@ -54,6 +54,7 @@ class _Window:
         totals: The sums of all ranks, as of the latest micro-batch.
         out_of_memory: Whether any rank has dropped data for lack of memory.
         corrected: Whether `.grad` has been made the true mean.
+        shares: What batches that have lost rows weigh, where whole ones weigh 1.
     """
 
     def __init__(self, start: int, size: float = 0.0) -> None:
@@ -62,6 +63,7 @@ class _Window:
         self.kept: list[_Kept] = []
         self.own, self.totals = RankStatus(), RankStatus()
         self.out_of_memory = self.corrected = False
+        self.shares: Mapping[MicroBatchStatus, float] = {}
 
 
 class InPlaceAccumulator(Accumulator):
@@ -156,7 +158,7 @@ class InPlaceAccumulator(Accumulator):
 
     @override
     def weighted(self, loss: Tensor, weight: Weight) -> Tensor:
-        divisor = self._expected_batches * self._reference / weight.factor if weight.count else 1.0
+        divisor = self._expected_batches * self._reference / (weight.factor * self._share) if weight.count else 1.0
         if divisor == 1:
             return loss
         return (loss.float() if loss.dtype in HALF_DTYPES and not self._equal_weights else loss) / divisor
@@ -165,13 +167,14 @@ class InPlaceAccumulator(Accumulator):
     def add(self, batch: MicroBatch, result: MicroBatchResult) -> RankStatus:
         window = self._window
         self._dropped = DroppedData()
-        if count := result.count:
-            losses = [(chunk.loss, chunk.weight.factor) for chunk in result.chunks if chunk.loss is not None]
+        share = self._share
+        if count := result.count * share:
+            losses = [(chunk.loss, chunk.weight.factor * share) for chunk in result.chunks if chunk.loss is not None]
             items = count if not self._counting.reads_loss else self._own_size or result.samples
             window.kept.append(_Kept(batch.status, result.samples, count, items, losses))
             own = window.own
             window.own = RankStatus(count=own.count + count, items=own.items + items, batches=own.batches + 1)
-            parts = [(chunk.samples, chunk.weight.count) for chunk in result.chunks if chunk.loss is not None]
+            parts = [(chunk.samples, chunk.weight.count * share) for chunk in result.chunks if chunk.loss is not None]
             batch.status.keep(count if self._counting.summed else 1.0, parts)
         else:
             batch.status.drop()
@@ -246,6 +249,13 @@ class InPlaceAccumulator(Accumulator):
         step.set_window(WindowSummary(self._mean_loss, share, window.totals.items, correction))
 
     @override
+    def restart(self, shares: Mapping[MicroBatchStatus, float]) -> None:
+        self.discard()
+        self._window = _Window(self._window.start, self._window.size)
+        if self._equal_weights and not self._counting.summed:
+            self._window.shares = shares
+
+    @override
     def end_window(self) -> None:
         window = self._window
         if not self.is_empty and not self._equal_weights:
@@ -258,6 +268,10 @@ class InPlaceAccumulator(Accumulator):
         window = self._window
         state = {"batches": int(window.totals.batches), "seen": self._progress.batches_begun - window.start}
         return {**state, "size": window.size, **({} if self._equal_weights else {"reference": self._reference})}
+
+    @property
+    def _share(self) -> float:
+        return 1.0 if self._batch is None else self._window.shares.get(self._batch, 1.0)
 
     @property
     def _is_lone_batch(self) -> bool:

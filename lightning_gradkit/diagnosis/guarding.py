@@ -2,172 +2,209 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_gradkit.core.batch import MicroBatch, MicroBatchStatus
 from lightning_gradkit.core.records import SkipReason, StepRecord
-from lightning_gradkit.core.stage import Stage
+from lightning_gradkit.core.repair import RepairingStage, Rerun
 from lightning_gradkit.core.step import Step
+from lightning_gradkit.diagnosis.bad_samples import BadSamples
+from lightning_gradkit.diagnosis.memory import GuardMemory
 from lightning_gradkit.diagnosis.missing import MissingGradients
 from lightning_gradkit.diagnosis.replay import Diagnosis, describe_incident
-from lightning_gradkit.model.snapshots import BufferSnapshot, ModuleState
-from lightning_gradkit.ops.spikes import SpikeDetector
+from lightning_gradkit.diagnosis.weights import WeightCheck
+from lightning_gradkit.diagnosis.window import HeldWindow
+from lightning_gradkit.ops.tensors import local
 from lightning_gradkit.trainer.context import RunContext
-from lightning_gradkit.utils.messages import announce, log, warn
-from lightning_gradkit.utils.versions import NUMBER, MapOf, check_state, damaged
+from lightning_gradkit.trainer.numeric_errors import NumericErrors
+from lightning_gradkit.trainer.undo import WindowUndo
+from lightning_gradkit.utils.messages import announce, log, truncate_list, warn
 
 SPIKE_PATIENCE = 5
 MOST_LOSSES = 4096
+# A bad loss with a finite gradient no longer starts a search, once this many in a row have dropped nothing.
+MOST_IDLE_SEARCHES = 3
+# Above this, a value's square overflows fp32 and bf16.
+LARGEST_SQUARED = math.sqrt(torch.finfo(torch.float32).max)
 
 
-class GuardMemory:
-    """What checkpoints keep of the guard, for each optimizer: its skips in a row, and its latest norms."""
+@dataclass(frozen=True)
+class Limits:
+    """`GradientGuard`'s docstring explains the first two. `stops_on_bad_weights` is False if a rollback mends them."""
 
-    def __init__(self) -> None:
-        self._in_a_row: dict[int, int] = {}
-        self._detectors: dict[int, SpikeDetector] = {}
-
-    @property
-    def longest_streak(self) -> int:
-        return max(self._in_a_row.values(), default=0)
-
-    def count_skip(self, optimizer: int) -> None:
-        self._in_a_row[optimizer] = self._in_a_row.get(optimizer, 0) + 1
-
-    def end_streak(self, optimizer: int) -> None:
-        self._in_a_row.pop(optimizer, None)
-
-    def forgive(self, limit: int) -> None:
-        """A run that was stopped at the limit gets a fresh allowance."""
-        self._in_a_row = {key: skips for key, skips in self._in_a_row.items() if skips < limit}
-
-    def detector(self, optimizer: int) -> SpikeDetector:
-        return self._detectors.setdefault(optimizer, SpikeDetector())
-
-    def state_dict(self) -> dict[str, Any]:
-        spikes = {key: [list(found.norms), list(found.spikes)] for key, found in self._detectors.items()}
-        return {"in_a_row": dict(self._in_a_row), "spikes": spikes}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._in_a_row = dict(state["in_a_row"])
-        self._detectors = {key: SpikeDetector(*lists) for key, lists in state["spikes"].items()}
-
-    @staticmethod
-    def check(state: Mapping[str, Any], what: str) -> None:
-        check_state(state, {"in_a_row": MapOf(int, int), "spikes": MapOf(int, [[NUMBER]])}, what)
-        if any(len(lists) != 2 for lists in state["spikes"].values()):
-            raise damaged(what, "an entry of ['spikes'] is not a pair of lists")
+    max_consecutive: int
+    spike_sigmas: float | None
+    stops_on_bad_weights: bool
 
 
-class GuardStage(Stage):
-    """The stage of `GradientGuard`, whose docstring explains the arguments."""
+@dataclass(frozen=True)
+class Tools:
+    """What the guard works with. A tool that the user has turned off is None."""
 
-    counters = ("skipped_steps",)
+    undo: WindowUndo
+    window: HeldWindow | None
+    diagnosis: Diagnosis | None
+    bad_samples: BadSamples | None
+    missing: MissingGradients | None
 
-    def __init__(
-        self,
-        context: RunContext,
-        memory: GuardMemory,
-        max_consecutive: int,
-        spike_sigmas: float | None,
-        diagnosis: Diagnosis | None,
-        missing: MissingGradients | None,
-    ) -> None:
+
+class GuardStage(RepairingStage):
+    """The stage of `GradientGuard`."""
+
+    def __init__(self, context: RunContext, memory: GuardMemory, limits: Limits, tools: Tools) -> None:
         self._backend, self._stats, self._control = context.backend, context.stats, context.control
-        self._memory, self._max_consecutive, self._spike_sigmas = memory, max_consecutive, spike_sigmas
-        self._diagnosis, self._missing = diagnosis, missing
-        self._module_state = ModuleState(context.backend.model)
-        self._buffers: BufferSnapshot | None = None
+        self._memory, self._limits, self._tools, self._undo = memory, limits, tools, tools.undo
+        self.repairs = tools.bad_samples is not None
+        self.counters = ("skipped_steps", "bad_samples") if self.repairs else ("skipped_steps",)
+        self._weights = WeightCheck(context.backend, context.control)
+        self._errors = NumericErrors(context.trainer, context.patches)
         self._losses: deque[tuple[MicroBatchStatus, Tensor]] = deque(maxlen=MOST_LOSSES)
-        self._ran_backward = False
+        self._reading: list[float] | None = None
+        self._damaged: list[str] = []
+        self._ran_backward = self._is_huge = False
+        self._idle_searches, self._rollbacks = 0, context.stats.counts["rollbacks"]
         self._latest_fault = ""
-        memory.forgive(max_consecutive)
+        memory.forgive(limits.max_consecutive)
 
     def before_forward(self, batch: MicroBatch) -> None:
-        self._ran_backward = False
+        self._ran_backward, self._reading = False, None
         if batch.opens_window:
             self._losses.clear()
-            self._buffers = self._module_state.buffers()
-        if self._diagnosis:
-            self._diagnosis.hold(batch)
+            self._errors.forget()
+        self._undo.begin_batch(batch)
+        if self._tools.window and (self.repairs or self._diagnosis):
+            self._tools.window.hold(batch)
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
         self._ran_backward = True
         self._losses.append((batch.status, loss.detach()))
 
+    def repair(self, step: Step) -> Rerun | None:
+        losses = [loss.reshape(()).abs() for status, loss in self._losses if status.kept]
+        norm, overflow, loss = self._control.max([step.gradients.norm(), step.overflow, sum(losses)])
+        self._reading = [norm, overflow]
+        is_bad = bool(overflow) or not math.isfinite(norm)
+        if not is_bad and (math.isfinite(loss) or self._idle_searches >= MOST_IDLE_SEARCHES):
+            return None
+        if self._tools.bad_samples is None or self._weights.are_to_blame():
+            return None
+        rerun = self._tools.bad_samples.drop(step.record.step)
+        self._idle_searches = 0 if rerun else self._idle_searches + (not is_bad)
+        if rerun:
+            self._undo.restore()
+        return rerun
+
     def measure(self, step: Step) -> None:
-        if self._missing:
-            self._missing.observe()
+        if self._tools.missing:
+            self._tools.missing.observe()
 
     def check(self, step: Step) -> None:
         # The largest norm on any rank, and whether any overflowed. This is the guard's one read of the device.
-        norm, overflow = self._control.max([step.gradients.norm(), step.overflow])
+        norm, overflow = self._reading or self._control.max([step.gradients.norm(), step.overflow])
         key, is_bad = step.optimizer_index, bool(overflow) or not math.isfinite(norm)
+        self._reading, self._is_huge = None, norm > LARGEST_SQUARED
         step.set_overflow(is_bad and self._backend.scaling is not None)
         if is_bad:
             self._judge_bad_step(step)
         elif self._is_spike(key, norm):
-            step.skip(SkipReason.SPIKE)
-            self._tell(step, SkipReason.SPIKE, f"its gradient norm of {norm:.4g} is a spike.")
-        else:
-            self._memory.end_streak(key)
+            self._skip(step, SkipReason.SPIKE, f"its gradient norm of {norm:.4g} is a spike.")
+
+    def finalize(self, step: Step) -> None:
+        """Only now, since clipping makes a huge gradient harmless. An optimizer that has an `eps` squares it."""
+        if not (self._is_huge and any("eps" in group for group in step.optimizer.param_groups)):
+            return
+        (largest,) = self._control.max([step.gradients.norm(math.inf)])
+        if largest > LARGEST_SQUARED and any(p.dtype != torch.float64 for p in step.gradients.parameters):
+            name = type(step.optimizer).__name__
+            why = f"its gradient holds a value of {largest:.3g}, whose square would overflow {name}'s state for good."
+            self._skip(step, SkipReason.SPIKE, why)
+
+    def after_step(self, step: Step) -> None:
         if step.skip_reason in (SkipReason.NONFINITE, SkipReason.SPIKE):
-            self._memory.count_skip(key)
+            self._memory.count_skip(step.optimizer_index)
+        elif not step.skip_reason and step.evaluations:
+            self._memory.end_streak(step.optimizer_index)
+            self._weights.note_update(step.record.step, step.optimizer)
 
     def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
+        if self._rollbacks != self._stats.counts["rollbacks"]:
+            self._rollbacks, self._damaged = self._stats.counts["rollbacks"], []
+            self._undo.forget_buffers()
+            self._memory.forgive(0)
         bad = [bool(record.skip_reason and record.skip_reason.is_bad_gradient) for record in records]
+        if bad and all(bad):
+            self._undo.restore()
         # A module that meets NaN and returns early gives no bad step, but its buffers are poisoned all the same.
-        unjudged = not (batch.status.kept and self._ran_backward)
-        if self._buffers and (any(bad) or unjudged):
-            self._buffers.restore(only_poisoned=not (bad and all(bad)))
-        if self._diagnosis and records:
-            self._diagnosis.release()
-        if records and self._memory.longest_streak >= self._max_consecutive:
+        elif any(bad) or not (batch.status.kept and self._ran_backward):
+            self._undo.restore_poisoned()
+        self._undo.end_batch()
+        if self._tools.window and records:
+            self._tools.window.release()
+        self._stop_if_damaged(self._damaged)
+        if records and self._memory.longest_streak >= self._limits.max_consecutive:
             raise RuntimeError(
-                f"GradientGuard stops the run: it has skipped `max_consecutive={self._max_consecutive}` steps in a "
-                f"row, up to step {records[-1].step}. The weights are those from before the first of them."
+                f"GradientGuard stops the run: it has skipped `max_consecutive={self._limits.max_consecutive}` steps "
+                f"in a row, up to step {records[-1].step}. The weights are those from before the first of them."
                 f"{self._latest_fault} Fix the data or the model, lower the learning rate, or raise `max_consecutive`."
             )
-        if self._missing:
-            self._missing.report(at_epoch_end=False)
+        if self._tools.missing:
+            self._tools.missing.report(at_epoch_end=False)
 
     def after_epoch(self) -> None:
-        if self._missing:
-            self._missing.report(at_epoch_end=True)
+        self._undo.end_epoch()
+        self._stop_if_damaged(self._weights.on_any_rank(self._weights.damaged()))
+        if self._tools.missing:
+            self._tools.missing.report(at_epoch_end=True)
 
     def before_checkpoint(self) -> None:
         # In mid-window, a bad batch is not judged yet. The checkpoint shares the buffers' memory.
-        if self._buffers:
-            self._buffers.restore(only_poisoned=True)
+        self._undo.restore_buffers(only_poisoned=True)
+        self._stop_if_damaged(self._weights.damaged())
+
+    @property
+    def _diagnosis(self) -> Diagnosis | None:
+        diagnosis = self._tools.diagnosis
+        return None if diagnosis is None or diagnosis.is_spent else diagnosis
+
+    def _stop_if_damaged(self, names: list[str]) -> None:
+        if names and self._limits.stops_on_bad_weights:
+            raise self._weights.error(names)
 
     def _is_spike(self, key: int, norm: float) -> bool:
-        if self._spike_sigmas is None:
+        if self._limits.spike_sigmas is None:
             return False
-        patience = max(1, min(SPIKE_PATIENCE, self._max_consecutive - 1))
-        return self._memory.detector(key).is_spike(norm, self._spike_sigmas, patience)
+        patience = max(1, min(SPIKE_PATIENCE, self._limits.max_consecutive - 1))
+        return self._memory.detector(key).is_spike(norm, self._limits.spike_sigmas, patience)
 
     def _judge_bad_step(self, step: Step) -> None:
         """An overflow is routine if the losses are finite, the scale can fall, and it does not recur unscaled."""
-        routine = False
-        if (scaling := self._backend.scaling) is not None:
-            bad_loss = any(status.kept and not loss.isfinite().all() for status, loss in self._losses)
-            routine = not self._control.any(bad_loss) and float(scaling.scale()) > scaling.floor
-        if self._buffers and self._backend.model.automatic_optimization:
-            self._buffers.restore()
-        verdict = self._diagnosis.examine() if self._diagnosis else None
+        bad_losses = {status for status, loss in self._losses if status.kept and not local(loss).isfinite().all()}
+        damaged = self._weights.damaged()
+        has_bad_loss, has_bad_weights = self._control.max([bool(bad_losses), bool(damaged)])
+        if has_bad_weights:
+            self._damaged = self._weights.on_any_rank(damaged)
+            self._skip(step, SkipReason.NONFINITE, f"the weights are not finite, in {truncate_list(self._damaged)}.")
+            return
+        scaling, diagnosis = self._backend.scaling, self._diagnosis
+        routine = scaling is not None and not has_bad_loss and float(scaling.scale()) > scaling.floor
+        if self._backend.model.automatic_optimization:
+            self._undo.restore_buffers()
+        verdict = diagnosis.examine(bad_losses) if diagnosis else None
         if routine and not (verdict and verdict.finding):
             step.skip(SkipReason.OVERFLOW)
-            return
-        step.skip(SkipReason.NONFINITE)
-        if self._diagnosis is None or verdict is None:
-            self._tell(step, SkipReason.NONFINITE, "its gradient is not finite.")
-            return
-        incident = self._diagnosis.file(verdict, step.record.step)
-        if self._diagnosis.is_spent:
-            self._diagnosis = None
+        elif diagnosis is None or verdict is None:
+            raised = self._errors.latest and f"`training_step` raised {self._errors.latest}."
+            self._skip(step, SkipReason.NONFINITE, raised or "its gradient is not finite.")
+        else:
+            step.skip(SkipReason.NONFINITE)
+            self._tell_incident(step, diagnosis.file(verdict, step.record.step))
+
+    def _tell_incident(self, step: Step, incident: dict[str, Any]) -> None:
         self._latest_fault = f" At step {step.record.step}: {describe_incident(incident)}"
         if self._control.rank == 0:
             saved = f"See {incident['file']}" if incident["file"] else f"No file was written: {incident['file_error']}"
@@ -175,7 +212,8 @@ class GuardStage(Stage):
             log.info(message)
             warn(message)
 
-    def _tell(self, step: Step, reason: SkipReason, why: str) -> None:
+    def _skip(self, step: Step, reason: SkipReason, why: str) -> None:
+        step.skip(reason)
         if self._control.rank == 0:
             announce(f"{_opening(step)} {why}", self._stats.counts[reason.counter] + 1)
 

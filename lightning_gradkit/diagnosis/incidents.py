@@ -1,19 +1,18 @@
 """Incident files: what is needed to make a bad step happen again, away from the run."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_gradkit.core.batch import MicroBatchStatus
 from lightning_gradkit.diagnosis.archive import read_archive, write_archive
 from lightning_gradkit.diagnosis.packing import pack, unpack
-from lightning_gradkit.diagnosis.trace import Finding, trace
+from lightning_gradkit.diagnosis.trace import Finding, loss_of, trace
+from lightning_gradkit.diagnosis.window import HeldBatch
 from lightning_gradkit.model.groups import plain_name
 from lightning_gradkit.model.isolation import device_of, untouched
 from lightning_gradkit.model.snapshots import RandomState
@@ -33,22 +32,6 @@ _SCHEMA = {
     "batches": [{"divisor": NUMBER, "arguments": MapOf(str, object), "random": _RANDOM}],
     "weights": OrNone(MapOf(str, Tensor)),
 }
-
-
-@dataclass
-class HeldBatch:
-    """A micro-batch as it was when its `training_step` began."""
-
-    arguments: dict[str, Any]
-    index: int
-    random_state: RandomState
-    status: MicroBatchStatus
-
-
-def loss_of(output: Any, divisor: float) -> Tensor | None:
-    """The mean loss. The gradient of a sum could overflow fp16 where the run's did not."""
-    loss = output.get("loss") if isinstance(output, Mapping) else output
-    return None if loss is None else loss / divisor
 
 
 def write_incident(

@@ -1,25 +1,17 @@
 """Replaying a bad step inside the run, while the weights are still good."""
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
-from lightning_gradkit.batches.trees import spare_copy
-from lightning_gradkit.core.batch import MicroBatch
-from lightning_gradkit.diagnosis.incidents import HeldBatch, loss_of, write_incident
+from lightning_gradkit.core.batch import MicroBatchStatus
+from lightning_gradkit.diagnosis.incidents import write_incident
 from lightning_gradkit.diagnosis.trace import ROOT, Finding, bad_input, trace
-from lightning_gradkit.distributed.ddp import forget_gradients
-from lightning_gradkit.model.isolation import untouched
-from lightning_gradkit.model.snapshots import RandomState
-from lightning_gradkit.trainer import data, strategies
+from lightning_gradkit.diagnosis.window import HeldWindow
+from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
-from lightning_gradkit.trainer.deferred_logs import DeferredLogs
-from lightning_gradkit.trainer.seams import wrap_seam
-from lightning_gradkit.utils.patches import Patches
-
-MOST_HELD_UNREPLAYED = 64
+from lightning_gradkit.utils.classes import is_a
 
 
 @dataclass
@@ -31,47 +23,34 @@ class Verdict:
     micro_batch: int | None = None
     obstacle: str | None = None
 
+    @property
+    def doubt(self) -> tuple[bool, bool, bool]:
+        """Sorts the most telling first. Where ranks share activations, bad input on one spoils the loss on all."""
+        guessed = self.obstacle is not None and self.finding is not None and self.finding.phase != "input"
+        return self.finding is None, guessed, self.obstacle is None
+
 
 class Diagnosis:
-    """Holds the open window's batches by reference. Each rank replays its own, alone, so none can hang."""
+    """Finds where a window's fault arose, and files it as an incident."""
 
-    def __init__(self, context: RunContext, folder: str, max_incidents: int, *, save_weights: bool) -> None:
-        self._trainer, self._backend, self._stats = context.trainer, context.backend, context.stats
-        self._control, self._ban, self._model = context.control, context.ban, context.backend.model
+    def __init__(
+        self, context: RunContext, window: HeldWindow, folder: str, max_incidents: int, *, save_weights: bool
+    ) -> None:
+        self._trainer, self._stats, self._control = context.trainer, context.stats, context.control
+        self._model, self._window = context.backend.model, window
         self._folder, self._max_incidents = folder, max_incidents
-        is_sharded = strategies.is_sharded(context.trainer.strategy)
-        self._save_weights = save_weights and not is_sharded
-        self._takes_iterator = data.takes_iterator(context.trainer)
-        self._held: list[HeldBatch] = []
-        self._obstacle: str | None = None
-        if not self._model.automatic_optimization:
-            self._obstacle = "in manual optimisation, `training_step` would step the optimizers again"
-        elif is_sharded:
-            self._obstacle = "under FSDP, one rank can't run the model alone"
-        elif self._takes_iterator:
-            self._obstacle = "`training_step` fetches its own batches from `dataloader_iter`"
+        strategy = context.trainer.strategy
+        self._save_weights = save_weights and not (
+            strategies.is_sharded(strategy) or is_a(strategy, "DeepSpeedStrategy")
+        )
 
     @property
     def is_spent(self) -> bool:
         return len(self._stats.incidents) >= self._max_incidents
 
-    def hold(self, batch: MicroBatch) -> None:
-        if batch.opens_window:
-            self._held = []
-        if batch.is_filler:
-            return
-        arguments = {key: spare_copy(value) for key, value in batch.arguments.items() if not self._takes_iterator}
-        self._held.append(HeldBatch(arguments, batch.index, RandomState(self._backend.device), batch.status))
-        if self._obstacle:  # a module that steps by itself may never close its window
-            del self._held[:-MOST_HELD_UNREPLAYED]
-
-    def release(self) -> None:
-        self._held = []
-
-    def examine(self) -> Verdict:
-        """The verdict of the first rank that has one. Every rank must call this."""
-        verdicts = self._control.gather(self._examine_here())
-        return min(verdicts, key=lambda verdict: (verdict.finding is None, verdict.obstacle is None))
+    def examine(self, bad_losses: Collection[MicroBatchStatus]) -> Verdict:
+        """The most telling verdict of any rank. Every rank must call this, with its batches whose loss was bad."""
+        return min(self._control.gather(self._examine_here(bad_losses)), key=lambda verdict: verdict.doubt)
 
     def file(self, verdict: Verdict, step: int) -> dict[str, Any]:
         """Write the incident on the verdict's rank, and return its summary. Every rank must call this."""
@@ -82,39 +61,30 @@ class Diagnosis:
         self._stats.record_incident(incident)
         return incident
 
-    def _examine_here(self) -> Verdict:
-        verdict = Verdict(self._control.rank, obstacle=self._obstacle)
-        if verdict.obstacle is None:
+    def _examine_here(self, bad_losses: Collection[MicroBatchStatus]) -> Verdict:
+        rank, obstacle = self._control.rank, self._window.obstacle
+        kept = [(position, held) for position, held in enumerate(self._window.batches) if held.status.kept]
+        if obstacle is None:
             try:
-                self._replay(verdict)
+                with self._window.alone():
+                    for position, held in kept:
+                        if finding := trace(self._model, held.data, partial(self._window.loss, held)):
+                            return Verdict(rank, finding, position)
+                return Verdict(rank)
             except Exception as error:
-                verdict.obstacle = f"the replay failed with {type(error).__name__}: {str(error)[:300]}"
-        if verdict.obstacle is not None:
-            for position, held in enumerate(self._held):
-                if held.status.kept and (detail := bad_input(held.arguments.get("batch"))):
-                    return Verdict(verdict.rank, Finding("input", ROOT, detail), position, verdict.obstacle)
-        return verdict
-
-    def _replay(self, verdict: Verdict) -> None:
-        logs = DeferredLogs()
-        ban = self._ban.enforced("`training_step` makes a collective call, which one rank can't replay")
-        with Patches() as patches, untouched(self._model), logs.holding(), ban:
-            wrap_seam(patches, self._trainer, "log", logs.intercept)
-            patches.callback(forget_gradients, self._trainer.strategy.model or self._model)
-            for position, held in enumerate(self._held):
-                if held.status.kept:
-                    held.random_state.restore()
-                    verdict.finding = trace(self._model, held.arguments["batch"], partial(self._loss, held))
-                    if verdict.finding:
-                        verdict.micro_batch = position
-                        return
-
-    def _loss(self, held: HeldBatch) -> Tensor | None:
-        return loss_of(self._backend.step_alone(spare_copy(held.arguments)), held.status.divisor)
+                obstacle = f"the replay failed with {type(error).__name__}: {str(error)[:300]}"
+        suspects = [(position, held) for position, held in kept if held.status in bad_losses]
+        for position, held in suspects or kept:
+            if detail := bad_input(held.data):
+                return Verdict(rank, Finding("input", ROOT, detail), position, obstacle)
+        if suspects:
+            detail = f"the input is finite and the loss is not. It could not be replayed: {obstacle}"
+            return Verdict(rank, Finding("forward", ROOT, detail), suspects[0][0], obstacle)
+        return Verdict(rank, obstacle=obstacle)
 
     def _write(self, verdict: Verdict, step: int) -> dict[str, Any]:
-        position = verdict.micro_batch
-        batches = [held for held in self._held if held.status.kept] if position is None else [self._held[position]]
+        position, held = verdict.micro_batch, self._window.batches
+        batches = [each for each in held if each.status.kept] if position is None else [held[position]]
         summary = {
             "step": step,
             "rank": verdict.rank,

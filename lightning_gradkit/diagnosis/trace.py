@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from lightning_gradkit.batches.trees import tensors_in
 from lightning_gradkit.model.groups import plain_name
 from lightning_gradkit.ops.graph import nodes, preserve_grads
+from lightning_gradkit.ops.norms import tensor_norms
 from lightning_gradkit.ops.tensors import stored_values
+from lightning_gradkit.trainer.numeric_errors import is_numeric_error, summary
 
 ROOT = "training_step"
 
@@ -40,6 +42,12 @@ class Finding:
         return f"the fault arose in {self.phase}, in `{self.module}`: {self.detail}"
 
 
+def loss_of(output: Any, divisor: float) -> Tensor | None:
+    """The mean loss. The gradient of a sum could overflow fp16 where the run's did not."""
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return loss if loss is None or divisor == 1 else loss / divisor
+
+
 def bad_input(batch: Any) -> str | None:
     return next((f"{path} holds {kind}" for path, tensor in tensors_in(batch) if (kind := _fault(tensor))), None)
 
@@ -49,19 +57,21 @@ def trace(model: nn.Module, batch: Any, compute_loss: Callable[[], Tensor | None
     in_input = bad_input(batch)
     tracer = _Tracer(model)
     with tracer.hooks(), torch.compiler.set_stance("force_eager"):
-        loss = compute_loss()
+        try:
+            loss = compute_loss()
+        except Exception as error:
+            if not is_numeric_error(error):
+                raise
+            cause = tracer.culprit(in_input) or Finding("forward", tracer.running, "a value is not finite")
+            return replace(cause, detail=f"{cause.detail}, which ends in {summary(error)}")
     if loss is None or not loss.requires_grad:
         return None
-    suspect = tracer.suspect
     if loss.isfinite().all():
         found = tracer.backward(loss)
         # Bad values that leave the loss finite are masked, as missing labels are, and may be innocent.
         return replace(found, detail=f"{found.detail} (also, {in_input})") if found and in_input else found
-    if suspect is not None and not (in_input and tracer.inherited):
-        return suspect
-    if in_input:
-        return Finding("input", tracer.first_to_pass_on or ROOT, in_input)
-    return Finding("forward", ROOT, f"the loss is {_kind(loss)}, though every module's output is finite")
+    detail = f"the loss is {_kind(loss)}, though every module's output is finite"
+    return tracer.culprit(in_input) or Finding("forward", ROOT, detail)
 
 
 def _kind(tensor: Tensor) -> str | None:
@@ -100,6 +110,16 @@ class _Tracer:
         self.suspect: Finding | None = None
         self.inherited = False
         self.first_to_pass_on: str | None = None
+
+    @property
+    def running(self) -> str:
+        return self._stack[-1][0]
+
+    def culprit(self, in_input: str | None) -> Finding | None:
+        """What is to blame for a bad forward pass, given what is wrong with the input."""
+        if in_input and (self.suspect is None or self.inherited):
+            return Finding("input", self.first_to_pass_on or ROOT, in_input)
+        return self.suspect
 
     def hooks(self) -> ExitStack:
         hooks = ExitStack()
@@ -146,12 +166,12 @@ class _Tracer:
                     if hasattr(following, "variable"):
                         reached.append(origin[following])
 
-        graph = nodes(loss)
         with ExitStack() as hooks:
-            for node in graph:
+            for node in nodes(loss):
                 if not hasattr(node, "variable"):
                     hooks.enter_context(node.register_hook(partial(check, node)))
-            broken = _broken_gradients(loss, list(named), graph)
+            norms = gradient_norms(loss, list(named))
+        broken = [parameter for parameter, norm in zip(named, norms, strict=True) if not math.isfinite(norm)]
         if not broken:
             return None
         node = next(iter(reached or origin.values()), None)
@@ -162,19 +182,24 @@ class _Tracer:
         return Finding("backward", owner, f"{node.name()} is the first operation to give a non-finite gradient")
 
 
-def _broken_gradients(loss: Tensor, parameters: list[Any], graph: list[Any]) -> list[Any]:
-    if not any("CheckpointFunction" in node.name() for node in graph):
-        gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
-        return [
-            p for p, gradient in zip(parameters, gradients, strict=True) if gradient is not None and _kind(gradient)
-        ]
-    # Reentrant checkpointing refuses `autograd.grad`.
-    broken: list[Tensor] = []
+def gradient_norms(loss: Tensor, parameters: Sequence[Tensor]) -> list[float]:
+    """The norm of each parameter's gradient. No `.grad` changes."""
+
+    def norms(gradients: Sequence[Tensor | None]) -> list[float]:
+        values = [None if gradient is None else stored_values(gradient) for gradient in gradients]
+        return tensor_norms(values, 2.0, loss.device).tolist()
+
+    if not any("CheckpointFunction" in node.name() for node in nodes(loss)):
+        return norms(torch.autograd.grad(loss, parameters, allow_unused=True))
+    # Reentrant checkpointing refuses `autograd.grad`, and may give a parameter its gradient in several parts.
+    found = dict.fromkeys(parameters, 0.0)
+
+    def note(parameter: Tensor) -> None:
+        found[parameter] += norms([parameter.grad])[0]
+
     with ExitStack() as hooks:
         for parameter in parameters:
-            hooks.enter_context(
-                parameter.register_post_accumulate_grad_hook(lambda p: broken.append(p) if _kind(p.grad) else None)
-            )
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(note))
         with preserve_grads(parameters):
             loss.backward()
-    return broken
+    return list(found.values())

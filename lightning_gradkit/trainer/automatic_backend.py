@@ -1,5 +1,6 @@
 """The passes of automatic optimisation, taken out of Lightning's closure so that they can be repeated."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any, cast
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
+from lightning.pytorch.loops.utilities import _block_parallel_sync_behavior
 from lightning.pytorch.trainer import call
 from torch import Tensor
 
@@ -93,6 +95,16 @@ class AutomaticBackend(TrainerBackend):
         optimizer = self._trainer.optimizers[0]
         self._loop._on_before_zero_grad(optimizer)
         self._loop._optimizer_zero_grad(batch.index, optimizer)
+
+    def run_again(self, batch: MicroBatch, *, ends_window: bool) -> None:
+        """Run a micro-batch through Lightning's closure, from inside the step that its window ends in."""
+        trainer = self._trainer
+        self._clipping.clear()  # Lightning will ask for it again
+        with Patches() as patches, _block_parallel_sync_behavior(trainer.strategy, block=not ends_window):
+            # `self.log` weighs its values by the size of this batch.
+            patches.set(trainer.fit_loop.epoch_loop._results, "batch", batch.data)
+            patches.set(trainer.fit_loop.epoch_loop._results, "batch_size", None)
+            self._loop._make_closure(OrderedDict(batch.arguments), trainer.optimizers[0], batch.index)()
 
     def result(self, output: Any) -> ClosureResult:
         """Lightning's record of what `training_step` returned."""

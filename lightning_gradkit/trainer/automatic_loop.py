@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gradkit.batches.counting import Counting
@@ -71,6 +72,8 @@ class WindowedLoop(AutomaticLoop):
         self._backend, self._window, self._counting = backend, window, counting
         self._automatic = self._epoch.automatic_optimization
         self._ran = False
+        self._arguments: Mapping[str, object] | None = None
+        self._rerun_loss: Tensor | None = None
         wrap_seam(patches, trainer, "make_closure", self._make_closure)
         wrap_seam(patches, trainer, "window_is_full", self._is_full)
 
@@ -91,8 +94,13 @@ class WindowedLoop(AutomaticLoop):
     def _batch(
         self, original: Callable[..., object], optimizer: Optimizer, batch_idx: int, kwargs: Mapping[str, object]
     ) -> object:
-        self._ran = True
-        return super()._batch(original, optimizer, batch_idx, kwargs)
+        self._ran, self._arguments, self._rerun_loss = True, kwargs, None
+        output = super()._batch(original, optimizer, batch_idx, kwargs)
+        self._arguments = None
+        # After a rerun the other outputs stay as they were, since hooks get them beside the whole batch.
+        if self._rerun_loss is not None and isinstance(output, dict) and "loss" in output:
+            return {**output, "loss": self._rerun_loss}
+        return output
 
     def _is_full(self, original: Callable[[], bool]) -> bool:
         full = self._window.is_full()
@@ -116,7 +124,10 @@ class WindowedLoop(AutomaticLoop):
         self._backend.release_logs([*calls, *hook_calls], local_only=local_only)
         if result.chunks and output is None:
             warning_cache.warn("`training_step` returned `None`. If this was on purpose, ignore this warning...")
-        return self._backend.result(output)
+        closure_result = self._backend.result(output)
+        if batch.arguments is not self._arguments and closure_result.loss is not None:
+            self._rerun_loss = closure_result.loss
+        return closure_result
 
     def _run_without_batch(self) -> None:
         if self._engine.has_open_window or self._progress.accumulating or self._window.skips_if_empty:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from lightning_gradkit.core.batch import MicroBatch
@@ -153,9 +154,13 @@ class OptimizerSteps:
         if call is None or not call.closures or call.step.skip_reason:
             original(model, optimizer)
             return
+        batch = self._engine.batch
         self._engine.process_gradients(call.step)
         if call.step.skip_reason:
             raise _Skip
+        if self._engine.batch is not batch and isinstance(call.loss, Tensor) and call.step.window is not None:
+            # The window was run again, and the plugin is about to hand the optimizer the loss of the first run.
+            call.loss.data = call.step.window.loss().to(call.loss.dtype).reshape(call.loss.shape)
 
     def _undo(self, call: _Call) -> None:
         step = call.step

@@ -1,0 +1,104 @@
+"""Passes over some rows of a held batch, which add no gradient and leave no trace."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_gradkit.batches.counting import samples_in
+from lightning_gradkit.batches.layout import BatchReader
+from lightning_gradkit.batches.trees import tensors_in
+from lightning_gradkit.diagnosis.trace import bad_input, gradient_norms
+from lightning_gradkit.diagnosis.window import HeldBatch, HeldWindow
+from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
+from lightning_gradkit.ops.memory import emptied, is_out_of_memory
+from lightning_gradkit.trainer.numeric_errors import is_numeric_error
+
+TOO_LARGE = "memory ran out"
+
+
+class Outcome(NamedTuple):
+    """What is wrong with a pass, if anything, what its loss averages over, and the norm of its gradient."""
+
+    fault: str | None
+    denominator: Denominator = Denominator(Reduction.UNKNOWN)
+    norm: float = 0.0
+
+
+class Rows:
+    """One batch's rows. No set of them is run twice.
+
+    Attributes:
+        held: The batch.
+        size: The number of its rows.
+    """
+
+    def __init__(self, window: HeldWindow, held: HeldBatch, reader: BatchReader) -> None:
+        self._window, self.held, self._reader = window, held, reader
+        self.size = samples_in(held.data, reader.size)
+        self._denominators = DenominatorReader()
+        self._outcomes: dict[tuple[int, ...], Outcome] = {}
+
+    def select(self, rows: Sequence[int]) -> object:
+        return self.held.data if list(rows) == list(range(self.size)) else self._reader.select(self.held.data, rows)
+
+    def run(self, rows: Sequence[int]) -> Outcome:
+        if (key := tuple(rows)) not in self._outcomes:
+            with self._window.alone():
+                self._outcomes[key] = self._attempt(rows)
+        return self._outcomes[key]
+
+    def fault(self, rows: Sequence[int]) -> str | None:
+        return self.run(rows).fault
+
+    @cached_property
+    def with_bad_input(self) -> set[int]:
+        """The rows in which NaN or inf can be seen. A mask's -inf is not counted."""
+        found: set[int] = set()
+        for _, tensor in tensors_in(self.held.data):
+            if _has_rows(tensor, self.size):
+                is_bad = (tensor.isnan() | (tensor == math.inf)).reshape(self.size, -1).any(dim=1)
+                found.update(is_bad.nonzero().flatten().tolist())
+        return found
+
+    def cause(self, row: int, fault: str) -> str:
+        in_input = bad_input(self.select([row])) if row in self.with_bad_input else None
+        return f"{in_input}, and {fault}" if in_input else fault
+
+    def share(self, rows: Sequence[int]) -> float:
+        """How much the rows hold of what the batch's loss averages over. A sum has no denominator to lose."""
+        whole, part = self.run(range(self.size)).denominator, self.run(rows).denominator
+        if part.reduction is Reduction.SUM:
+            return 1.0
+        share = part.count / whole.count if part.count and whole.count else math.nan
+        return share if 0 < share <= 1 else len(rows) / self.size
+
+    def _attempt(self, rows: Sequence[int]) -> Outcome:
+        try:
+            return self._pass(rows)
+        except Exception as error:
+            if is_numeric_error(error):
+                return Outcome(f"`training_step` raises {type(error).__name__}")
+            if not is_out_of_memory(error):
+                raise
+            emptied(error)
+            return Outcome(TOO_LARGE)
+
+    def _pass(self, rows: Sequence[int]) -> Outcome:
+        with torch.compiler.set_stance("force_eager"):  # each new size would be compiled anew
+            loss = self._window.loss(self.held, self.select(rows))
+            if loss is None or not loss.requires_grad:
+                return Outcome(None)
+            denominator = self._denominators.read(loss, len(rows))
+            if not loss.isfinite().all():
+                return Outcome("the loss is not finite", denominator)
+            norm = math.hypot(*gradient_norms(loss, self._window.trained))
+        return Outcome(None if math.isfinite(norm) else "the gradient is not finite", denominator, norm)
+
+
+def _has_rows(tensor: Tensor, size: int) -> bool:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and tensor.is_floating_point() and tensor.shape[:1] == (size,) and tensor.numel() > 0

@@ -1,0 +1,48 @@
+"""Finding a batch's bad rows by halving."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+# Gives what is wrong with a pass over some rows, or None.
+Probe = Callable[[Sequence[int]], str | None]
+
+MOST_TRIES = 8
+
+
+def find_bad_rows(size: int, probe: Probe, suspects: Collection[int], most: int) -> dict[int, str] | None:
+    """The bad rows of a batch that has failed whole, each with its fault. None if too many seem bad to tell.
+
+    A row is tried beside good ones, since alone a good row may fail too: BatchNorm needs two, and a mean
+    over no labels is NaN.
+
+    Args:
+        size: The number of rows.
+        probe: Runs some of them.
+        suspects: Rows to try one by one, which spares the halving if they are the bad ones.
+        most: The search ends once it has found more than this many.
+    """
+    others = [row for row in range(size) if row not in suspects]
+    good = next((rows for rows in _candidates(others or range(size)) if not probe(rows)), None)
+    if good is None:
+        # Each row has then been tried, or is a suspect.
+        return dict.fromkeys(range(size), probe(range(size)) or "") if len(others) <= MOST_TRIES else None
+    bad: dict[int, str] = {}
+    waiting = [others, *([row] for row in suspects)] if 0 < len(suspects) <= size // 2 else [list(range(size))]
+    while waiting:
+        rows = [row for row in waiting.pop() if row not in good]
+        fault = rows and probe(rows if len(rows) > 1 else sorted([*good, *rows]))
+        if fault and len(rows) > 1:
+            waiting += [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
+        elif fault:
+            bad[rows[0]] = fault
+        if len(bad) > most:
+            return None
+    return dict(sorted(bad.items()))
+
+
+def _candidates(rows: Sequence[int]) -> Iterator[Sequence[int]]:
+    """Sets that are likely to be good if any are, from all over the batch."""
+    starts = range(0, len(rows) - 1, max(2, len(rows) // MOST_TRIES))
+    yield from (rows[start : start + 2] for start in starts[:MOST_TRIES])
+    if len(rows) <= MOST_TRIES:
+        yield from ([row, row] for row in rows)
+    yield rows

@@ -1,0 +1,142 @@
+"""Holding the open window's batches, and running them again on this rank alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_gradkit.batches.trees import mapped, spare_copy, tensors_in
+from lightning_gradkit.core.batch import MicroBatch, MicroBatchStatus
+from lightning_gradkit.diagnosis.trace import loss_of
+from lightning_gradkit.distributed.ddp import forget_gradients
+from lightning_gradkit.model.isolation import untouched
+from lightning_gradkit.model.parameters import parameters_of
+from lightning_gradkit.model.snapshots import RandomState
+from lightning_gradkit.trainer import data, strategies
+from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.deferred_logs import DeferredLogs
+from lightning_gradkit.trainer.indices import DatasetIndices, Indices
+from lightning_gradkit.trainer.seams import wrap_seam
+from lightning_gradkit.utils.classes import is_a
+from lightning_gradkit.utils.patches import Patches
+
+MOST_HELD_UNREPLAYED = 64
+
+
+@dataclass
+class HeldBatch:
+    """A micro-batch as it was when its `training_step` began.
+
+    Attributes:
+        indices: What the loader's sampler gave for it, if that is known.
+        versions: Its tensors, each with the count of writes that it had then.
+    """
+
+    arguments: dict[str, Any]
+    index: int
+    random_state: RandomState
+    status: MicroBatchStatus
+    indices: Indices
+    versions: list[tuple[Tensor, int]]
+
+    @property
+    def data(self) -> Any:
+        return self.arguments.get("batch")
+
+    @property
+    def was_overwritten(self) -> bool:
+        return any(tensor._version != version for tensor, version in self.versions)
+
+    def dataset_index(self, row: int, size: int) -> int | None:
+        """None also if the batch has other rows than the sampler asked for."""
+        if isinstance(self.indices, list):
+            return self.indices[row] if len(self.indices) == size else None
+        return self.indices
+
+
+def why_no_replay(trainer: Trainer) -> str | None:
+    if not trainer.lightning_module.automatic_optimization:
+        return "in manual optimisation, `training_step` would step the optimizers again"
+    if strategies.is_sharded(trainer.strategy):
+        return "under FSDP, one rank can't run the model alone"
+    if is_a(trainer.strategy, "DeepSpeedStrategy"):
+        return "under DeepSpeed, one rank can't run backward alone"
+    if data.takes_iterator(trainer):
+        return "`training_step` fetches its own batches from `dataloader_iter`"
+    if any(hasattr(type(optimizer), "grad_samples") for optimizer in trainer.optimizers):
+        return "the optimizer keeps a gradient for each sample, to which one more pass would add"
+    return None
+
+
+class HeldWindow:
+    """Holds the batches by reference. Each rank runs its own alone, so none can hang.
+
+    Args:
+        context: The run.
+        indices: Follows the loader, if anything does.
+        guards_data: Whether the batches will be trained on again, so that a write into one must not go unnoticed.
+
+    Attributes:
+        batches: The window's micro-batches, in order.
+        obstacle: Why they can't be run again, if they can't.
+    """
+
+    def __init__(self, context: RunContext, indices: DatasetIndices | None, *, guards_data: bool) -> None:
+        self._trainer, self._backend, self._ban = context.trainer, context.backend, context.ban
+        self._indices, self._guards_data = indices, guards_data
+        self._takes_iterator = data.takes_iterator(context.trainer)
+        self._copies = False
+        self.batches: list[HeldBatch] = []
+        self.obstacle = why_no_replay(context.trainer)
+
+    @property
+    def trained(self) -> list[Tensor]:
+        parameters = (p for optimizer in self._backend.optimizers for p in parameters_of(optimizer))
+        return list(dict.fromkeys(p for p in parameters if p.requires_grad))
+
+    def hold(self, batch: MicroBatch) -> None:
+        if batch.opens_window:
+            self.batches = []
+        if batch.is_filler:
+            return
+        copy = cloned if self._copies else spare_copy
+        arguments = {key: copy(value) for key, value in batch.arguments.items() if not self._takes_iterator}
+        tensors = tensors_in(arguments.get("batch")) if self._guards_data else ()
+        versions = [(tensor, tensor._version) for _, tensor in tensors if not tensor.is_inference()]
+        indices = self._indices.latest() if self._indices else None
+        random_state = RandomState(self._backend.device)
+        self.batches.append(HeldBatch(arguments, batch.index, random_state, batch.status, indices, versions))
+        if self.obstacle:  # a module that steps by itself may never close its window
+            del self.batches[:-MOST_HELD_UNREPLAYED]
+
+    def release(self) -> None:
+        """Once `training_step` is seen to write into its batches, later ones are held as copies."""
+        self._copies = self._copies or any(held.was_overwritten for held in self.batches)
+        self.batches = []
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Surrounds calls of `loss`, and undoes whatever they change."""
+        logs, model = DeferredLogs(), self._backend.model
+        ban = self._ban.enforced("`training_step` makes a collective call, which one rank can't replay")
+        with Patches() as patches, untouched(model, self.trained), logs.holding(), ban:
+            wrap_seam(patches, self._trainer, "log", logs.intercept)
+            patches.callback(forget_gradients, self._trainer.strategy.model or model)
+            yield
+
+    def loss(self, held: HeldBatch, part: object = None) -> Tensor | None:
+        """The loss of the batch, or of a part of it, from the random state that the batch had."""
+        held.random_state.restore()
+        arguments = held.arguments if part is None else {**held.arguments, "batch": part}
+        return loss_of(self._backend.step_alone(cloned(arguments)), held.status.divisor)
+
+
+def cloned(batch: Any) -> Any:
+    """A copy that `training_step` may write into."""
+    try:
+        return mapped(batch, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) and not leaf.requires_grad else leaf)
+    except Exception:  # a container that can't be copied
+        return spare_copy(batch)

@@ -1,0 +1,75 @@
+"""Turning an error that NaN or inf has caused in `training_step` into a bad step."""
+
+import math
+import re
+import traceback
+from collections.abc import Callable
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_gradkit.ops.tensors import stored_values
+from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.internals import callbacks_of
+from lightning_gradkit.utils.patches import Patches
+
+# The checks of torch, torchmetrics and SciPy. A check that the user has written still ends the run.
+_MESSAGES = re.compile(
+    r"but found invalid values"
+    r"|probability tensor contains either|invalid multinomial distribution"
+    r"|all elements of (input|target) should be between 0 and 1|Expected p_in >= 0|normal expects .*std >= 0"
+    r"|linalg\.\w+: The (algorithm failed to converge|factorization could not be completed)"
+    r"|Encountered `nan` values in tensor|matrix contains invalid numeric entries|cost matrix is infeasible"
+)
+
+
+def is_numeric_error(error: BaseException) -> bool:
+    """Whether a library has refused some values, and there is NaN or inf among those that it was working on."""
+    if not isinstance(error, (ValueError, RuntimeError)) or not _MESSAGES.search(str(error)):
+        return False
+    if re.search(r"\bnan\b.*\]", str(error), re.DOTALL) or "invalid numeric entries" in str(error):
+        return True
+    values = (value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values())
+    tensors = (value for value in values if isinstance(value, Tensor) and value.is_floating_point())
+    return any(not tensor.is_nested and not stored_values(tensor.detach()).isfinite().all() for tensor in tensors)
+
+
+class NumericErrors:
+    """Gives such a batch a loss of NaN that reaches every parameter, so that all ranks go on alike.
+
+    Attributes:
+        latest: The first line of the latest error, with its type.
+    """
+
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self._trainer = trainer
+        self.latest: str | None = None
+        strategy = trainer.strategy
+        # Other ranks may be waiting inside the forward pass, and a manual step may be half taken.
+        if strategies.why_backward_is_needed(strategy) or not trainer.lightning_module.automatic_optimization:
+            return
+        if isinstance(strategy.model, DistributedDataParallel):
+            patches.wrap(strategy.model, "_run_ddp_forward", self._catch)
+        elif strategy.model is trainer.lightning_module:
+            patches.wrap(strategy, "training_step", self._catch)
+
+    def forget(self) -> None:
+        self.latest = None
+
+    def _catch(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        try:
+            return original(*args, **kwargs)
+        except (ValueError, RuntimeError) as error:
+            if not (self._trainer.training and is_numeric_error(error)):
+                raise
+            self.latest = summary(error)
+        parameters = [p for p in self._trainer.lightning_module.parameters() if p.requires_grad]
+        total = torch.stack([p.sum().real.float().to(parameters[0].device) for p in parameters]).sum()
+        counts = {each.count_key: 1 for each in callbacks_of(self._trainer) if hasattr(each, "count_key")}
+        return {"loss": (total * math.nan).reshape(1).mean(), **counts}
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).splitlines()[0][:200].rstrip(':.')}"

@@ -1,0 +1,120 @@
+"""Undoing what a window's passes have left in buffers, in torchmetrics and in the epoch's logged values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_gradkit.core.batch import MicroBatch
+from lightning_gradkit.model.snapshots import ModuleState, Snapshot
+from lightning_gradkit.trainer.seams import wrap_seam
+from lightning_gradkit.utils.patches import Patches
+
+# The hooks that a window's passes call. What others log, such as `on_train_batch_end`, is undone only if it is bad.
+_PASS_HOOKS = frozenset(
+    {
+        "training_step",
+        "backward",
+        "on_before_zero_grad",
+        "on_before_backward",
+        "on_after_backward",
+        "on_before_optimizer_step",
+    }
+)
+_SUMS = ("value", "cumulated_batch_size")
+
+
+class WindowUndo:
+    """Keeps the state from the start of the window. A value is *poisoned* if it has turned NaN or inf since."""
+
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self._results = trainer.fit_loop.epoch_loop._results
+        self._state = ModuleState(trainer.lightning_module)
+        self._snapshot: Snapshot | None = None
+        self._sums: dict[str, list[Tensor | None]] = {}
+        self._updates_at_start: dict[int, int] = {}
+        self._updates: dict[int, int] = {}
+        self._updated_elsewhere: set[int] = set()
+        self._is_suspect = self._has_buffers = False
+        wrap_seam(patches, trainer, "advance", self._advance)
+        patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate)
+
+    def begin_batch(self, batch: MicroBatch) -> None:
+        if not batch.opens_window:
+            self._updated_elsewhere |= {key for key, count in self._counts().items() if count != self._updates[key]}
+            return
+        self._snapshot, self._has_buffers = self._state.snapshot(), True
+        self._updates = self._updates_at_start = self._counts()
+        self._updated_elsewhere = set()
+        # Lightning replaces these tensors and never writes into them, so they need no copy.
+        self._sums = {key: [vars(entry).get(name) for name in _SUMS] for key, entry in self._results.items()}
+
+    def end_batch(self) -> None:
+        self._updates = self._counts()
+
+    def end_epoch(self) -> None:
+        """A window may stay open, but the logged values start anew."""
+        self._sums = {}
+
+    def forget_buffers(self) -> None:
+        """The model has been put back to an earlier state, so the window's buffers are not its own."""
+        self._has_buffers = False
+
+    def restore(self) -> None:
+        """Undo the whole window."""
+        self.restore_buffers()
+        self._restore_figures(only_poisoned=False)
+
+    def restore_poisoned(self) -> None:
+        self.restore_buffers(only_poisoned=True)
+        self._restore_figures(only_poisoned=True)
+
+    def restore_buffers(self, *, only_poisoned: bool = False) -> None:
+        if self._snapshot is not None and self._has_buffers:
+            self._snapshot.buffers.restore(only_poisoned=only_poisoned)
+
+    def _restore_figures(self, *, only_poisoned: bool) -> None:
+        self._is_suspect = True
+
+        def is_wanted(metric: Metric) -> bool:
+            if not only_poisoned and id(metric) not in self._updated_elsewhere:
+                return True
+            return metric._update_count != self._updates_at_start[id(metric)] and _is_poisoned(metric)
+
+        if self._snapshot is not None:
+            self._snapshot.restore_metrics(is_wanted)
+        for key, entry in self._results.items():
+            if entry.is_tensor and entry.meta.on_epoch:
+                is_own = not only_poisoned and entry.meta.fx in _PASS_HOOKS
+                if is_own or not entry.value.isfinite().all():
+                    _restore_sums(entry, self._sums.get(key))
+
+    def _counts(self) -> dict[int, int]:
+        return {id(metric): metric._update_count for metric in self._snapshot.metrics} if self._snapshot else {}
+
+    def _advance(self, original: Callable[[object], None], fetcher: object) -> None:
+        """`on_train_batch_end` gets a bad batch's outputs after the window was undone."""
+        self._is_suspect = False
+        original(fetcher)
+        if self._is_suspect:
+            self._restore_figures(only_poisoned=True)
+
+    def _validate(self, original: Callable[[], object]) -> object:
+        """In mid-window, a bad batch is not judged yet."""
+        self.restore_buffers(only_poisoned=True)
+        return original()
+
+
+def _restore_sums(entry: Any, saved: list[Tensor | None] | None) -> None:
+    for name, value in zip(_SUMS, saved or [entry._defaults.get(name) for name in _SUMS], strict=True):
+        if value is not None:
+            setattr(entry, name, value.to(getattr(entry, name).device, copy=True))
+
+
+def _is_poisoned(metric: Metric) -> bool:
+    states = (getattr(metric, name) for name in metric._defaults)
+    tensors = (tensor for state in states for tensor in (state if isinstance(state, list) else [state]))
+    return any(isinstance(t, Tensor) and t.layout is torch.strided and not t.isfinite().all() for t in tensors)
