@@ -87,7 +87,7 @@ def test_clipping_never_waits(rule):
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-true"])
 @pytest.mark.parametrize(
     ("weight_by", "most"),
-    [("samples", 1), pytest.param("tokens", 1, marks=pytest.mark.xfail(reason="each count is read")), ("auto", 1 + 3)],
+    [("samples", 1), ("tokens", 1), ("auto", 1 + 3)],
 )
 def test_the_acting_pieces_together_wait_once_a_step(weight_by, most, precision):
     meter = PerBatch()

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from copy import deepcopy
 
 import lightning.pytorch as pl
 import pytest
@@ -14,6 +15,7 @@ from tests.helpers import (
     MemoryLogger,
     Module,
     Regressor,
+    Tagger,
     assert_same_training,
     fit,
     in_windows,
@@ -21,6 +23,7 @@ from tests.helpers import (
     poisoned,
     regression,
     short_at,
+    token_batches,
     weights,
 )
 from tests.simulated import device
@@ -135,6 +138,25 @@ def test_the_histogram_metric_takes_tensors_from_any_device(home, float64):
         metric.update(values.to("sim:0"), 2 * values, (-4 * values).to("sim:1"))
         found = metric.compute()
     assert (found.count, found.nan, found.inf, found.quantile(0), found.quantile(1)) == (12, 3, 3, -12, 8)
+
+
+@pytest.mark.parametrize("hook", [None, "on_after_batch_transfer", "transfer_batch_to_device", "on_train_batch_start"])
+def test_labels_that_are_masked_on_the_device_are_counted_there(hook):
+    def masked(batch):
+        batch["labels"][1:] = -100
+        return batch
+
+    hooks = {
+        "on_after_batch_transfer": lambda self, batch, _: masked({k: v.clone() for k, v in batch.items()}),
+        "transfer_batch_to_device": lambda self, batch, to, _: {
+            k: v.to(to) for k, v in masked(deepcopy(batch)).items()
+        },
+        "on_train_batch_start": lambda self, batch, _: masked(batch) and None,
+    }
+    model, batches = type("Masking", (Tagger,), {hook: hooks[hook]} if hook else {})(), token_batches([20, 11])
+    fit(model, batches, kit.GradientAccumulation(2, "tokens"), **on_sim())
+    exact = plain_torch(Tagger(), [list(map(masked, batches)) if hook else batches])
+    assert_same_training(weights(model), exact, Tagger(), 1e-4)
 
 
 class Normalised(Module):
