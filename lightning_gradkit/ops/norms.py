@@ -24,7 +24,9 @@ SMALLEST_SAFE = 1e-14
 
 def tensor_norms(tensors: Sequence[Tensor | None], p: float, device: torch.device) -> Tensor:
     """The p-norm of each dense tensor, as one wide vector on `device`. None counts as zero."""
-    dense = [tensor for tensor in tensors if tensor is not None and tensor.numel()]
+    dense = [tensor for tensor in tensors if tensor is not None]
+    if not all(map(Tensor.numel, dense)):
+        dense = list(filter(Tensor.numel, dense))
     dtype, groups = wide_dtype(device), kinds(dense)
     parts = [
         to_device((_host_norms if is_cpu(kind.device) else _device_norms)(kind.tensors, p), device, dtype)
@@ -74,7 +76,8 @@ def _host_norms(tensors: list[Tensor], p: float) -> Tensor:
 def _sums_of_squares(tensors: list[Tensor], sizes: list[int]) -> np.ndarray:
     """One pass over the joined tensors costs half of what a call for each does."""
     values = Pack(tensors, []).joined().numpy(force=True)
-    return np.add.reduceat(np.square(values), list(accumulate(sizes[:-1], initial=0)))
+    squares = np.square(values, out=values if len(tensors) > 1 else None)  # a lone tensor has not been copied
+    return np.add.reduceat(squares, list(accumulate(sizes[:-1], initial=0)))
 
 
 def _row_norms(tensor: Tensor) -> Tensor:
