@@ -96,7 +96,7 @@ def _run(make_options, case, pipe, first, rank, folder):
         torch.set_num_threads(1)
         os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
         dist.init_process_group("gloo", f"file://{folder}/store", world_size=case["ranks"], rank=rank)
-        options.update(strategy="ddp", devices=case["ranks"])
+        options = {"strategy": "ddp", "devices": case["ranks"], **options}
     turns = Turns(pipe, first, case["batches"])
     data = list(batches((case["turns"] + WARMUP + 1) * case["batches"], *case["shape"]))
     trainer = make_trainer([turns, *options.pop("callbacks", [])], logger=TensorBoardLogger(folder), **options)

@@ -94,8 +94,13 @@ def in_steps_of(size):
 
 
 def after_skipping(column):
-    """The failure in backward costs all ranks their batch, and the one in forward only the last rank."""
+    """The failure in backward costs all ranks their batch, and the one in forward only the last rank.
+
+    Where ranks wait for each other inside a pass, that one too costs all ranks their batch.
+    """
     steps = in_steps_of(1)(column)
+    if column.manual or column.strategy in ("fsdp1", "fsdp2"):
+        return steps[::2]
     return [step for step in (steps[0], steps[2], steps[3][:-1], steps[4]) if step]
 
 

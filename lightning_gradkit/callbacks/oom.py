@@ -6,7 +6,8 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_gradkit.callbacks.base import GradKitCallback, refuse_several
+from lightning_gradkit.callbacks.base import refuse_several
+from lightning_gradkit.callbacks.evaluating import RecoversInEvaluation
 from lightning_gradkit.core.assembly import Plan, Splitting
 from lightning_gradkit.core.drops import MemoryLimit
 from lightning_gradkit.core.dry_runs import OnInexact
@@ -23,7 +24,7 @@ class _Counters(Stage):
         self.counters = ("skipped_steps", "oom_events", "dropped_batches", "dropped_samples", "lost_batches", *more)
 
 
-class _OOMRecovery(GradKitCallback):
+class _OOMRecovery(RecoversInEvaluation):
     def __init__(self, max_consecutive: int | float) -> None:
         self.max_consecutive = check_int("max_consecutive", max_consecutive)
 
@@ -51,6 +52,7 @@ class OOMSkip(_OOMRecovery):
 
     A failure in forward drops that micro-batch on that rank. One in backward also drops the gradients
     that it had been added to, at most its window. What is applied is the exact mean of the rest.
+    Where ranks wait for each other inside a pass, as under FSDP, all drop that one micro-batch.
 
     Args:
         max_consecutive: Stop the run after this many batches in a row are dropped on one rank.
@@ -107,8 +109,10 @@ class OOMSplit(_OOMRecovery):
             )
         if data.takes_iterator(trainer) or not trainer.lightning_module.automatic_optimization:
             return replace(plan, summed=summed)
-        splitting = Splitting(self.min_chunk_size, self.splitter, self.count_samples, OnInexact(self.on_inexact))
-        return replace(plan, summed=summed, splitting=splitting)
+        return replace(plan, summed=summed, splitting=self._splitting())
+
+    def _splitting(self) -> Splitting | None:
+        return Splitting(self.min_chunk_size, self.splitter, self.count_samples, OnInexact(self.on_inexact))
 
     def _build_stage(self, context: RunContext) -> Stage:
         return _Counters("split_batches")

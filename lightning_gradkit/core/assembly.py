@@ -15,6 +15,8 @@ from lightning_gradkit.core.attempts import Attempts
 from lightning_gradkit.core.backend import Backend, Progress
 from lightning_gradkit.core.drops import MemoryLimit
 from lightning_gradkit.core.dry_runs import DryRuns, OnInexact
+from lightning_gradkit.core.joint_attempts import JointAttempts
+from lightning_gradkit.core.joint_retries import JointSkippingRunner, JointSplittingRunner
 from lightning_gradkit.core.retries import SkippingRunner, SplittingRunner
 from lightning_gradkit.core.runner import ChunkRunner, MicroBatchRunner, PlainRunner
 from lightning_gradkit.core.schedule import ByBatches, BySize, Schedule, WindowPolicy
@@ -112,16 +114,58 @@ def make_runner(
     stats: RunStats,
     patches: Patches,
 ) -> MicroBatchRunner:
-    weighs = plan.accumulation is not None or sync.world_size > 1
-    chunks = ChunkRunner(backend, accumulator, sync, drops_stand_ins=weighs)
     if plan.recovery is None:
-        return PlainRunner(chunks, weigher, sync)
-    splitting = plan.splitting
-    attempts = Attempts(chunks, backend, accumulator, sync, patches, keeps_input=splitting is not None)
-    if splitting is None:
+        return PlainRunner(_make_chunks(plan, backend, accumulator, sync), weigher, sync)
+    attempts = make_attempts(plan, backend, accumulator, sync, patches)
+    return recovering_runner(plan, backend, accumulator, sync, weigher, reader, stats, attempts)
+
+
+def make_attempts(plan: Plan, backend: Backend, accumulator: Accumulator, sync: GradSync, patches: Patches) -> Attempts:
+    chunks = _make_chunks(plan, backend, accumulator, sync)
+    return Attempts(chunks, backend, accumulator, sync, patches, keeps_input=plan.splitting is not None)
+
+
+def recovering_runner(
+    plan: Plan,
+    backend: Backend,
+    accumulator: Accumulator,
+    sync: GradSync,
+    weigher: Weigher,
+    reader: BatchReader,
+    stats: RunStats,
+    attempts: Attempts,
+) -> MicroBatchRunner:
+    """For ranks that can each recover alone."""
+    chunks = _make_chunks(plan, backend, accumulator, sync)
+    if plan.splitting is None:
         return SkippingRunner(chunks, attempts, weigher, sync)
+    splitter = _make_splitter(plan.splitting, backend, weigher, reader)
+    dry_runs = DryRuns(chunks, backend, splitter, stats, plan.splitting.on_inexact)
+    return SplittingRunner(chunks, attempts, weigher, sync, accumulator, splitter, dry_runs, plan.remedies)
+
+
+def make_joint_runner(
+    plan: Plan,
+    backend: Backend,
+    attempts: JointAttempts,
+    weigher: Weigher,
+    reader: BatchReader,
+    stats: RunStats,
+    control: ControlGroup,
+) -> MicroBatchRunner:
+    """For ranks that wait for each other inside a pass."""
+    if plan.splitting is None:
+        return JointSkippingRunner(attempts, weigher)
+    splitter = _make_splitter(plan.splitting, backend, weigher, reader)
+    on_inexact = plan.splitting.on_inexact
+    return JointSplittingRunner(attempts, weigher, splitter, control, stats.notices, on_inexact, plan.remedies)
+
+
+def _make_chunks(plan: Plan, backend: Backend, accumulator: Accumulator, sync: GradSync) -> ChunkRunner:
+    return ChunkRunner(backend, accumulator, sync, drops_stand_ins=plan.accumulation is not None or sync.world_size > 1)
+
+
+def _make_splitter(splitting: Splitting, backend: Backend, weigher: Weigher, reader: BatchReader) -> Splitter:
     # BatchNorm1d raises an error on a single sample.
     least = 2 if any(isinstance(module, nn.BatchNorm1d) for module in backend.model.modules()) else 1
-    splitter = Splitter(reader, weigher, splitting.min_chunk_size or least, splitting.cut, splitting.count_samples)
-    dry_runs = DryRuns(chunks, backend, splitter, stats, splitting.on_inexact)
-    return SplittingRunner(chunks, attempts, weigher, sync, accumulator, splitter, dry_runs)
+    return Splitter(reader, weigher, splitting.min_chunk_size or least, splitting.cut, splitting.count_samples)

@@ -42,6 +42,18 @@ class FailedAttempt:
     changed_its_input: bool
 
 
+class KeptInput:
+    """A chunk as it was before a pass, which may edit the batch's containers or write into its tensors."""
+
+    def __init__(self, chunk: Chunk) -> None:
+        self.chunk = replace(chunk, data=spare_copy(chunk.data))
+        self._versions = [(t, t._version) for _, t in tensors_in(chunk.data) if not t.is_inference()]
+
+    @property
+    def was_changed(self) -> bool:
+        return any(tensor._version != version for tensor, version in self._versions)
+
+
 class Attempts:
     """Tries passes for one micro-batch at a time.
 
@@ -74,6 +86,7 @@ class Attempts:
         patches.callback(self._watch.close)
         self._before_batch: Snapshot | None = None
         self._failed_lately = False
+        self._first_input: KeptInput | None = None
         self.first_failure: FailedAttempt | None = None
         self.touched = False
 
@@ -85,15 +98,15 @@ class Attempts:
     def begin(self) -> None:
         self._failed_lately = self.first_failure is not None
         self.first_failure, self.touched, self._before_batch = None, False, None
+        self._first_input = None
         # A retry must start from the buffers that the ranks have just shared, not from this rank's older ones.
         self._sync.begin(self._snapshot_batch)
 
     def run(self, batch: MicroBatch, chunk: Chunk, weigh: Weigh, *, synced: bool) -> ChunkResult | FailedAttempt:
         self._watch.clear()
         before = None if synced else self._state.snapshot()
-        spare = replace(chunk, data=spare_copy(chunk.data)) if self._keeps_input else chunk
-        tensors = tensors_in(chunk.data) if self._keeps_input else ()
-        versions = [(tensor, tensor._version) for _, tensor in tensors if not tensor.is_inference()]
+        kept = KeptInput(chunk) if self._keeps_input else None
+        self._first_input = kept if synced and self._sync.sends_early else self._first_input
         # Where a failure just has all gradients cleared, the healthy pass is spared a hook on every parameter.
         watched = not synced or self._sync.sends_early or self._accumulator.holds_gradient
         try:
@@ -109,8 +122,8 @@ class Attempts:
             return result
         # Only out here, past the `except` block, are the failed attempt's activations free.
         aborted = self._backend.abort()
-        changed = any(tensor._version != version for tensor, version in versions)
-        failure = FailedAttempt(spare, aborted.phase, cause, self.finished, changed)
+        changed = kept is not None and kept.was_changed
+        failure = FailedAttempt(kept.chunk if kept else chunk, aborted.phase, cause, self.finished, changed)
         self.touched |= bool(failure.finished) or (aborted.phase is Phase.BACKWARD and not watched)
         with self._sync.abort(cause) if synced else nullcontext():
             release_memory(self._backend.device, thorough=self._failed_lately or self.first_failure is not None)
@@ -119,6 +132,11 @@ class Attempts:
             self._chunks.end_forward(chunk.samples if chunk.count is None else chunk.count)
         self.first_failure = self.first_failure or failure
         return failure
+
+    def take_input(self) -> KeptInput | None:
+        """What the micro-batch's first pass was given, if that was kept. It is held no longer."""
+        kept, self._first_input = self._first_input, None
+        return kept
 
     def clear_gradients(self) -> None:
         """Start the micro-batch clean. Only for a window that holds nothing else."""

@@ -97,6 +97,7 @@ class MemoryFailure:
         recovered: Whether the batch came through all the same.
         reason: If not, why it was not split. It completes "The batch was dropped because ...".
         stop: The message with which all ranks must stop, if they must.
+        is_other_fault: Whether `error` has turned out not to be a lack of memory, and is raised as it was.
     """
 
     phase: Phase
@@ -105,6 +106,7 @@ class MemoryFailure:
     recovered: bool
     reason: str | None = None
     stop: str | None = None
+    is_other_fault: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,7 @@ class MicroBatchResult:
         failure: The lack of memory that it met, if any.
         has_partial_grad: Whether it failed after part of its gradient had reached `.grad`.
         has_reduced: Whether this rank has averaged its gradients with the others in this micro-batch.
+        abandoned: Whether it was given up because memory ran out on another rank.
     """
 
     samples: int = 0
@@ -124,6 +127,7 @@ class MicroBatchResult:
     failure: MemoryFailure | None = None
     has_partial_grad: bool = False
     has_reduced: bool = False
+    abandoned: bool = False
 
     @property
     def count(self) -> float:
@@ -132,7 +136,7 @@ class MicroBatchResult:
 
     @property
     def failed(self) -> bool:
-        return self.failure is not None and not self.failure.recovered
+        return self.abandoned or (self.failure is not None and not self.failure.recovered)
 
     @property
     def status(self) -> RankStatus:

@@ -1,6 +1,7 @@
 """Counting, announcing and capping the data that a run gives up."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
 
 from lightning_gradkit.core.backend import Progress
 from lightning_gradkit.core.batch import MemoryFailure, MicroBatch, MicroBatchResult
@@ -26,6 +27,14 @@ class _Report:
     dropped: DroppedData
     event: MemoryEvent | None
     stop: str | None
+
+    def as_text(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_text(cls, text: str) -> "_Report":
+        dropped, event, stop = json.loads(text).values()
+        return cls(DroppedData(**dropped), event, stop)
 
 
 class DropLog:
@@ -59,13 +68,15 @@ class DropLog:
         if failure is not None:
             event = self._event(batch, result, failure, dropped)
             own = _Report(dropped, event, self._stop(failure, event))
-        reports = self._control.gather(own)
+        reports = list(map(_Report.from_text, self._control.texts(own.as_text())))
         for report in reports:
             self._stats.record_drops(report.dropped)
             if report.event is not None:
                 occurrence = self._stats.record_event(report.event)
                 if self._control.rank == 0:
                     announce(describe(report.event), occurrence)
+        if failure and failure.error and failure.is_other_fault:
+            raise failure.error
         for rank, report in enumerate(reports):
             if report.stop:
                 cause = (failure and failure.error) or MemoryError(f"Rank {rank} ran out of memory.")
@@ -88,7 +99,9 @@ class DropLog:
     def _event(
         self, batch: MicroBatch, result: MicroBatchResult, failure: MemoryFailure, dropped: DroppedData
     ) -> MemoryEvent:
-        if failure.recovered:
+        if failure.recovered and len(result.chunks) == 1:
+            outcome = "the batch ran whole when it was tried again"
+        elif failure.recovered:
             outcome = f"the batch ran in {len(result.chunks)} chunks"
         elif self._is_manual:
             outcome = "the rest of the batch was dropped"

@@ -17,6 +17,7 @@ from lightning_gradkit.core.runner import ChunkRunner
 from lightning_gradkit.core.stats import RunStats
 from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory, release_memory
+from lightning_gradkit.utils.messages import Notices
 
 MOST_CHUNKS_TRIED = 3
 
@@ -29,6 +30,26 @@ class OnInexact(str, Enum):
 
 class InexactSplitError(CannotSplitError):
     """The user has asked for the run to stop."""
+
+
+def act_on(verdict: SplitVerdict, on_inexact: OnInexact, notices: Notices) -> None:
+    """Warn once of a split that is not known to be exact, or raise if it is inexact and may not be used."""
+    detail = verdict.detail
+    if verdict.exactness is Exactness.UNKNOWN:
+        notices.warn_once(
+            "split",
+            f"OOMSplit can't tell whether its chunks give the gradient of the whole batch: {detail}. They do if "
+            "the loss is a mean over rows that do not affect each other. If yours is not, use OOMSkip.",
+        )
+    elif verdict.exactness is Exactness.INEXACT and on_inexact is OnInexact.WARN:
+        notices.warn_once(
+            "split",
+            f"Splitting is inexact for this model: {detail}. A batch that OOMSplit splits gets another gradient "
+            "than it would whole. Use smaller batches, or set `on_inexact='skip'` to drop such batches.",
+        )
+    elif verdict.exactness is Exactness.INEXACT:
+        kind = InexactSplitError if on_inexact is OnInexact.RAISE else CannotSplitError
+        raise kind(f"splitting it would be inexact ({detail}), and `on_inexact` is {on_inexact.value!r}")
 
 
 class DryRuns:
@@ -67,22 +88,7 @@ class DryRuns:
         # Rows that can't tell, such as rows of NaN, raise no alarm once others have told.
         if verdict is None or verdict.exactness is Exactness.EXACT or (verdict.provisional and is_exact):
             return
-        detail = verdict.detail
-        if verdict.exactness is Exactness.UNKNOWN:
-            self._stats.notices.warn_once(
-                "split",
-                f"OOMSplit can't tell whether its chunks give the gradient of the whole batch: {detail}. They do if "
-                "the loss is a mean over rows that do not affect each other. If yours is not, use OOMSkip.",
-            )
-        elif self._on_inexact is OnInexact.WARN:
-            self._stats.notices.warn_once(
-                "split",
-                f"Splitting is inexact for this model: {detail}. A batch that OOMSplit splits gets another gradient "
-                "than it would whole. Use smaller batches, or set `on_inexact='skip'` to drop such batches.",
-            )
-        else:
-            kind = InexactSplitError if self._on_inexact is OnInexact.RAISE else CannotSplitError
-            raise kind(f"splitting it would be inexact ({detail}), and `on_inexact` is {self._on_inexact.value!r}")
+        act_on(verdict, self._on_inexact, self._stats.notices)
 
     def _examine(self, batch: MicroBatch, parts: list[Chunk], weigher: SplitWeigher) -> SplitVerdict | None:
         """None if no chunk both fits and has something to count. A verdict that rests on the rows is not kept."""

@@ -71,10 +71,13 @@ class Engine:
 
     def micro_batch(self, batch: MicroBatch) -> tuple[MicroBatchResult, RankStatus]:
         """Add a micro-batch to the window. Returns how it went on this rank, and on all."""
-        self._accumulator.enter(batch)
-        result = self._runner.run(batch)  # forward, backward, and for lack of memory split and retry
-        status = self._accumulator.add(batch, result)
-        agreement = self._sync.reconcile(status)
+        while True:
+            self._accumulator.enter(batch)
+            result = self._runner.run(batch)  # forward, backward, and for lack of memory split and retry
+            status = self._accumulator.add(batch, result)
+            agreement = self._sync.reconcile(status)
+            if not self._runner.starts_over(batch, agreement.totals):
+                break
         dropped = self._accumulator.agree(result, agreement)
         self._drops.record(batch, result, agreement.totals, dropped)
         return result, agreement.totals

@@ -13,7 +13,7 @@ from lightning_gradkit.batches.weighing import NO_WEIGHT, Chunk, Weigher, Weight
 from lightning_gradkit.core.accumulator import Accumulator
 from lightning_gradkit.core.backend import Backend
 from lightning_gradkit.core.batch import ChunkResult, Forward, MicroBatch, MicroBatchResult
-from lightning_gradkit.distributed.sync import GradSync
+from lightning_gradkit.distributed.sync import GradSync, RankStatus
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.ops.cuda_graphs import lasting, lasting_gradients
 from lightning_gradkit.ops.graph import zero_backward
@@ -25,6 +25,10 @@ Weigh = Callable[[Chunk, object, Tensor], Weight]
 class MicroBatchRunner(Protocol):
     def run(self, batch: MicroBatch) -> MicroBatchResult:
         """Add the batch's weighted gradient to `.grad`, or say why not. Every rank must call this."""
+
+    def starts_over(self, batch: MicroBatch, totals: RankStatus) -> bool:
+        """Whether the batch is to be run again, now that all ranks have said how it went. All ranks answer alike."""
+        return False
 
 
 class ChunkRunner:
@@ -113,7 +117,7 @@ def _detached(leaf: object) -> object:
     return lasting(leaf) if isinstance(leaf, Tensor) else leaf
 
 
-class PlainRunner:
+class PlainRunner(MicroBatchRunner):
     """Runs each batch whole, and lets every error through."""
 
     def __init__(self, chunks: ChunkRunner, weigher: Weigher, sync: GradSync) -> None:

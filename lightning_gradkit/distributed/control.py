@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_gradkit.distributed.exchange import gather_bytes, gather_tensor
 from lightning_gradkit.ops.shards import largest_on_any_rank
 from lightning_gradkit.ops.tensors import is_cpu, read, wide_dtype
 
@@ -81,6 +82,22 @@ class ControlGroup:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self._group)
         return values
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return self._group or dist.distributed_c10d._get_default_group()
+
+    def table(self, values: Sequence[float]) -> list[list[float]]:
+        """A row for each rank. Only for a group from `on_cpu`, and never part of a pass."""
+        if self.size == 1:
+            return [list(values)]
+        return gather_tensor(self.group, torch.tensor(values, dtype=torch.float64, device=_CPU)).tolist()
+
+    def texts(self, text: str) -> list[str]:
+        """Each rank's text, as `table` gives its numbers. Nothing is pickled."""
+        if self.size == 1:
+            return [text]
+        return [each.decode() for each in gather_bytes(self.group, text.encode(errors="replace"))]
 
     def _vector(self, values: Sequence[Tensor | float]) -> Tensor:
         device, dtype = self._device, wide_dtype(self._device)

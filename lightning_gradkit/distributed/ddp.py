@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
-from lightning_gradkit.distributed.ban import CollectiveBan
 from lightning_gradkit.distributed.control import ControlGroup
+from lightning_gradkit.distributed.handshake import Handshake
 from lightning_gradkit.distributed.sync import Action, Agreement, GradSync, RankStatus
 from lightning_gradkit.ops.graph import dummy_loss, leaves, without_tensor_hooks
 from lightning_gradkit.ops.tensors import is_cpu
@@ -54,6 +54,11 @@ class DDPSync(GradSync):
     @override
     def begin(self, on_forward: Callable[[], None]) -> None:
         self.has_reduced = self.is_stuck = False
+
+    @override
+    def joint_passes(self) -> AbstractContextManager[None]:
+        # The reducer stays out of passes that may be abandoned, and `reconcile` reduces what came through.
+        return self._ddp.no_sync()  # type: ignore[no-any-return]
 
     @override
     def skip_forward(self) -> None:
@@ -123,8 +128,7 @@ class RecoveringDDPSync(DDPSync):
         ddp: The wrapped model.
         control: The ranks that exchange their status.
         empty_forward: Runs the wrapper's forward pass around nothing.
-        ban: Catches collective calls in `training_step`.
-        who: The callback that asked for recovery, for messages.
+        handshake: Notices collective calls in the user's code.
         patches: Where the hooks are registered.
     """
 
@@ -133,12 +137,11 @@ class RecoveringDDPSync(DDPSync):
         ddp: DistributedDataParallel,
         control: ControlGroup,
         empty_forward: Callable[[], None],
-        ban: CollectiveBan,
-        who: str,
+        handshake: Handshake,
         patches: Patches,
     ) -> None:
         super().__init__(ddp, control, empty_forward)
-        self._ban, self._who, self._patches = ban, who, patches
+        self._handshake, self._patches = handshake, patches
         self._sent: list[int] = []
         self._unwatched = list(range(len(self._parameters)))
         self._on_forward: Callable[[], None] | None = None
@@ -157,11 +160,16 @@ class RecoveringDDPSync(DDPSync):
 
     @override
     def alone(self) -> AbstractContextManager[None]:
-        return self._ban.enforced(
-            f"{self._who} can't protect a `training_step` that makes a collective call (all_gather, all_reduce, a "
-            "metric with `dist_sync_on_step`): a rank that ran out of memory first would leave the others waiting "
-            f"in it. Move the call out of `training_step`, or remove {self._who}."
-        )
+        return self._handshake.forward()
+
+    @override
+    def skip_forward(self) -> None:
+        self._handshake.leave()
+        super().skip_forward()
+
+    @override
+    def reconcile(self, status: RankStatus) -> Agreement:
+        return super().reconcile(status._replace(saw_collective=self._handshake.seen))
 
     @override
     def before_backward(self, loss: Tensor) -> None:
@@ -177,6 +185,7 @@ class RecoveringDDPSync(DDPSync):
     def abort(self, cause: BaseException) -> Iterator[None]:
         if self._on_forward is not None:
             raise _unrecoverable("while DDP was sharing buffers or rebuilding buckets") from cause
+        self._handshake.leave()
         waiting = None if self._loss is None else self._waiting(self._loss)
         self._loss = None
         yield

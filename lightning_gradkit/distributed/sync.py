@@ -21,6 +21,7 @@ class RankStatus(NamedTuple):
         spoils_window: Part of its gradient has reached the other ranks, and the rest never will.
         needs_second_reduce: It completed its gradient after the ranks had averaged theirs.
         stuck: The ranks' averaging was left unfinished.
+        saw_collective: It came to a collective of the user's own, which plain DDP is not prepared for.
         count: The weight of the window's micro-batches so far.
         items: Their size, as it is logged.
         batches: Their number.
@@ -33,6 +34,7 @@ class RankStatus(NamedTuple):
     spoils_window: float = 0
     needs_second_reduce: float = 0
     stuck: float = 0
+    saw_collective: float = 0
     count: float = 0  # type: ignore[assignment]
     items: float = 0
     batches: float = 0
@@ -89,6 +91,10 @@ class GradSync:
         """The context for a forward pass that no other rank takes part in."""
         return nullcontext()
 
+    def joint_passes(self) -> AbstractContextManager[None]:
+        """The context for passes that all ranks run in lockstep, and may all abandon."""
+        return nullcontext()
+
     def skip_forward(self) -> None:
         """Do this rank's part of the synced forward pass, with no data."""
 
@@ -110,5 +116,5 @@ class GradSync:
 
     def reconcile(self, status: RankStatus) -> Agreement:
         """Exchange statuses, and finish any reduction that they call for. Every rank must call this."""
-        totals = RankStatus(*self._control.sum(status))
+        totals = RankStatus(*map(sum, zip(*self._control.table(status), strict=True)))
         return Agreement(choose_action(totals), totals)

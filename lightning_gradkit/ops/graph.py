@@ -43,8 +43,9 @@ def dummy_loss(parameters: Sequence[Tensor]) -> Tensor:
 
 @contextmanager
 def without_tensor_hooks(parameters: Sequence[Tensor]) -> Iterator[None]:
-    """Set aside the hooks of `Tensor.register_hook`, which expect a gradient and would get None from a tie."""
-    hooks = [(p._backward_hooks, dict(p._backward_hooks)) for p in parameters if p._backward_hooks]
+    """Set aside the parameters' own hooks, which expect a gradient and would get None from a dummy loss."""
+    tables = (table for p in parameters for table in (p._backward_hooks, p._post_accumulate_grad_hooks))
+    hooks = [(table, dict(table)) for table in tables if table]
     for live, _ in hooks:
         live.clear()
     try:

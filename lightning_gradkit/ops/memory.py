@@ -7,16 +7,28 @@ import traceback
 import torch
 
 _MESSAGES = re.compile(
-    r"(CUDA|HIP|XPU|MPS backend|CUDA error:|HIP error:|CUDA driver error:) out of memory"
+    r"(HIP|XPU|MPS backend|HIP error:) out of memory|(?s:CUDA.*out of memory|out of memory.*CUDA)"
     r"|(cuda|hip)Error(MemoryAllocation|OutOfMemory)"
     r"|CUDNN_STATUS_(ALLOC_FAILED|INTERNAL_ERROR_(DEVICE|HOST)_ALLOCATION_FAILED)"
     r"|(CU|HIP)(BLAS|SOLVER|SPARSE)_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED|miopenStatusAllocFailed"
     r"|(UR|PI|ZE)_(RESULT_)?ERROR_OUT_OF_(DEVICE|HOST)_MEMORY"
     r"|DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
 )
+# cuDNN says these when it has no room for a workspace, but also when it does not support an operation.
+_AMBIGUOUS = re.compile(r"unable to find an engine|Unable to find a valid cuDNN algorithm|CUDNN_STATUS_NOT_SUPPORTED\b")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether a smaller batch may help."""
+    return _is_certain(error) or may_be_another_fault(error)
+
+
+def may_be_another_fault(error: BaseException) -> bool:
+    """Whether the error has other causes too, so that it is raised as it was if the smallest chunk has it."""
+    return isinstance(error, RuntimeError) and not _is_certain(error) and _AMBIGUOUS.search(str(error)) is not None
+
+
+def _is_certain(error: BaseException) -> bool:
     if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
         return True
     return isinstance(error, RuntimeError) and _MESSAGES.search(str(error)) is not None
@@ -46,3 +58,9 @@ def release_memory(device: torch.device, *, thorough: bool) -> None:
     empty_cache = getattr(getattr(torch, device.type, None), "empty_cache", None)
     if empty_cache is not None:
         empty_cache()
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for the kernels of all the device's streams."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

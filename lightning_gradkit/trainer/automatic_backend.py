@@ -111,7 +111,7 @@ class AutomaticBackend(TrainerBackend):
         return self._loop.output_result_cls.from_training_step_output(output, self._trainer.accumulate_grad_batches)
 
     def _step_with_all_ranks(self, arguments: Mapping[str, object]) -> object:
-        with self._keeping_hook_name():
+        with self._keeping_hook_name(), self._keeping_forward():
             output = call._call_strategy_hook(self._trainer, "training_step", *arguments.values())
         self._trainer.strategy.post_training_step()
         return output

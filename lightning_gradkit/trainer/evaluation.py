@@ -71,7 +71,7 @@ class Evaluation:
         self._trainer, self._module, self._loop = trainer, trainer.lightning_module, trainer._active_loop
         self._name, self._limit, self._splitting, self._events = step_name, limit, splitting, events
         self._state, self._logs = ModuleState(self._module), DeferredLogs()
-        self._ban = CollectiveBan(trainer.world_size, patches)
+        self._ban = CollectiveBan(trainer.world_size)
         self._loaders: dict[int, tuple[Weigher, Splitter | None]] = {}
         self._loader = self._batch_index = self._dropped = self._dropped_in_a_row = 0
         self._first_error: BaseException | None = None

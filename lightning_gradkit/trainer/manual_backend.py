@@ -36,7 +36,8 @@ class ManualBackend(TrainerBackend):
         self._phase, self.ran_backward, self._steps_before = Phase.FORWARD, False, self._step_counts()
         if self._retries:  # a failure between `toggle_optimizer` and its undoing would leave parameters frozen
             self._trainable = [(p, p.requires_grad) for p in self.parameters.by_name.values()]
-        return Forward(self._run_batch(OrderedDict(batch.arguments)), None)
+        with self._keeping_forward():
+            return Forward(self._run_batch(OrderedDict(batch.arguments)), None)
 
     def backward(self, forward: Forward, loss: Tensor) -> None:
         self.model.manual_backward(loss)

@@ -5,10 +5,9 @@ from functools import partial
 
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gradkit.core.accumulator import Accumulator
-from lightning_gradkit.core.assembly import Plan, make_policy, make_runner, make_weigher
+from lightning_gradkit.core.assembly import Plan, make_policy, make_weigher
 from lightning_gradkit.core.audit import Audit
 from lightning_gradkit.core.buffered import BufferedAccumulator
 from lightning_gradkit.core.drops import DropLog
@@ -19,8 +18,6 @@ from lightning_gradkit.core.timer import PhaseTimer, Timer
 from lightning_gradkit.core.units import UnitAgreement
 from lightning_gradkit.distributed.ban import CollectiveBan
 from lightning_gradkit.distributed.control import ControlGroup
-from lightning_gradkit.distributed.ddp import DDPSync, RecoveringDDPSync
-from lightning_gradkit.distributed.sync import GradSync
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
 from lightning_gradkit.trainer.automatic_loop import AutomaticLoop, WindowedLoop
@@ -31,6 +28,7 @@ from lightning_gradkit.trainer.manual_backend import ManualBackend
 from lightning_gradkit.trainer.manual_loop import ManualLoop
 from lightning_gradkit.trainer.optimizer_step import OptimizerSteps
 from lightning_gradkit.trainer.piece import Piece
+from lightning_gradkit.trainer.recovery import PassBuilder
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.patches import Patches
 
@@ -52,14 +50,15 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
         state.stats,
         ControlGroup(trainer.world_size, trainer.global_rank, backend.device),
         batch_reader(trainer),
-        CollectiveBan(trainer.world_size, patches),
+        CollectiveBan(trainer.world_size),
         patches,
         _is_monitored(trainer),
     )
     stages = [*(piece._build_stage(context) for piece in pieces), Audit(backend, state.stats.notices, patches)]
 
     control = _window_ranks(plan, context)
-    sync = _make_sync(plan, context, control)
+    passes = PassBuilder(plan, context, control)
+    sync = passes.sync
     weigher = make_weigher(plan, context.reader, state.stats)
     policy = make_policy(plan, backend.progress, context.reader, control, strategies.batch_copies(trainer.strategy))
     accumulator = Accumulator()
@@ -73,7 +72,7 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
         state,
         [UnitAgreement(weigher, control), *stages],
         accumulator,
-        make_runner(plan, backend, accumulator, sync, weigher, context.reader, state.stats, patches),
+        passes.runner(accumulator, weigher),
         sync,
         DropLog(state.stats, control, backend.progress, plan.recovery, is_manual=kind is ManualBackend),
         PhaseTimer(backend.device) if any(piece._needs_timer for piece in pieces) else Timer(),
@@ -87,20 +86,9 @@ def _window_ranks(plan: Plan, context: RunContext) -> ControlGroup:
     """Only a window needs the ranks to agree after each micro-batch, and so only it needs a gloo group."""
     if not plan.needs_window:
         return ControlGroup()
-    who = plan.recovery.who if plan.recovery else "GradientAccumulation" if plan.accumulation else "GradientGuard"
+    who = "GradientAccumulation" if plan.accumulation else "GradientGuard"
+    who = plan.recovery.who if plan.recovery else who
     return context.control.on_cpu(getattr(context.trainer.strategy, "_timeout", None), who)
-
-
-def _make_sync(plan: Plan, context: RunContext, control: ControlGroup) -> GradSync:
-    strategy, backend = context.trainer.strategy, context.backend
-    if not (isinstance(backend, AutomaticBackend) and plan.needs_window):
-        return GradSync(control)
-    needs_backward = strategies.why_backward_is_needed(strategy)
-    if not isinstance(ddp := strategy.model, DistributedDataParallel):
-        return GradSync(control, needs_backward)
-    if plan.recovery is None:
-        return DDPSync(ddp, control, backend.empty_forward, needs_backward)
-    return RecoveringDDPSync(ddp, control, backend.empty_forward, context.ban, plan.recovery.who, context.patches)
 
 
 def _hook_into_loop(plan: Plan, context: RunContext, engine: Engine, accumulator: Accumulator) -> None:

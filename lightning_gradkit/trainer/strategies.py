@@ -82,8 +82,10 @@ def why_unrecoverable(trainer: Trainer) -> str | None:
     """
     strategy, module = trainer.strategy, trainer.lightning_module
     options = getattr(strategy, "_ddp_kwargs", {})
+    if is_flat_sharded(strategy) and strategy.cpu_offload.offload_params:  # type: ignore[attr-defined]
+        return "with CPU offload, FSDP1 can't add up the gradients of several passes. Turn `cpu_offload` off"
     if is_sharded(strategy):
-        return f"under {type(strategy).__name__} a rank that fails leaves the others waiting for its shards. Use DDP"
+        return None
     if has_static_graph(strategy):
         return "with `static_graph=True`, DDP lets ranks diverge when a pass is cut short. Set it to False"
     if options.get("delay_all_reduce_named_params") or options.get("mixed_precision"):
@@ -92,11 +94,18 @@ def why_unrecoverable(trainer: Trainer) -> str | None:
         return None
     if not is_a(strategy, "DDPStrategy") or not isinstance(strategy.model, (DistributedDataParallel, type(module))):
         return f"it does not know how {type(strategy).__name__} reduces gradients. Use DDP"
-    if not module.automatic_optimization:
-        return "in manual optimisation, other ranks may have stepped before one fails. Use one process"
-    if getattr(strategy, "_layer_sync", None) or any(isinstance(m, nn.SyncBatchNorm) for m in module.modules()):
-        return "SyncBatchNorm makes ranks wait for each other inside forward. Turn `sync_batchnorm` off"
+    if not module.automatic_optimization and "powerSGD" in repr(getattr(strategy, "_ddp_comm_hook", None)):
+        return "PowerSGD keeps state that an abandoned batch would spoil. Use automatic optimisation or another hook"
     return None
+
+
+def ranks_wait_in_pass(trainer: Trainer) -> bool:
+    """Whether it is known before the first batch that no rank can recover from a failed pass alone."""
+    strategy, module = trainer.strategy, trainer.lightning_module
+    if is_sharded(strategy):
+        return True
+    has_sync_norm = any(isinstance(each, nn.SyncBatchNorm) for each in module.modules())
+    return trainer.world_size > 1 and (has_sync_norm or not module.automatic_optimization)
 
 
 def _world_size(strategy: Strategy) -> int:

@@ -9,6 +9,7 @@ import torch
 import torchmetrics
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import powerSGD_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -24,7 +25,6 @@ from tests.helpers import (
     assert_same_training,
     fit,
     in_windows,
-    loader,
     make_trainer,
     out_of_memory,
     pack_warnings,
@@ -62,7 +62,11 @@ class Raising(Given):
         RuntimeError("MPS backend out of memory (MPS allocated: 9.01 GB)"),
         RuntimeError("XPU out of memory. Tried to allocate 2.00 GiB"),
         RuntimeError("CUDA error: out of memory"),
+        RuntimeError("CUDA failed with error out of memory"),
         RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear"),
+        RuntimeError("Unable to find a valid cuDNN algorithm to run convolution"),
+        RuntimeError("FIND was unable to find an engine to execute this computation"),
         RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
         RuntimeError("[enforce fail at alloc_cpu.cpp] DefaultCPUAllocator: can't allocate memory: you tried"),
     ],
@@ -81,15 +85,6 @@ def test_other_errors_pass_through_unchanged(error):
     with pytest.raises(type(error)) as raised:
         fit(Raising(error), rows(1, 2, 3), OOMSplit())
     assert raised.value is error
-
-
-def test_a_failure_in_validation_passes_through():
-    class Validating(Given):
-        def validation_step(self, batch):
-            raise out_of_memory()
-
-    with pytest.raises(torch.cuda.OutOfMemoryError):
-        fit(Validating(), rows(1), OOMSkip(), val=loader(rows(1)))
 
 
 def test_a_failure_in_the_optimizer_is_fatal_and_explained():
@@ -430,20 +425,17 @@ def test_what_cannot_be_recovered_is_refused():
         fit(Given(), rows(1), OOMSplit(loss_reduction="sum"), GradientAccumulation(2))
 
     def run(rank):
-        sharded = Tagger()
         cases = [
             (Tagger(), {"strategy": DDPStrategy(static_graph=True), "devices": 2}, "static_graph"),
-            (Tagger(), {**parallel("ddp"), "sync_batchnorm": True}, "SyncBatchNorm"),
-            (Tagger(), parallel("fsdp1"), "Use DDP"),
-            (sharded, parallel("fsdp2", sharded), "Use DDP"),
-            (TwoPlayers(), parallel("ddp"), "manual optimisation"),
+            (Tagger(), parallel("fsdp1", cpu_offload=True), "cpu_offload"),
+            (TwoPlayers(), parallel("ddp", ddp_comm_hook=powerSGD_hook), "PowerSGD"),
         ]
         for model, options, reason in cases:
             with pytest.raises(ValueError, match=reason):
                 fit(model, token_batches([4]), OOMSplit(), **options)
         return len(cases)
 
-    assert on_ranks(2, run) == [5, 5]
+    assert on_ranks(2, run) == [3, 3]
 
 
 @pytest.mark.parametrize("length", [2, 10])

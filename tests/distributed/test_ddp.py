@@ -189,23 +189,6 @@ def test_all_ranks_stop_together():
     assert on_ranks(2, run) == [MemoryError, torch.cuda.OutOfMemoryError]
 
 
-@pytest.mark.parametrize("fails_first", [False, True])
-def test_a_collective_in_forward_fails_at_once(fails_first):
-    class Gathering(Regressor):
-        def training_step(self, batch):
-            loss = self.loss(batch)
-            return self.all_gather(loss, sync_grads=True).mean()
-
-    def run(rank):
-        model = Gathering()
-        short_at(model, {0: "forward"} if rank and fails_first else {})
-        with pytest.raises(RuntimeError) as raised:
-            fit(model, regression(2), OOMSkip(), **parallel("ddp"))
-        return str(raised.value)
-
-    assert "makes a collective call" in on_ranks(2, run)[0]
-
-
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_a_retry_reads_the_buffers_that_ddp_shared(phase):
     class Drifting(Regressor):

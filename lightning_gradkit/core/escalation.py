@@ -1,0 +1,69 @@
+"""Moving a DDP run into lockstep when its passes turn out to make collectives of their own."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from lightning_gradkit.core.attempts import Attempts
+from lightning_gradkit.core.batch import MemoryFailure, MicroBatch, MicroBatchResult
+from lightning_gradkit.core.runner import MicroBatchRunner
+from lightning_gradkit.distributed.control import ControlGroup
+from lightning_gradkit.distributed.handshake import Handshake
+from lightning_gradkit.distributed.lockstep import StoppedError
+from lightning_gradkit.distributed.sync import RankStatus
+
+
+class EscalatingRunner(MicroBatchRunner):
+    """Lets each rank recover alone, which costs a healthy pass nothing, until any rank comes to a collective.
+
+    Args:
+        alone: The runner until then.
+        attempts: Its attempts.
+        make_joint: Builds the runner from then on. All ranks call it together.
+        handshake: Notices the collective.
+        control: The ranks.
+    """
+
+    def __init__(
+        self,
+        alone: MicroBatchRunner,
+        attempts: Attempts,
+        make_joint: Callable[[], MicroBatchRunner],
+        handshake: Handshake,
+        control: ControlGroup,
+    ) -> None:
+        self._alone, self._attempts, self._make_joint = alone, attempts, make_joint
+        self._handshake, self._control = handshake, control
+        self._joint: MicroBatchRunner | None = None
+        self._failure: MemoryFailure | None = None
+        self._again: MicroBatch | None = None
+
+    def run(self, batch: MicroBatch) -> MicroBatchResult:
+        if self._joint is None:
+            return self._run_alone(batch)
+        again, self._again = self._again, None
+        result = self._joint.run(again or batch)
+        if again is None or self._failure is None or result.failure is not None:
+            return result
+        return replace(result, failure=replace(self._failure, recovered=not result.failed, reason=None))
+
+    def starts_over(self, batch: MicroBatch, totals: RankStatus) -> bool:
+        """A batch that failed just as its collective was found runs again, if it is the first of its window."""
+        kept = self._attempts.take_input()
+        if self._joint is not None or not totals.saw_collective:
+            return False
+        self._joint = self._make_joint()
+        if not (totals.failed and batch.opens_window) or self._control.any(kept is None or kept.was_changed):
+            return False
+        assert kept is not None
+        self._attempts.roll_back(after_error=False)
+        self._attempts.clear_gradients()
+        self._again = replace(batch, arguments={**batch.arguments, "batch": kept.chunk.data})
+        return True
+
+    def _run_alone(self, batch: MicroBatch) -> MicroBatchResult:
+        with self._handshake.watching():
+            result = self._alone.run(batch)
+        if result.failure is not None and isinstance(result.failure.error, StoppedError):
+            result = replace(result, failure=None, abandoned=result.failed)
+        self._failure = result.failure
+        return result

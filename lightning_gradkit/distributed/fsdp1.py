@@ -1,0 +1,114 @@
+"""Taking FSDP1 (`FullyShardedDataParallel`) back to where it was before a pass that was cut short."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import _runtime_utils, _traversal_utils
+from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
+from typing_extensions import override
+
+from lightning_gradkit.distributed.control import ControlGroup
+from lightning_gradkit.distributed.rollback import GradientRollback
+from lightning_gradkit.distributed.sync import GradSync
+from lightning_gradkit.ops.tensors import assign_gradient
+
+
+class FSDP1Sync(GradSync):
+    """Reduces in every pass. Under `no_sync`, the window's gradient is unsharded and too large to keep twice."""
+
+    def __init__(self, root: Any, control: ControlGroup) -> None:
+        super().__init__(control)
+        self._states = _traversal_utils._get_fsdp_states(root)
+
+    @override
+    @contextmanager
+    def joint_passes(self) -> Iterator[None]:
+        before = [state._sync_gradients for state in self._states]
+        for state in self._states:
+            state._sync_gradients = True
+        try:
+            yield
+        finally:
+            for state, syncs in zip(self._states, before, strict=True):
+                state._sync_gradients = syncs
+
+
+class FSDP1Rollback:
+    """A gradient belongs to a flat parameter. With `use_orig_params`, each parameter has a view of it."""
+
+    def __init__(self, root: Any) -> None:
+        # FSDP would do this in the first pass, and can't do it again if it fails halfway.
+        _runtime_utils._lazy_init(root, root)
+        self._root = root
+        self._states = _traversal_utils._get_fsdp_states(root)
+        self._handles: list[Any] = [state._handle for state in self._states if state._handle]
+        self._ignored = GradientRollback(lambda: list({p for s in self._states for p in s._ignored_params}))
+        self._earlier: list[tuple[Any, Tensor]] = []
+        self._passes = root._exec_order_data._iter
+
+    def set_aside(self) -> None:
+        self._ignored.set_aside()
+        self._earlier = [(h, gradient) for h in self._handles if (gradient := h.flat_param.grad) is not None]
+        for handle, _ in self._earlier:
+            _assign(handle, None)
+
+    @torch.no_grad()
+    def commit(self) -> None:
+        self._ignored.commit()
+        for handle, earlier in self._earlier:
+            new = handle.flat_param.grad
+            _assign(handle, earlier if new is None else earlier.add_(new))
+        self._earlier = []
+        self._passes = self._root._exec_order_data._iter
+
+    def roll_back(self) -> None:
+        """The device must be idle."""
+        self._ignored.roll_back()
+        for state in self._states:
+            state.training_state = TrainingState.IDLE
+            state._post_backward_callback_queued = False
+        for handle in self._handles:
+            _reset(handle)
+        self._reset_order(self._root._exec_order_data)
+        for handle, earlier in self._earlier:
+            _assign(handle, earlier)
+        self._earlier = []
+
+    def _reset_order(self, order: Any) -> None:
+        """FSDP prefetches in the order of its first pass, of which each rank may have seen a different part."""
+        order._iter, order.current_order_index = self._passes, 0
+        order.handles_post_forward_order.clear()
+        if order.is_first_iter:
+            order.handles_pre_forward_order.clear()
+            for handle in self._handles:
+                handle._pre_forward_order_index = None
+
+
+def _reset(handle: Any) -> None:
+    flat = handle.flat_param
+    handle._training_state = HandleTrainingState.IDLE
+    handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
+    handle._post_forward_index = None
+    if hook := vars(flat).pop("_post_backward_hook_state", None):
+        hook[-1].remove()
+    vars(flat).pop("_saved_grad_shard", None)
+    flat._post_backward_called = False
+    _assign(handle, None)
+    handle.reshard(handle.uses_sharded_strategy)
+    handle.post_reshard()
+
+
+def _assign(handle: Any, gradient: Tensor | None) -> None:
+    flat = handle.flat_param
+    if gradient is not None:
+        assign_gradient(flat, gradient)
+        if handle._use_orig_params:
+            handle._use_sharded_grad_views()
+        return
+    flat.grad = None
+    if handle._use_orig_params:
+        for parameter in (*flat._params, *flat._shared_params):
+            parameter.grad = None

@@ -1,0 +1,421 @@
+"""`OOMSplit` and `OOMSkip` where ranks wait for each other inside a pass."""
+
+import os
+import signal
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as distributed_checkpoint
+from torch import nn
+from torch.distributed import _functional_collectives as functional
+from torch.nn import functional as F
+from torchmetrics import MeanMetric
+
+from lightning_gradkit import GradientGuard, GradientNormClipping, GradKitPrecision, OOMSkip, OOMSplit
+from tests.distributed.test_ddp import TINY_BUCKETS, windows_of
+from tests.helpers import (
+    MemoryLogger,
+    Regressor,
+    Shortage,
+    assert_same_training,
+    fit,
+    out_of_memory,
+    pack_warnings,
+    plain_torch,
+    regression,
+    scheduler_steps,
+    short_at,
+    weights,
+)
+from tests.ranks import on_ranks, parallel, whole_weights
+
+pytestmark = pytest.mark.filterwarnings("ignore:Out of memory at step")
+
+DATA = [regression(4, seed=rank) for rank in range(2)]
+STEPS = windows_of(DATA, 1)
+
+
+def assert_all_learned(found, steps=STEPS, **options):
+    for each in found:
+        assert_same_training(each, plain_torch(Regressor(), steps, **options), Regressor())
+
+
+class Calling(Regressor):
+    """Makes a collective call, whose result it checks, from batch `first_at` on."""
+
+    def __init__(self, call=None, first_at=0):
+        super().__init__()
+        self.call, self.first_at, self.entered = call or self.gathered, first_at, 0
+
+    def gathered(self, one):
+        return self.all_gather(one).sum()
+
+    def training_step(self, batch, batch_idx):
+        self.entered += 1
+        hidden = self.first(batch[0])
+        if batch_idx >= self.first_at:
+            hidden = hidden * self.call(torch.ones(())) / 2
+        return F.mse_loss(self.last(torch.tanh(self.middle(torch.tanh(hidden)))), batch[1])
+
+
+def summed_functionally(one):
+    return functional.all_reduce(one, "sum", dist.group.WORLD)
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("kind", ["all_gather", "functional", "compiled"])
+def test_a_collective_in_training_step_and_failures_from_the_first_step(kind, phase):
+    def run(rank):
+        call = {"functional": summed_functionally, "compiled": torch.compile(summed_functionally, backend="aot_eager")}
+        model = Calling(call.get(kind))
+        short_at(model, {0: phase, 2: phase} if rank else {}, fits=4)
+        trainer = fit(model, DATA[rank], OOMSplit(), **parallel("ddp"))
+        assert trainer.callback_metrics["grad/oom_events"] == 2
+        return weights(model)
+
+    assert_all_learned(on_ranks(2, run))
+
+
+def test_a_healthy_run_with_a_collective_runs_each_batch_once():
+    def run(rank):
+        model = Calling(first_at=1)
+        fit(model, DATA[rank], OOMSplit(), **parallel("ddp"))
+        assert model.entered == 4
+        return weights(model)
+
+    assert_all_learned(on_ranks(2, run))
+
+
+@pytest.mark.parametrize("window", [1, 2])
+def test_a_failure_in_the_very_batch_that_first_makes_a_collective(window):
+    """In mid-window, that one batch is dropped."""
+
+    def run(rank):
+        model = Calling(first_at=1)
+        short_at(model, {1: "forward", 3: "backward"} if rank else {}, fits=4)
+        fit(model, DATA[rank], OOMSplit(), accumulate_grad_batches=window, **parallel("ddp"))
+        return weights(model)
+
+    assert_all_learned(on_ranks(2, run), STEPS if window == 1 else [STEPS[0], STEPS[2] + STEPS[3]])
+
+
+@pytest.mark.parametrize("at", [0, 2])
+def test_send_and_recv_end_the_run_on_all_ranks_with_the_cause(at):
+    def run(rank):
+        def passed_on(one):
+            dist.send(one, 0) if rank else dist.recv(one, 1)
+            return 2 * one
+
+        model = Calling(passed_on)
+        Shortage(model, model.first, lambda index, _: rank and index == at and not time.sleep(0.3) and "forward")
+        with pytest.raises(RuntimeError, match=r"(?i)out ?of ?memory.*`recv`"):
+            fit(model, DATA[rank], OOMSplit(), **parallel("ddp"))
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_a_signal_handler_and_a_thread_may_make_collectives_during_a_pass(kind, tmp_path):
+    def run(rank):
+        side, handled = dist.new_group(backend="gloo"), []
+        signal.signal(signal.SIGUSR2, lambda *_: handled.append(dist.barrier()))
+
+        class Interrupted(Regressor):
+            def training_step(self, batch, batch_idx):
+                if batch_idx == 1:
+                    signal.raise_signal(signal.SIGUSR2)
+                    state = {"ones": torch.ones(3)}
+                    distributed_checkpoint.async_save(
+                        state, checkpoint_id=tmp_path / "saved", process_group=side
+                    ).result()
+                return self.loss(batch)
+
+        model = Interrupted()
+        short_at(model, {2: "forward"} if rank else {}, fits=4)
+        trainer = fit(model, DATA[rank], OOMSplit(), **parallel(kind, model))
+        assert len(handled) == 1
+        # Under DDP, neither was taken for the pass's own, so the rank that failed has split alone.
+        assert trainer.callback_metrics["grad/split_batches"] == (1 if kind == "ddp" else 2)
+        return weights(model)
+
+    assert_all_learned(on_ranks(2, run))
+    assert (tmp_path / "saved" / ".metadata").exists()
+
+
+def test_sigterm_inside_training_step_ends_the_run_as_it_does_without_the_callback():
+    def run(rank):
+        class Terminated(Regressor):
+            def training_step(self, batch, batch_idx):
+                if batch_idx == 1:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                return self.loss(batch)
+
+        steps = []
+        for callbacks in ([], [OOMSplit()]):
+            model = Terminated()
+            with pytest.raises(SystemExit):
+                fit(model, DATA[rank], *callbacks, **parallel("ddp"))
+            steps.append(model.global_step)
+        return steps
+
+    assert on_ranks(2, run) == [[2, 2]] * 2
+
+
+def test_a_post_accumulate_hook_never_sees_a_missing_gradient():
+    def run(rank):
+        model, norms = Regressor(), []
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(lambda p: norms.append(p.grad.norm()))
+        short_at(model, {0: "forward", 1: "backward", 3: "backward"} if rank else {}, layer=model.middle, fits=4)
+        fit(model, DATA[rank], OOMSplit(), **parallel("ddp", **TINY_BUCKETS))
+        return weights(model)
+
+    assert_all_learned(on_ranks(2, run))
+
+
+class Contrastive(Regressor):
+    def training_step(self, batch):
+        own = self(batch[0])
+        everyone = self.all_gather(own, sync_grads=True).flatten(0, 1)
+        return F.cross_entropy(own @ everyone.T, torch.arange(len(own)) + self.global_rank * len(own))
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("on_inexact", ["warn", "skip", "raise"])
+def test_a_contrastive_loss_over_all_ranks_is_called_inexact(on_inexact, kind):
+    def run(rank):
+        model = Contrastive()
+        short_at(model, {1: "backward"} if rank else {}, fits=4)
+        with pack_warnings() as texts:
+            try:
+                trainer = fit(model, DATA[rank], OOMSplit(on_inexact=on_inexact), **parallel(kind, model))
+            except RuntimeError as error:
+                return str(error)
+        return f"{' '.join(texts)} steps skipped: {trainer.callback_metrics['grad/skipped_steps']:.0f}"
+
+    wanted = {"warn": ("is inexact", "skipped: 0"), "skip": ("be inexact", "skipped: 1"), "raise": ("stops", "inexact")}
+    found = on_ranks(2, run)[0]
+    assert all(words in found for words in wanted[on_inexact]), found
+
+
+@pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
+def test_logs_metrics_buffers_and_hooks_count_each_row_once(kind):
+    """Rank 0 has one row a batch, so it fills the other passes with that row at no weight."""
+    data = [regression(3, 1), regression(3, 8, seed=1)]
+
+    class Counting(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rows", torch.zeros(()))
+            self.mean, self.hooks = MeanMetric(sync_on_compute=False), []
+
+        def training_step(self, batch):
+            self.rows += len(batch[0])
+            self.mean.update(batch[0])
+            self.log("input", batch[0].mean(), sync_dist=True)
+            return self.loss(batch)
+
+        def on_before_zero_grad(self, optimizer):
+            self.hooks.append("zero")
+
+        def on_before_backward(self, loss):
+            self.hooks.append(f"before {self.all_gather(torch.ones(())).sum():.0f}")
+
+        def on_after_backward(self):
+            self.hooks.append("after")
+
+    def run(rank):
+        model, logger = Counting(), MemoryLogger()
+        short_at(model, {0: "forward", 1: "backward"} if rank else {}, layer=model.middle, fits=2)
+        trainer = fit(model, data[rank], OOMSplit(), logger=logger, **parallel(kind, model))
+        rows = torch.cat([x for x, _ in data[rank]])
+        assert model.rows == len(rows)
+        assert model.mean.compute() == pytest.approx(float(rows.mean()), abs=1e-6)
+        assert model.hooks == ["zero", "before 2", "after"] * 3
+        return whole_weights(trainer), logger.values("input")
+
+    (first, logged), (second, _) = on_ranks(2, run)
+    assert logged == pytest.approx([float(a[0].mean() + b[0].mean()) / 2 for a, b in zip(*data, strict=True)], abs=1e-6)
+    # Each rank's batch weighs the same, as it does without the callback.
+    repeated = [[*[a] * 8, b] for a, b in zip(*data, strict=True)]
+    assert_all_learned([first, second], repeated)
+
+
+@pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
+def test_a_lasting_shortage_is_split_up_front_between_validations_and_beside_other_pieces(kind):
+    data = [regression(8, seed=rank) for rank in range(2)]
+
+    class Validating(Regressor):
+        def validation_step(self, batch):
+            return self.loss(batch)
+
+    def run(rank):
+        model = Validating()
+        Shortage(model, model.middle, lambda _, size: rank and model.training and size > 2 and "backward")
+        pieces = OOMSplit(), GradientGuard(), GradientNormClipping(0.1)
+        options = {"val": torch.utils.data.DataLoader(data[0][:1], None), "val_check_interval": 3}
+        trainer = fit(model, data[rank], *pieces, accumulate_grad_batches=2, **options, **parallel(kind, model))
+        assert trainer.callback_metrics["grad/oom_events"] == 2
+        assert trainer.callback_metrics["grad/split_batches"] == 16
+        return whole_weights(trainer)
+
+    assert_all_learned(on_ranks(2, run), windows_of(data, 2), max_norm=0.1)
+
+
+def test_fp16_with_a_loss_scale_under_fsdp2():
+    def run(rank):
+        model = Regressor()
+        short_at(model, {0: "backward", 3: "forward"} if rank else {}, fits=4)
+        options = {"plugins": GradKitPrecision("16-mixed", 256), "accumulate_grad_batches": 2}
+        fit(model, DATA[rank], OOMSplit(), **options, **parallel("fsdp2", model))
+        return weights(model)
+
+    assert_same_training(on_ranks(2, run)[0], plain_torch(Regressor(), windows_of(DATA, 2)), Regressor(), 5e-3)
+
+
+@pytest.mark.parametrize("callback", [OOMSkip, OOMSplit])
+@pytest.mark.parametrize("how", ["loader", "returns None", "stand-in"])
+def test_a_rank_without_a_loss_makes_all_ranks_drop_that_batch(how, callback):
+    def run(rank):
+        class Declining(Regressor):
+            def training_step(self, batch, batch_idx):
+                if rank and batch_idx == 1:
+                    return None if how == "returns None" else torch.zeros((), requires_grad=True)
+                return self.loss(batch)
+
+        model, data = Declining(), list(DATA[rank])
+        if rank and how == "loader":
+            data[1] = None
+        trainer = fit(model, data, callback(), accumulate_grad_batches=2, **parallel("fsdp2", model))
+        assert trainer.callback_metrics["grad/dropped_batches"] == 2
+        return weights(model)
+
+    assert_all_learned(on_ranks(2, run), [STEPS[0], STEPS[2] + STEPS[3]])
+
+
+def test_all_ranks_stop_at_the_cap_and_at_another_error_and_nothing_stays_behind():
+    def run(rank):
+        model = Regressor()
+        short_at(model, dict.fromkeys(range(9), "backward") if rank else {})
+        with pytest.raises(RuntimeError, match=r"max_consecutive=3.*rank 1"):
+            fit(model, regression(9), OOMSplit(3), **parallel("fsdp2", model))
+        threads = threading.active_count()
+
+        model = Regressor()
+        model.middle.register_forward_hook(lambda *_: {}["typo"] if rank else None)
+        with pytest.raises(KeyError if rank else RuntimeError, match="typo"):
+            fit(model, regression(9), OOMSplit(), **parallel("fsdp2", model))
+        assert "BackendSelect" not in torch._C._dispatch_dump("c10d::allreduce_")
+        return threading.active_count() - threads
+
+    assert on_ranks(2, run) == [0, 0]
+
+
+@pytest.mark.parametrize("kind", [None, "ddp", "fsdp2"])
+@pytest.mark.parametrize("fits", [2, 0])
+def test_a_message_of_cudnn_is_tried_in_halves_and_raised_as_it_was_if_one_row_fails(fits, kind):
+    error = RuntimeError("GET was unable to find an engine to execute this computation")
+
+    def run(rank):
+        def fail(module, inputs):
+            if rank == 0 and len(inputs[0]) > fits:
+                raise error
+
+        model = Regressor()
+        model.middle.register_forward_pre_hook(fail)
+        try:
+            fit(model, DATA[rank], OOMSplit(), **(parallel(kind, model) if kind else {}))
+        except RuntimeError as raised:
+            return raised is error if rank == 0 else "unable to find an engine" in str(raised)
+        return weights(model)
+
+    found = on_ranks(2, run) if kind else [run(0)]
+    if fits:
+        assert_all_learned(found, STEPS if kind else [[batch] for batch in DATA[0]])
+    else:
+        assert all(each is True for each in found)
+
+
+@pytest.mark.parametrize("kind", [None, "ddp", "fsdp2"])
+@pytest.mark.parametrize("enough", [2, 9])
+def test_remedies_come_before_a_split(enough, kind):
+    def run(rank):
+        used = []
+
+        class WithRemedy(OOMSplit):
+            def _request(self, plan, trainer):
+                return replace(
+                    super()._request(plan, trainer), remedies=(lambda: len(used) < 3 and not used.append(1),)
+                )
+
+        model = Regressor()
+        Shortage(model, model.first, lambda i, n: rank == 0 and i == 1 and n > 4 and len(used) < enough and "backward")
+        trainer = fit(
+            model, DATA[rank], WithRemedy(), accumulate_grad_batches=2, **(parallel(kind, model) if kind else {})
+        )
+        assert len(used) == (0 if rank and kind == "ddp" else min(enough, 3))
+        assert trainer.callback_metrics["grad/oom_events"] == 1
+        assert bool(trainer.callback_metrics["grad/split_batches"]) == (enough > 3)
+        return weights(model)
+
+    assert_all_learned(on_ranks(2, run) if kind else [run(0)], windows_of(DATA if kind else DATA[:1], 2))
+
+
+class TwoOptimizers(Regressor):
+    """The last layer steps first, then the rest, then a scheduler."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.place = False, nn.Identity()
+
+    def configure_optimizers(self):
+        optimizers = [torch.optim.SGD(parameters, 0.1) for parameters in self.groups()]
+        return optimizers, [torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 1.0)]
+
+    def groups(self):
+        return list(self.last.parameters()), [*self.first.parameters(), *self.middle.parameters()]
+
+    def training_step(self, batch, batch_idx):
+        for index, optimizer in enumerate(self.optimizers()):
+            self.toggle_optimizer(optimizer)
+            self.place((batch_idx, index))
+
+            def closure(optimizer=optimizer):
+                optimizer.zero_grad()
+                self.manual_backward(loss := self.loss(batch))
+                return loss
+
+            self.log(f"loss{index}", optimizer.step(closure=closure), sync_dist=True, on_epoch=True)
+            self.untoggle_optimizer(optimizer)
+        self.place((batch_idx, 2))
+        self.lr_schedulers().step()
+
+
+def test_in_manual_optimisation_all_ranks_take_the_same_steps():
+    failing = [(0, 0), (1, 1), (2, 2)]
+
+    def run(rank):
+        def fail(module, inputs):
+            if rank and inputs[0] in failing:
+                time.sleep(0.05)
+                raise out_of_memory()
+
+        model = TwoOptimizers()
+        model.place.register_forward_pre_hook(fail)
+        trainer = fit(model, DATA[rank], OOMSkip(), **parallel("ddp", find_unused_parameters=True))
+        assert all(parameter.requires_grad for parameter in model.parameters())
+        assert (trainer.global_step, scheduler_steps(trainer)) == (5, 1)
+        return weights(model)
+
+    wanted = TwoOptimizers().double()
+    for index, group in [(1, 0), (2, 0), (2, 1), (3, 0), (3, 1)]:
+        loss = sum(wanted.loss([each.double() for each in batch]) for batch in STEPS[index]) / 2
+        parameters = wanted.groups()[group]
+        for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+            parameter.data -= 0.1 * gradient
+    for found in on_ranks(2, run):
+        assert_same_training(found, weights(wanted), Regressor())
