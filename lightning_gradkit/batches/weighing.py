@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from lightning_gradkit.batches.counting import Counting, samples_in
 from lightning_gradkit.batches.layout import BatchReader
+from lightning_gradkit.ops.coupling import needs_other_rows
 from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
 from lightning_gradkit.ops.tensors import is_cpu
 from lightning_gradkit.utils.messages import Notices
@@ -50,6 +52,7 @@ class Weigher:
         count_samples: The user's own count of a batch's samples.
         is_explicit: Whether the user chose `counting`, so that a loss that contradicts it deserves a warning.
         detects_sums: Whether a split may take a loss for a sum because its graph shows one.
+        accumulates: Whether a window may hold several micro-batches.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class Weigher:
         count_samples: Callable[[Any], int] | None = None,
         is_explicit: bool = False,
         detects_sums: bool = True,
+        accumulates: bool = False,
     ) -> None:
         self.counting, self.detects_sums = counting, detects_sums
         self._reader, self._notices = reader, notices
@@ -68,6 +72,7 @@ class Weigher:
         self._checks_due = is_explicit and not counting.summed and not counting.reads_loss
         self._weighed = 0
         self._by_samples = False
+        self._inspection_due = accumulates
         # One of each for every backward pass of a batch, since manual optimisation may have several losses.
         self._denominators: dict[int, DenominatorReader] = defaultdict(DenominatorReader)
         self._ratios: dict[int, float] = {}
@@ -106,6 +111,8 @@ class Weigher:
     def weigh(self, chunk: Chunk, output: object, loss: Tensor, slot: int = 0) -> Weight:
         """The weight of a chunk after its forward pass. `slot` tells the losses of one batch apart."""
         if self.counting.reads_loss:
+            if self._inspection_due:
+                self._inspect(loss, chunk.samples)
             count = self.count_of(self.denominator(loss, chunk.samples, slot), chunk.samples, slot)
         else:
             count = self.counting.of_output(output) if chunk.count is None else chunk.count
@@ -157,6 +164,18 @@ class Weigher:
                 f"`weight_by={name!r}` gives a batch the weight {count:g}, but its loss is a mean over "
                 f"{found.count:g} items, which is out of proportion with the batches before it. The gradient is "
                 "not that of one big batch. Leave `weight_by` at 'auto', unless you want these weights.",
+            )
+
+    def _inspect(self, loss: Tensor, samples: int) -> None:
+        """No weights make up for rows that affect each other. This walks the whole graph, so it is done once."""
+        self._inspection_due, cause = False, None
+        with suppress(RuntimeError, AttributeError, IndexError):  # some nodes have no plain shape to give
+            cause = needs_other_rows(loss, samples)
+        if cause:
+            self._notices.warn_once(
+                "coupled_rows",
+                f"Accumulation can't give this model the gradient of one big batch: {cause}. If you accept that, "
+                "give GradientAccumulation a `weight_by`, such as 'samples'.",
             )
 
     def _in_proportion(self, ratio: float, slot: int) -> bool:

@@ -23,6 +23,23 @@ def coupling(loss: Tensor, *, single_row: bool) -> str | None:
     return None
 
 
+def needs_other_rows(loss: Tensor, samples: int) -> str | None:
+    """Why a micro-batch's rows would get another gradient beside the rest of the window, if the graph shows that."""
+    for node in nodes(loss):
+        value = Value(node, 0)
+        if value.op.endswith("BatchNorm") and _uses_batch_statistics(value):
+            return "BatchNorm in training mode normalizes each micro-batch by its own statistics"
+        if value.op == "Pdist" or (samples > 1 and any(_is_table_of_pairs(value, n * samples) for n in (1, 2))):
+            return "the loss compares each row with the others of its own micro-batch only, as a contrastive loss does"
+    return None
+
+
+def _is_table_of_pairs(value: Value, rows: int) -> bool:
+    if value.op not in ("Mm", "Cdist", "EuclideanDist") or value.shape != (rows, rows) or len(value.inputs) != 2:
+        return False
+    return not any(ignores_batch(each) for each in value.inputs)
+
+
 def _uses_batch_statistics(value: Value) -> bool:
     if not getattr(value.node, "_saved_training", True):
         return False
@@ -42,10 +59,8 @@ def _is_root_of_mean(value: Value, single_row: bool) -> bool:
 
 
 def _pairs_rows(value: Value) -> bool:
-    if value.op == "Pdist":
+    if value.op == "Pdist" or _is_table_of_pairs(value, 1):
         return True
-    if value.op in ("Mm", "Cdist", "EuclideanDist") and value.shape == (1, 1):
-        return len(value.inputs) == 2 and not any(ignores_batch(each) for each in value.inputs)
     if value.op in ("LogSoftmax", "Softmax"):
         return value.shape == (1, 1)
     return (
