@@ -5,7 +5,7 @@ import sys
 import lightning
 import torch
 
-from benchmarks import gradients, memory, rules, steps
+from benchmarks import bundle, chunking, gradients, memory, reports, rules, steps, weighting
 from benchmarks.common import DEVICE
 
 ALL = [
@@ -13,6 +13,10 @@ ALL = [
     gradients.clipping,
     steps.steps,
     steps.fixed_cost,
+    bundle.bundle,
+    weighting.weighting,
+    chunking.chunking,
+    reports.reports,
     memory.modes,
     memory.long_run,
     rules.rules,

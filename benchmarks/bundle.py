@@ -1,0 +1,20 @@
+"""What `GradKit()` costs, and the two loggers that look inside passes. The method is that of `steps`."""
+
+import lightning_gradkit as kit
+from benchmarks.common import table
+from benchmarks.steps import race, report
+
+
+def _with(*makers, **options):
+    return lambda: {"callbacks": [make() for make in makers], **options}
+
+
+def bundle():
+    table("Cost of `GradKit()` and the inner loggers", "Case", "Stock step", "Extra time")
+    # 100 steps hold one step with histograms or activations.
+    report("`GradKit()`", race(dict, _with(kit.GradKit), repeats=4, turns=100))
+    loggers = _with(kit.ActivationStatsLogger, kit.GradientNoiseScale, accumulate_grad_batches=2)
+    report(
+        "`ActivationStatsLogger()` and `GradientNoiseScale()`",
+        race(_with(accumulate_grad_batches=2), loggers, repeats=4, turns=100, batches=2, shape=(8, 24)),
+    )
