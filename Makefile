@@ -6,9 +6,13 @@ OLDEST := lightning==2.5.0.post0 pytorch-lightning==2.5.0.post0
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 QUICK := tests/core tests/test_properties.py tests/test_compatibility.py tests/trainer/test_promises.py \
 	tests/callbacks/test_accumulation.py tests/callbacks/test_guard.py
+OLDEST_TORCH_SAMPLE := tests/core tests/distributed/test_ddp.py tests/model tests/ops tests/test_compatibility.py \
+	tests/test_support.py
 SOAK ?= 2000
 
-.PHONY: demo test test-quick test-oldest test-ecosystem soak lint bench
+
+.PHONY: demo test test-quick test-oldest test-oldest-torch test-simulated test-ecosystem test-deepspeed
+.PHONY: soak gpu lint bench
 
 demo: .venv/has-report
 	$(BIN)/python examples/train.py fit --config examples/config.yaml $(ARGS)
@@ -23,11 +27,23 @@ test-quick: .venv/has-test
 test-oldest: .venv/has-test .venv/oldest
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) -m "not integration" $(ARGS)
 
+# A sample, with multi-rank tests. On torch 2.6, FSDP2 does not run on a CPU, and torch's own warnings differ.
+test-oldest-torch: .venv/oldest-torch
+	PYTHONPATH=$(CURDIR) $</bin/python -m pytest -q -n auto --maxprocesses 4 -m "not integration" -k "not fsdp2" \
+		-o filterwarnings=error::lightning_gradkit.GradKitWarning $(OLDEST_TORCH_SAMPLE) $(ARGS)
+
+test-simulated: .venv/has-test
+	$(BIN)/python -m pytest -q tests/simulated $(ARGS)
+
 test-ecosystem: .venv/has-test .venv/ecosystem .venv/vision
 	PYTHONPATH=$(CURDIR)/.venv/ecosystem $(PYTEST) tests/ecosystem $(ARGS)
 
 soak: .venv/has-test
 	SOAK=$(SOAK) $(PYTEST) tests/test_properties.py $(ARGS)
+
+# Uses the machine's own Python, since a GPU machine has its own build of torch and may have no network.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 lint: .venv/has-lint .venv/has-report
 	$(BIN)/ruff check .
@@ -58,3 +74,10 @@ $(BIN)/python:
 .venv/vision: tests/ecosystem/requirements-vision.txt | $(BIN)/python
 	rm -rf $@
 	$(INSTALL) --no-deps --target $@ -r $<
+
+# PyPI has no CPU build of the oldest supported torch, and conda-forge does.
+.venv/oldest-torch: | $(BIN)/python
+	rm -rf $@
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge python=3.11 "pytorch=2.6.0=cpu_generic*" pip
+	$@/bin/python -m pip install --quiet --disable-pip-version-check torch==2.6.0 $(OLDEST) torchmetrics tensorboard \
+		"jsonargparse[signatures]" matplotlib pytest pytest-timeout pytest-xdist

@@ -26,7 +26,6 @@ PIECES = {
     "skip": kit.OOMSkip,
     "split": kit.OOMSplit,
     "activations": lambda: kit.ActivationStatsLogger(1),
-    "rollback": lambda: kit.DivergenceRollback(2),
     "bundle": kit.GradKit,
     "mixed": lambda: kit.GradKitPrecision("16-mixed", 256),
     "masters": lambda: kit.GradKitPrecision("16-true", 256),

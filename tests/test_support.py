@@ -196,7 +196,7 @@ CELLS = {}
 for table in tables("support.md"):
     for row in table:
         for title, cell in row.items():
-            if title != "Feature" and cell != "untested":
+            if title != "Feature" and cell not in ("untested", "simulated"):
                 CELLS.setdefault(title, {})[row["Feature"]] = cell
 
 

@@ -23,7 +23,7 @@ from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.messages import warn
-from lightning_gradkit.utils.patches import Patches
+from lightning_gradkit.utils.patches import Hook, Patches
 from lightning_gradkit.utils.validation import check_int
 
 # In the order of the vector that a step's record has for each module, under "activation/<module>".
@@ -76,7 +76,7 @@ class _ActivationStage(Stage):
             self._hooks.enter_context(torch.compiler.set_stance("force_eager"))
             for index, modules in enumerate(self._modules.values()):
                 for module in modules:
-                    self._hooks.enter_context(module.register_forward_hook(partial(self._on_output, index)))
+                    self._hooks.enter_context(module.register_forward_hook(Hook(self._on_output, index)))
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
         self._gradients = [] if self._sampler.is_due else None

@@ -14,11 +14,24 @@ def _identity(value: T) -> T:
     return value
 
 
+def _do_nothing(*_: object) -> None:
+    pass
+
+
 class _Wrapper(partial[Any]):
-    """Pickles and copies as the method that it wraps, so that a patched object can still go to a worker process."""
+    """Pickles and copies as what it wraps, so that a patched object can still go to a worker process."""
+
+    recipe: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _identity, (self.args[-1],)
+        return self.recipe
+
+
+class Hook(partial[Any]):
+    """A `partial` for a hook on a module. In a pickle or a copy of that module it does nothing."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _identity, (_do_nothing,)
 
 
 class Patches(ExitStack):
@@ -30,7 +43,10 @@ class Patches(ExitStack):
 
     def wrap(self, owner: object, name: str, wrapper: Callable[..., object]) -> None:
         """Route calls to a method through `wrapper`, which gets the original as its first argument."""
-        self.set(owner, name, _Wrapper(wrapper, getattr(owner, name)))
+        wrapped = _Wrapper(wrapper, original := getattr(owner, name))
+        # A copy's attributes are set last, so until then `getattr` finds the method of its class.
+        wrapped.recipe = (_identity, (original,)) if name in vars(owner) else (getattr, (owner, name))
+        self.set(owner, name, wrapped)
 
     @staticmethod
     def _restore(owner: object, name: str, previous: object) -> None:

@@ -133,6 +133,24 @@ def test_the_trainer_pickles_and_copies_during_fit_and_trains_as_without(name, m
     assert copying.copies > 6
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: kit.DivergenceRollback(2),
+        lambda: kit.GradientGuard(drop_bad_samples=True),
+        lambda: kit.ChunkedForward("middle", 2),
+        lambda: kit.GradientNoiseScale(1),
+    ],
+)
+def test_the_trainer_pickles_with_the_other_pieces_of_automatic_optimisation(make):
+    def run(*callbacks):
+        trainer_with(make(), *build("accumulation"), *callbacks).fit(model := Regressor(), loader(regression(4)))
+        return weights(model)
+
+    assert torch.equal(run(copying := Copying()), run())
+    assert copying.copies > 6
+
+
 class Data(pl.LightningDataModule):
     """Its bound `collate` takes the DataModule, and so the Trainer, to each worker."""
 
