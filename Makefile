@@ -8,7 +8,7 @@ QUICK := tests/core tests/test_properties.py tests/test_compatibility.py tests/t
 	tests/callbacks/test_accumulation.py tests/callbacks/test_guard.py
 OLDEST_TORCH_SAMPLE := tests/core tests/distributed/test_ddp.py tests/model tests/ops tests/test_compatibility.py \
 	tests/test_support.py
-SOAK ?= 2000
+SOAK ?= 10000
 
 
 .PHONY: demo test test-quick test-oldest test-oldest-torch test-simulated test-ecosystem test-deepspeed
@@ -39,7 +39,7 @@ test-ecosystem: .venv/has-test .venv/ecosystem .venv/vision
 	PYTHONPATH=$(CURDIR)/.venv/ecosystem $(PYTEST) tests/ecosystem $(ARGS)
 
 soak: .venv/has-test
-	SOAK=$(SOAK) $(PYTEST) tests/test_properties.py $(ARGS)
+	SOAK=$(SOAK) $(PYTEST) tests/test_properties.py tests/distributed/test_faults.py $(ARGS)
 
 # Uses the machine's own Python, since a GPU machine has its own build of torch and may have no network.
 gpu:

@@ -5,7 +5,7 @@ import sys
 import lightning
 import torch
 
-from benchmarks import bundle, chunking, gradients, memory, reports, rules, steps, weighting
+from benchmarks import bundle, chunking, gradients, memory, reports, rules, sharded, steps, weighting
 from benchmarks.common import DEVICE
 
 ALL = [
@@ -13,6 +13,7 @@ ALL = [
     gradients.clipping,
     steps.steps,
     steps.fixed_cost,
+    sharded.sharded,
     bundle.bundle,
     weighting.weighting,
     chunking.chunking,
