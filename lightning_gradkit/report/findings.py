@@ -15,7 +15,7 @@ _AFTER_INCIDENT = {
 }
 _AFTER_ANY_INCIDENT = "Look at that step's data and at the weights before it."
 _AFTER_SKIPS = {
-    "nonfinite": "The weights were spared. If a few rows are at fault, `drop_bad_samples=True` keeps the rest.",
+    "nonfinite": "Check the data and the weights there. `drop_bad_samples=True` saves a step with a few bad rows.",
     "spike": "Look at the data of those steps. If it is sound, raise `spike_sigmas`.",
     "empty": "Check that `training_step` returns its loss, and that the batches have labels that count.",
 }

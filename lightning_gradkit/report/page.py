@@ -135,7 +135,9 @@ def _incidents(run: Run) -> str:
 
 def _bad_samples(run: Run) -> str:
     keys = ("step", "rank", "batch_index", "row", "dataset_index", "cause")
-    body = [[row[key] for key in keys] for row in list(run.stats.bad_samples)[-MOST_EVENTS_SHOWN:]]
+    # As text, since an index is for pasting into code, where it takes no commas.
+    latest = list(run.stats.bad_samples)[-MOST_EVENTS_SHOWN:]
+    body = [[None if row[key] is None else str(row[key]) for key in keys] for row in latest]
     return _table(("Step", "Rank", "Batch", "Row", "Dataset index", "Cause"), body)
 
 

@@ -12,16 +12,16 @@ from lightning_gradkit.utils.messages import truncate_list
 def rows(run: Run) -> list[tuple[str, str]]:
     counts, seconds = run.stats.counts, run.stats.seconds
     causes = [f"{counts[f'skipped_{cause}']:,} {CAUSES[cause]}" for cause in CAUSES if counts[f"skipped_{cause}"]]
+    bad = counts["bad_samples"]
     table = [
         ("Steps applied", f"{counts['applied_steps']:,}"),
         ("Steps skipped", f"{counts['skipped_steps']:,}" + (f" ({', '.join(causes)})" if causes else "")),
-        ("Samples dropped", f"{counts['dropped_samples']:,}"),
+        ("Samples dropped", f"{counts['dropped_samples'] + bad:,}" + (f" ({bad:,} bad)" if bad else "")),
     ]
     optional = {
         "dropped_batches": "Batches dropped",
         "split_batches": "Batches split",
         "lost_batches": "Batches lost on resume",
-        "bad_samples": "Bad samples",
         "rollbacks": "Rollbacks",
     }
     table += [(name, f"{counts[key]:,}") for key, name in optional.items() if counts[key]]

@@ -19,6 +19,7 @@ import lightning_gradkit as kit
 from lightning_gradkit.__main__ import main
 from lightning_gradkit.report.checkpoints import load_run
 from tests.helpers import MemoryLogger, Regressor, fit, pack_warnings, poisoned, regression
+from tests.ranks import on_ranks, parallel
 from tests.report.pages import Page
 from tests.test_compatibility import DATA
 
@@ -124,7 +125,12 @@ def test_other_peoples_objects_are_neither_run_nor_in_the_way(protocol):
 
 @pytest.mark.usefixtures("no_charts")
 def test_a_sharded_checkpoint_is_read_from_its_folder():
-    save("sharded/meta.pt")
+    def run(rank):
+        model, report = Regressor(), kit.GradientReport(print_summary=False)
+        fit(model, regression(3), report, **parallel("fsdp2", model)).save_checkpoint("sharded")
+
+    on_ranks(2, run)
+    assert Path("sharded").is_dir()
     assert load_run("sharded").stats.counts["applied_steps"] == 3
 
 

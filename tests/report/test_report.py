@@ -177,3 +177,15 @@ def test_rank_zero_reports_the_whole_model(kind):
     assert (findings, other) == ([], None)
     texts = Page(path).texts
     assert texts[len(texts) - texts[::-1].index("middle")] == "72"
+
+
+@pytest.mark.parametrize(
+    "values", [[0.0] * 3, [math.nan] * 3, [1.0], [-2.0, 0.0, 3.0], [1e-300, 1.0, 1e300], [1.0, math.inf, 1.0]], ids=str
+)
+def test_any_values_can_be_drawn(values):
+    run = Run("Odd", RunStats(), {"": History(["a"], 0)})
+    for step, value in enumerate(values):
+        run.histories[""].add(StepRecord(step, step, "", False, (), None, {"norm": abs(value)}), {"a": abs(value)})
+        run.curves.add("loss", "", step, value)
+        run.curves.add("rms", "a", step, abs(value))
+    assert page.render([run, Run("Empty", RunStats(), {"": History([], 0)})]).count(b"<svg") == 3
