@@ -11,6 +11,7 @@ from lightning_gradkit.core.stage import FailSafe, Stage
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.attachment import attach
 from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.deepspeed.support import is_deepspeed, refuse_callback
 from lightning_gradkit.trainer.packages import Callback
 from lightning_gradkit.trainer.piece import Piece
 
@@ -59,6 +60,9 @@ class GradKitCallback(Piece, Callback):
 
     def _refuse_strategy(self, trainer: Trainer) -> None:
         """Raise a ValueError that names the remedy, if this callback can't work under the Trainer's strategy."""
+        if is_deepspeed(trainer.strategy):
+            refuse_callback(trainer, self)
+            return
         strategies.refuse_foreign_engine(trainer.strategy, type(self).__name__)
         strategies.refuse_manual_flat_sharding(trainer.strategy, type(self).__name__)
 

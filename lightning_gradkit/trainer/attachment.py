@@ -7,6 +7,8 @@ from lightning.pytorch import Trainer
 
 from lightning_gradkit.core.engine import Engine
 from lightning_gradkit.core.state import CHECKPOINT_KEY, RunState
+from lightning_gradkit.trainer.deepspeed.run import start_run as start_deepspeed_run
+from lightning_gradkit.trainer.deepspeed.support import is_deepspeed
 from lightning_gradkit.trainer.internals import callbacks_of
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.trainer.run import start_run
@@ -126,7 +128,8 @@ class Attachment:
         # The Tuner takes the callbacks away for its trials.
         present = set(map(id, callbacks_of(self._trainer)))
         pieces = [piece for piece in self._pieces if piece._shapes_gradient or self._listed_as[id(piece)] in present]
-        self._engine = start_run(self._trainer, pieces, self._state, self._run_patches)
+        start = start_deepspeed_run if is_deepspeed(self._trainer.strategy) else start_run
+        self._engine = start(self._trainer, pieces, self._state, self._run_patches)
         return self._engine
 
     def _end_run(self, error: BaseException | None) -> None:

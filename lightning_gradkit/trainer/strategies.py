@@ -21,9 +21,9 @@ def is_sharded(strategy: Strategy) -> bool:
 
 
 def refuse_foreign_engine(strategy: Strategy, who: str) -> None:
-    """DeepSpeed and XLA run backward, scaling and the step inside their own engines."""
+    """XLA runs backward, scaling and the step inside its own engine. So does DeepSpeed, for the precision plugin."""
     if is_a(strategy, "DeepSpeedStrategy"):
-        remedy = "set `gradient_clipping`, `gradient_accumulation_steps` and `fp16` in DeepSpeed's config"
+        remedy = "set `Trainer(precision=...)`"
     elif is_a(strategy, "XLAStrategy", "SingleDeviceXLAStrategy"):
         remedy = "use the Trainer's `gradient_clip_val`, `accumulate_grad_batches` and `precision`"
     else:

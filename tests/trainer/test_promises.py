@@ -250,9 +250,9 @@ def test_a_missing_seam_is_a_clear_error(monkeypatch):
         fit(Given(), rows(1), kit.GradientGuard())
 
 
-@pytest.mark.parametrize("name", ["DeepSpeedStrategy", "XLAStrategy"])
+@pytest.mark.parametrize("name", ["XLAStrategy", "SingleDeviceXLAStrategy"])
 def test_engines_that_own_the_step_are_refused(name):
-    """Neither engine runs on a CPU, so a strategy of the same name stands in."""
+    """XLA is not installed, so a strategy of the same name stands in."""
     strategy = type(name, (SingleDeviceStrategy,), {})
     with pytest.raises(ValueError, match=f"GradientGuard can't work under {name}.*Remove it"):
         fit(Given(), rows(1), kit.GradientGuard(), strategy=strategy())
