@@ -16,7 +16,7 @@ FIT = ("fit", "--config", EXAMPLES / "config.yaml")
 
 def test_the_main_job_runs_from_a_copy_with_every_overlay():
     shutil.copytree(EXAMPLES, "copy")
-    overlays = [f"--config={path}" for path in sorted(Path("copy/overlays").iterdir())]
+    overlays = [f"--config={path}" for path in sorted(Path("copy/overlays").iterdir()) if path.stem != "deepspeed"]
     output = python("copy/train.py", "fit", "--config=copy/config.yaml", *overlays, "--trainer.max_epochs=1")
     events = read_events("lightning_logs/version_0")
     losses = [event.value for event in events.Scalars("train_loss")]

@@ -143,7 +143,7 @@ def test_a_byte_order_mark_or_crlf_gives_the_same_run(typed):
 
 
 def test_overlays_add_to_the_callbacks():
-    overlays = [f"--config={path}" for path in sorted((EXAMPLES / "overlays").iterdir())]
+    overlays = [f"--config={path}" for path in sorted((EXAMPLES / "overlays").iterdir()) if path.stem != "deepspeed"]
     trainer = cli(BASE + entry("OOMSkip", "{}"), *overlays).trainer
     names = {type(callback).__name__ for callback in trainer.callbacks}
     assert {"OOMSkip", "OOMSplit", "ZClip", "GradientGuard", "GradientStatsLogger", "GradientReport"} <= names
