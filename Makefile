@@ -38,6 +38,10 @@ test-simulated: .venv/has-test
 test-ecosystem: .venv/has-test .venv/ecosystem .venv/vision
 	PYTHONPATH=$(CURDIR)/.venv/ecosystem $(PYTEST) tests/ecosystem $(ARGS)
 
+# Each test has two ranks already, so the tests run in turn.
+test-deepspeed: .venv/has-test .venv/deepspeed
+	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/python -m pytest -q tests/deepspeed $(ARGS)
+
 soak: .venv/has-test
 	SOAK=$(SOAK) $(PYTEST) tests/test_properties.py tests/distributed/test_faults.py $(ARGS)
 
@@ -81,3 +85,8 @@ $(BIN)/python:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge python=3.11 "pytorch=2.6.0=cpu_generic*" pip
 	$@/bin/python -m pip install --quiet --disable-pip-version-check torch==2.6.0 $(OLDEST) torchmetrics tensorboard \
 		"jsonargparse[signatures]" matplotlib pytest pytest-timeout pytest-xdist
+
+# DeepSpeed without its compiled operators, in a folder that only its tests see.
+.venv/deepspeed: tests/deepspeed/requirements.txt | .venv/has-test
+	rm -rf $@
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(INSTALL) --no-deps --no-build-isolation --target $@ -r $<

@@ -61,7 +61,7 @@ COLUMNS = {
     "FSDP2": Column("fsdp2"),
     "Manual": Column(manual=True),
     "Manual, DDP": Column("ddp", manual=True),
-    "DeepSpeed, XLA": Column(options=lambda: {"strategy": type("XLAStrategy", (SingleDeviceStrategy,), {})()}),
+    "XLA": Column(options=lambda: {"strategy": type("XLAStrategy", (SingleDeviceStrategy,), {})()}),
     "Stock bf16-mixed": Column(options=lambda: {"precision": "bf16-mixed"}, tolerance=BF16),
     "Stock 16-mixed": Column(options=lambda: {"plugins": stock_fp16(256.0)}, tolerance=FP16),
     "Our 16-mixed": Column(options=lambda: {"plugins": kit.GradKitPrecision("16-mixed", 256)}, tolerance=FP16),

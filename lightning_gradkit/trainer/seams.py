@@ -38,6 +38,8 @@ SEAMS = {
 # Private attributes that the adapter reads or calls without wrapping them.
 ALSO_USED = (
     "fit_loop._combined_loader",
+    "fit_loop._data_fetcher",
+    f"{_EPOCH}.val_loop.run",
     f"{_EPOCH}._batches_that_stepped",
     f"{_EPOCH}._num_ready_batches_reached",
     f"{_EPOCH}._should_accumulate",
