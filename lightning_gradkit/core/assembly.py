@@ -82,6 +82,7 @@ class Plan:
 
 def make_weigher(plan: Plan, reader: BatchReader, stats: RunStats) -> Weigher:
     splitting = plan.splitting or Splitting()
+    window = plan.accumulation.window if plan.accumulation else None
     return Weigher(
         plan.counting,
         reader,
@@ -89,6 +90,7 @@ def make_weigher(plan: Plan, reader: BatchReader, stats: RunStats) -> Weigher:
         count_samples=splitting.count_samples,
         is_explicit=plan.accumulation is not None,
         detects_sums=plan.summed is None,
+        accumulates=isinstance(window, TargetSize) or (window is not None and max(window.sizes.values()) > 1),
     )
 
 

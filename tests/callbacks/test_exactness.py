@@ -362,6 +362,15 @@ def full(count=3, rows=8):
     return [batch_of(*[WIDTH] * rows, seed=seed) for seed in range(count)]
 
 
+@pytest.mark.parametrize("name", ["contrastive", "batch norm"])
+def test_accumulation_says_once_that_rows_affect_each_other(name):
+    make, cause = COUPLED[name]
+    (warning,) = run(make(), full(4, rows=4), kit.GradientAccumulation(2))[2]
+    assert cause in warning
+    for accepted in (kit.GradientAccumulation(1), kit.GradientAccumulation(2, "samples")):
+        assert not run(make(), full(2, rows=4), accepted)[2]
+
+
 @pytest.mark.parametrize("name", COUPLED)
 def test_an_inexact_split_is_said_once_with_its_cause(name):
     make, cause = COUPLED[name]

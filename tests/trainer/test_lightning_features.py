@@ -32,6 +32,9 @@ from tests.helpers import (
 
 FLAGS = {"gradient_clip_val": 0.3, "accumulate_grad_batches": 2}
 
+# The models have BatchNorm, and are compared with Lightning's own accumulation and not with one big batch.
+pytestmark = pytest.mark.filterwarnings("ignore:Accumulation can't give this model")
+
 
 def pack():
     watching = [kit.GradientHistogramLogger(2), kit.GradientStatsLogger(), kit.GradientGuard()]
