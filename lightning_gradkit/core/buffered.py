@@ -22,7 +22,7 @@ from lightning_gradkit.core.step import Step, WindowSummary
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.sync import Agreement, RankStatus
 from lightning_gradkit.ops.losses import plain_value
-from lightning_gradkit.ops.tensors import HALF_DTYPES, assign_gradient
+from lightning_gradkit.ops.sums import add_gradients_, move_to_gradients_
 
 _STEPS = "steps/"
 
@@ -152,14 +152,7 @@ class BufferedAccumulator(Accumulator):
         window.loss = sum(losses, window.loss)
         window.overflow = window.overflow + step.overflow  # type: ignore[assignment]
         weight = (1.0 if self._summed else self._count) / window.unit
-        for parameter in step.gradients.parameters:
-            if (gradient := parameter.grad) is None:
-                continue
-            gradient = gradient.float() if gradient.dtype in HALF_DTYPES else gradient
-            if parameter in window.sums:
-                window.sums[parameter].add_(gradient, alpha=weight)
-            else:
-                window.sums[parameter] = gradient * weight
+        add_gradients_(window.sums, step.gradients.parameters, weight)
 
     @override
     @torch.no_grad()
@@ -175,7 +168,7 @@ class BufferedAccumulator(Accumulator):
             self.absorb(step)
         window = self._windows.pop(step.optimizer_index)
         self._steps[f"{_STEPS}{step.optimizer_index}"] += 1
-        self._write_mean(window, step)
+        move_to_gradients_(window.sums, step.gradients, window.unit / (window.count or 1))
         step.set_overflow(window.overflow)
         if (scaling := self._backend.scaling) is not None:
             scaling.set_overflow(step.optimizer, window.overflow)
@@ -201,16 +194,3 @@ class BufferedAccumulator(Accumulator):
     def state_dict(self) -> dict[str, float]:
         calls = max((window.calls for window in self._windows.values()), default=0)
         return {**self._steps, "batches": calls * self._control.size}
-
-    @staticmethod
-    def _write_mean(window: _Window, step: Step) -> None:
-        for parameter, weight in zip(step.gradients.parameters, step.gradients.weights, strict=True):
-            total = window.sums.pop(parameter, None)
-            if total is None:
-                parameter.grad = None
-                continue
-            total = total.mul_(window.unit / window.count)
-            if parameter.grad is None or total.is_sparse or parameter.grad.is_sparse:
-                assign_gradient(parameter, total.to(weight.dtype))
-            else:
-                parameter.grad.copy_(total)
