@@ -177,6 +177,7 @@ class Lively(Regressor):
         self.losses.append(float(outputs["loss"]))
 
 
+@pytest.mark.filterwarnings("ignore:Accumulation can't give this model")  # both runs have the same BatchNorm
 def test_buffers_logs_metrics_and_clipping_are_as_if_the_rows_had_never_been_there():
     def run(batches, *callbacks):
         model, logger = Lively(), MemoryLogger()
