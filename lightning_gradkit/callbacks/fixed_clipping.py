@@ -8,11 +8,14 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_gradkit.callbacks.clipping import GradientClipping
+from lightning_gradkit.callbacks.joint_clipping import JointClippingStage
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.model.groups import GroupsArgument, parse_groups
+from lightning_gradkit.model.parameters import Grouping
 from lightning_gradkit.ops.gradients import Gradients
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.peers import Peers
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.validation import check_positive
@@ -35,18 +38,49 @@ class GradientNormClipping(_FixedClipping):
         norm_type: The p of the p-norm; `inf` limits the largest magnitude.
         groups: Clip only these parameters, each group on its own: name patterns, or a mapping from a
             group's name to its patterns. The default is all of an optimizer's parameters together.
+        across_optimizers: Limit the norm over all optimizers that step after one backward pass, as if they
+            were one.
     """
 
     _key_fields = ("max_norm", "norm_type")
+    _across_optimizers = False
 
-    def __init__(self, max_norm: float, norm_type: float | str = 2.0, groups: GroupsArgument = None) -> None:
+    def __init__(
+        self,
+        max_norm: float,
+        norm_type: float | str = 2.0,
+        groups: GroupsArgument = None,
+        across_optimizers: bool = False,
+    ) -> None:
         super().__init__(groups)
+        self._across_optimizers = across_optimizers
         self.max_norm = check_positive("max_norm", max_norm, allow_inf=True)
         self.norm_type = check_positive("norm_type", norm_type, allow_inf=True)
 
     @override
     def threshold(self, norm: Tensor, state: dict[str, Any]) -> float:
         return self.max_norm
+
+    @property
+    def across_optimizers(self) -> bool:
+        """A property, since a subclass's `state_key` is made of its plain attributes."""
+        return self._across_optimizers
+
+    @property
+    @override
+    def state_key(self) -> str:
+        return super().state_key + (" across optimizers" if self.across_optimizers else "")
+
+    def _build_stage(self, context: RunContext) -> Stage:
+        if not self.across_optimizers or len(context.backend.optimizers) < 2:
+            return super()._build_stage(context)
+        if not self._reads_nothing:
+            raise TypeError(
+                f"{type(self).__name__} has a rule of its own, and `across_optimizers` applies only a fixed "
+                "`max_norm`. Remove `across_optimizers=True`."
+            )
+        grouping = Grouping(context.backend.parameters, self.groups) if self.groups else None
+        return JointClippingStage(Peers(context), grouping, self.max_norm, self.norm_type)
 
 
 class GradientValueClipping(_FixedClipping):

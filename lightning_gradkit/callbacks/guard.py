@@ -18,11 +18,14 @@ from lightning_gradkit.diagnosis.guarding import GuardStage, Limits, Tools
 from lightning_gradkit.diagnosis.memory import GuardMemory
 from lightning_gradkit.diagnosis.missing import MissingGradients
 from lightning_gradkit.diagnosis.replay import Diagnosis
+from lightning_gradkit.diagnosis.spikes import SpikeSources
 from lightning_gradkit.diagnosis.window import HeldWindow, why_no_replay
+from lightning_gradkit.model.isolation import untrained
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.files import run_folder
 from lightning_gradkit.trainer.indices import DatasetIndices
+from lightning_gradkit.trainer.peers import Peers
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.trainer.undo import WindowUndo
 from lightning_gradkit.utils.classes import is_a
@@ -48,6 +51,8 @@ class GradientGuard(GradKitCallback):
         save_weights: Put the weights into incident files too.
         drop_bad_samples: Find the rows that make a step bad, list them in `bad_samples.jsonl`, and apply
             the gradient of all the others. If that is less than half of them, the step is skipped.
+        across_optimizers: Judge the optimizers that step after one backward pass as one, so that all of
+            them skip or none does.
     """
 
     _indices: DatasetIndices | None = None
@@ -64,6 +69,7 @@ class GradientGuard(GradKitCallback):
         incident_dir: str | os.PathLike | None = None,  # type: ignore[type-arg]
         save_weights: bool = False,
         drop_bad_samples: bool = False,
+        across_optimizers: bool = False,
     ) -> None:
         self.max_consecutive = check_int("max_consecutive", max_consecutive)
         self.spike_sigmas = None if spike_sigmas is None else check_positive("spike_sigmas", spike_sigmas)
@@ -73,6 +79,7 @@ class GradientGuard(GradKitCallback):
         self.incident_dir = None if incident_dir is None else os.fspath(incident_dir)
         self.save_weights = save_weights
         self.drop_bad_samples = drop_bad_samples
+        self.across_optimizers = across_optimizers
         self._forget_run()
 
     @override
@@ -97,6 +104,7 @@ class GradientGuard(GradKitCallback):
         self._has_recovery = any(is_a(piece, "OOMSkip", "OOMSplit") for piece in pieces)
         if self.drop_bad_samples:
             self._refuse_to_drop(why_no_replay(trainer))
+        if self.drop_bad_samples or (self.diagnose and self.spike_sigmas):
             patches.set(self, "_indices", DatasetIndices(trainer, patches))
 
     def _request(self, plan: Plan, trainer: Trainer) -> Plan:
@@ -115,18 +123,20 @@ class GradientGuard(GradKitCallback):
             )
 
     def _build_stage(self, context: RunContext) -> Stage:
-        undo = WindowUndo(context.trainer, context.patches)
-        window = diagnosis = bad_samples = missing = None
-        if self.diagnose or self.drop_bad_samples:
-            window = HeldWindow(context, self._indices, guards_data=self.drop_bad_samples)
-            needs_folder = self.drop_bad_samples or not self.incident_dir
-            folder = run_folder(context.trainer, context.control) if needs_folder else ""
-            if self.diagnose:
-                incidents = self.incident_dir or posixpath.join(folder, "incidents")
-                diagnosis = Diagnosis(context, window, incidents, self.max_incidents, save_weights=self.save_weights)
-            if self.drop_bad_samples:
-                bad_samples = BadSamples(context, window, undo, folder)
+        backend, drops = context.backend, self.drop_bad_samples
+        window = HeldWindow(context, self._indices, guards_data=drops)
+        undo = WindowUndo(context.trainer, context.patches, untrained(backend.model, window.trained) if drops else ())
+        needs_folder = drops or (self.diagnose and not self.incident_dir)
+        folder = run_folder(context.trainer, context.control) if needs_folder else ""
+        diagnosis = missing = None
+        if self.diagnose:
+            incidents = self.incident_dir or posixpath.join(folder, "incidents")
+            diagnosis = Diagnosis(context, window, incidents, self.max_incidents, save_weights=self.save_weights)
         if self.missing_gradients != "ignore":
-            missing = MissingGradients(context.backend, context.control, raises=self.missing_gradients == "raise")
+            missing = MissingGradients(backend, context.control, raises=self.missing_gradients == "raise")
+        spikes = SpikeSources(context, window, self.max_incidents if self.diagnose and self.spike_sigmas else 0)
+        peers = Peers(context) if self.across_optimizers and len(backend.optimizers) > 1 else None
+        bad_samples = BadSamples(context, window, undo, folder) if drops else None
         limits = Limits(self.max_consecutive, self.spike_sigmas, self._stops_on_bad_weights)
-        return GuardStage(context, self._memory, limits, Tools(undo, window, diagnosis, bad_samples, missing))
+        tools = Tools(undo, window, spikes, diagnosis, bad_samples, missing, peers)
+        return GuardStage(context, self._memory, limits, tools)

@@ -73,6 +73,10 @@ class Accumulator:
     def normalize(self, step: Step) -> None:
         """Make `.grad` the window's mean."""
 
+    def preview(self, index: int, parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
+        """What `normalize` would make of an unscaled gradient of optimizer `index`, which has yet to step."""
+        return gradient
+
     def restart(self, shares: Mapping[MicroBatchStatus, float]) -> None:
         """Empty the window, to be filled again. Where batches weigh the same, those in `shares` weigh that much."""
         raise NotImplementedError("Only a window that the engine runs itself can be run again.")

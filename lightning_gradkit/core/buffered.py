@@ -179,6 +179,18 @@ class BufferedAccumulator(Accumulator):
             step.skip(SkipReason.EMPTY)
 
     @override
+    def preview(self, index: int, parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
+        window = self._windows.get(index)
+        if self._chunk is None and not self._flushing:
+            return gradient
+        count = 0.0 if self._flushing else self._count
+        total = count + (window.count if window else 0.0)
+        terms = [] if gradient is None or not count else [gradient * ((1.0 if self._summed else count) / total)]
+        if window is not None and parameter in window.sums:
+            terms.append(window.sums[parameter] * (window.unit / total))
+        return sum(terms[1:], terms[0]) if terms else None
+
+    @override
     def step_open_windows(self) -> None:
         self._flushing = True
         try:

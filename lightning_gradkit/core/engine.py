@@ -128,7 +128,8 @@ class Engine:
         optimizers, progress = self._backend.optimizers, self._backend.progress
         index = next((i for i, each in enumerate(optimizers) if each is optimizer), len(optimizers))
         suffix = f"/opt{index}" if len(optimizers) > 1 else ""
-        step = Step(optimizer, index, StepRecord(progress.global_step, progress.log_step, suffix, progress.logs_now))
+        record = StepRecord(progress.global_step, progress.log_step, suffix, progress.logs_now)
+        step = Step(optimizer, index, record, self._accumulator.preview)
         for stage in self._stages:
             stage.begin_step(step)
         return step

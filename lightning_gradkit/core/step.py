@@ -32,9 +32,17 @@ class Step:
         evaluations: How often the loss has been evaluated. Only optimizers such as LBFGS do so more than once.
         overflow: With a loss scaler, its finding: a tensor on the device, or a bool once it has been read.
         window: With accumulation, what went into the step.
+        preview: Gives the gradient that the optimizer with some index would step on, for a parameter and its `.grad`.
     """
 
-    def __init__(self, optimizer: Optimizer, optimizer_index: int, record: StepRecord) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        optimizer_index: int,
+        record: StepRecord,
+        preview: Callable[[int, Tensor, Tensor | None], Tensor | None],
+    ) -> None:
+        self.preview = preview
         self.optimizer = optimizer
         self.optimizer_index = optimizer_index
         self.record = record

@@ -17,11 +17,14 @@ from lightning_gradkit.diagnosis.bad_samples import BadSamples
 from lightning_gradkit.diagnosis.memory import GuardMemory
 from lightning_gradkit.diagnosis.missing import MissingGradients
 from lightning_gradkit.diagnosis.replay import Diagnosis, describe_incident
+from lightning_gradkit.diagnosis.spikes import SpikeSources
 from lightning_gradkit.diagnosis.weights import WeightCheck
 from lightning_gradkit.diagnosis.window import HeldWindow
+from lightning_gradkit.ops.norms import total_norm
 from lightning_gradkit.ops.tensors import local
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.numeric_errors import NumericErrors
+from lightning_gradkit.trainer.peers import Peers
 from lightning_gradkit.trainer.undo import WindowUndo
 from lightning_gradkit.utils.messages import announce, log, truncate_list, warn
 
@@ -47,10 +50,12 @@ class Tools:
     """What the guard works with. A tool that the user has turned off is None."""
 
     undo: WindowUndo
-    window: HeldWindow | None
+    window: HeldWindow
+    spikes: SpikeSources
     diagnosis: Diagnosis | None
     bad_samples: BadSamples | None
     missing: MissingGradients | None
+    peers: Peers | None
 
 
 class GuardStage(RepairingStage):
@@ -68,6 +73,8 @@ class GuardStage(RepairingStage):
         self._damaged: list[str] = []
         self._ran_backward = self._is_huge = False
         self._idle_searches, self._rollbacks = 0, context.stats.counts["rollbacks"]
+        self._judged_round: int | None = None
+        self._round_skipped: SkipReason | None = None
         self._latest_fault = ""
         memory.forgive(limits.max_consecutive)
 
@@ -77,12 +84,22 @@ class GuardStage(RepairingStage):
             self._losses.clear()
             self._errors.forget()
         self._undo.begin_batch(batch)
-        if self._tools.window and (self.repairs or self._diagnosis):
+        if self.repairs or self._diagnosis or not self._tools.spikes.is_spent:
             self._tools.window.hold(batch)
+        if self._tools.peers:
+            self._tools.peers.restart()
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
         self._ran_backward = True
         self._losses.append((batch.status, loss.detach()))
+
+    def after_backward(self, batch: MicroBatch) -> None:
+        if self._tools.peers:
+            self._tools.peers.restart()
+
+    def begin_step(self, step: Step) -> None:
+        if self._tools.peers:
+            self._tools.peers.begin_step(step)
 
     def repair(self, step: Step) -> Rerun | None:
         losses = [loss.reshape(()).abs() for status, loss in self._losses if status.kept]
@@ -104,15 +121,25 @@ class GuardStage(RepairingStage):
             self._tools.missing.observe()
 
     def check(self, step: Step) -> None:
+        peers, own = self._tools.peers, step.gradients.norm()
+        follows = peers is not None and peers.round == self._judged_round
+        if follows and self._round_skipped:
+            step.set_overflow(False)  # the first optimizer's step has lowered the scale
+            step.skip(self._round_skipped)
+            return
+        if peers is not None and not follows:
+            own = total_norm(torch.cat([own.reshape(1), *(each.norms for each in peers.waiting(step, 2.0))]), 2.0)
         # The largest norm on any rank, and whether any overflowed. This is the guard's one read of the device.
-        norm, overflow = self._reading or self._control.max([step.gradients.norm(), step.overflow])
+        norm, overflow = self._reading or self._control.max([own, step.overflow])
         key, is_bad = step.optimizer_index, bool(overflow) or not math.isfinite(norm)
         self._reading, self._is_huge = None, norm > LARGEST_SQUARED
         step.set_overflow(is_bad and self._backend.scaling is not None)
         if is_bad:
             self._judge_bad_step(step)
-        elif self._is_spike(key, norm):
-            self._skip(step, SkipReason.SPIKE, f"its gradient norm of {norm:.4g} is a spike.")
+        elif not follows and self._is_spike(key, norm):
+            self._skip(step, SkipReason.SPIKE, f"its gradient norm of {norm:.4g} is a spike.{self._source(step)}")
+        if peers is not None:
+            self._judged_round, self._round_skipped = peers.round, step.skip_reason
 
     def finalize(self, step: Step) -> None:
         """Only now, since clipping makes a huge gradient harmless. An optimizer that has an `eps` squares it."""
@@ -143,7 +170,7 @@ class GuardStage(RepairingStage):
         elif any(bad) or not (batch.status.kept and self._ran_backward):
             self._undo.restore_poisoned()
         self._undo.end_batch()
-        if self._tools.window and records:
+        if records:
             self._tools.window.release()
         self._stop_if_damaged(self._damaged)
         if records and self._memory.longest_streak >= self._limits.max_consecutive:
@@ -180,6 +207,11 @@ class GuardStage(RepairingStage):
             return False
         patience = max(1, min(SPIKE_PATIENCE, self._limits.max_consecutive - 1))
         return self._memory.detector(key).is_spike(norm, self._limits.spike_sigmas, patience)
+
+    def _source(self, step: Step) -> str:
+        if self._tools.spikes.is_spent:
+            return ""
+        return self._tools.spikes.explain(step, {status: float(local(loss).sum()) for status, loss in self._losses})
 
     def _judge_bad_step(self, step: Step) -> None:
         """An overflow is routine if the losses are finite, the scale can fall, and it does not recur unscaled."""

@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_gradkit.core.stats import FINDING_SCHEMA
 from lightning_gradkit.diagnosis.archive import read_archive, write_archive
 from lightning_gradkit.diagnosis.packing import pack, unpack
-from lightning_gradkit.diagnosis.trace import Finding, loss_of, trace
+from lightning_gradkit.diagnosis.trace import ROOT, Finding, bad_input, loss_of, trace
 from lightning_gradkit.diagnosis.window import HeldBatch
 from lightning_gradkit.model.groups import plain_name
 from lightning_gradkit.model.isolation import device_of, untouched
 from lightning_gradkit.model.snapshots import RandomState
 from lightning_gradkit.trainer.files import read_bytes, write_atomically
-from lightning_gradkit.utils.messages import truncate_list
+from lightning_gradkit.trainer.stand_in import lend_trainer
+from lightning_gradkit.utils.messages import truncate_list, warn
 from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.versions import NUMBER, MapOf, OrNone, check_state, with_version
 
@@ -25,6 +27,8 @@ KIND = "lightning_gradkit incident"
 _AUTOCAST = {"16": torch.float16, "bf": torch.bfloat16}
 _RANDOM = {"torch": Tensor, "accelerator": OrNone(Tensor), "python": tuple, "numpy": tuple}
 _SCHEMA = {
+    "step": int,
+    "finding": FINDING_SCHEMA,
     "precision": str,
     "model": str,
     "shapes": MapOf(str, [int]),
@@ -65,7 +69,8 @@ def replay_incident(path: str | os.PathLike[str], model: nn.Module) -> Finding |
 
     Args:
         path: A file that `GradientGuard` wrote.
-        model: An instance of the LightningModule that was trained. It needs no Trainer.
+        model: An instance of the LightningModule that was trained. It needs no Trainer: a module that reads
+            `self.trainer` finds an idle one, at the incident's step.
 
     Returns:
         Where the fault arises, or None if it does not recur, as after a fix.
@@ -79,8 +84,9 @@ def replay_incident(path: str | os.PathLike[str], model: nn.Module) -> Finding |
         with nullcontext() if dtype is None else torch.autocast(device.type, dtype, cache_enabled=False):
             return loss_of(model.training_step(*arguments.values()), divisor)  # type: ignore[operator]
 
-    with untouched(model), Patches() as patches:
+    with untouched(model, trained=()), Patches() as patches:
         patches.set(model, "log", lambda *_, **__: None)
+        lend_trainer(model, incident["step"], patches)
         for name, module in model.named_modules():
             module.training = plain_name(name) not in incident["evaluating"]
         for name, tensor in _tensors(model).items():
@@ -90,9 +96,29 @@ def replay_incident(path: str | os.PathLike[str], model: nn.Module) -> Finding |
         for entry in incident["batches"]:
             arguments = unpack(entry["arguments"], device)
             RandomState.from_plain(entry["random"], device).restore()
-            if finding := trace(model, arguments.get("batch"), partial(compute_loss, arguments, entry["divisor"])):
+            try:
+                finding = trace(model, arguments.get("batch"), partial(compute_loss, arguments, entry["divisor"]))
+            except Exception as error:
+                finding = _without_replay(incident, arguments.get("batch"), error, path)
+            if finding:
                 return finding
     return None
+
+
+def _without_replay(incident: dict[str, Any], batch: object, error: Exception, path: object) -> Finding:
+    """What can be said of a batch that `training_step` won't take away from its run."""
+    failure = f"`training_step` fails on the saved batch, with {type(error).__name__}: {str(error)[:300]}"
+    if recorded := incident.get("finding"):
+        finding = Finding(**recorded)
+    elif detail := bad_input(batch):
+        finding = Finding("input", ROOT, detail)
+    else:
+        raise RuntimeError(
+            f"{path} can't be replayed: {failure}. Give the model what it had in the run, such as its Trainer, and "
+            "import the class of the batch."
+        ) from error
+    warn(f"{path} can't be replayed: {failure}. The finding is that of the run, and does not show a fix.")
+    return finding
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gradkit.batches.containers import OBJECT, container_for
 from lightning_gradkit.batches.trees import DEEPEST, children
 from lightning_gradkit.utils.serialization import TAG
 
@@ -88,12 +89,17 @@ def _unpacked(node: Any, device: torch.device, unpack: Callable[[Any], Any]) -> 
             if known
             else namedtuple("Batch", map(str, entries), rename=True)(*entries.values())
         )
-    if not dataclasses.is_dataclass(kind):
+    if not (dataclasses.is_dataclass(kind) or _is_plain_class(kind)):
         return SimpleNamespace(**entries)
-    instance = object.__new__(kind)  # type: ignore[arg-type]
+    instance = object.__new__(kind)
     for name, value in entries.items():
         object.__setattr__(instance, name, value)
     return instance
+
+
+def _is_plain_class(kind: Any) -> bool:
+    """Whether its objects are no more than their attributes. Its `__init__` is never run."""
+    return container_for(kind) is OBJECT and kind.__new__ is object.__new__
 
 
 def _mapping(kind: Any, entries: dict[Any, Any]) -> Any:

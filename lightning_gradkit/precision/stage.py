@@ -9,6 +9,9 @@ from lightning_gradkit.core.step import Step
 from lightning_gradkit.precision.gradients import GradientForm
 from lightning_gradkit.precision.scaler import LossScaler
 from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.internals import callbacks_of
+from lightning_gradkit.trainer.undo import WindowUndo
+from lightning_gradkit.utils.classes import is_a
 
 
 class PrecisionStage(Stage):
@@ -19,8 +22,15 @@ class PrecisionStage(Stage):
         self._is_automatic = context.backend.model.automatic_optimization
         self._at_floor: dict[str, int] = {}
         self.counters = () if scaler is None else ("skipped_steps",)
+        is_guarded = any(is_a(callback, "GradientGuard") for callback in callbacks_of(context.trainer))
+        # An overflow in forward leaves NaN in BatchNorm's statistics. A guard would put them back.
+        self._undo = None if scaler is None or is_guarded else WindowUndo(context.trainer, context.patches)
+        tracks = (getattr(module, "track_running_stats", False) for module in context.backend.model.modules())
+        self._must_know = self._undo is not None and any(tracks)
 
     def before_forward(self, batch: MicroBatch) -> None:
+        if self._undo is not None:
+            self._undo.begin_batch(batch)
         # A rank may be sent scaled gradients without a backward pass of its own, so it must be ready now.
         if self._is_automatic and not batch.opens_window:
             self._form.before_backward()
@@ -29,6 +39,10 @@ class PrecisionStage(Stage):
 
     def before_unscale(self, step: Step) -> None:
         self._form.widen(list(step.gradients.parameters))
+
+    def check(self, step: Step) -> None:
+        if self._must_know:  # a fused optimizer would skip the step without telling the host
+            step.overflowed()
 
     def on_record(self, record: StepRecord) -> None:
         if self._scaler is None or "scale" not in record.metrics:
@@ -42,6 +56,10 @@ class PrecisionStage(Stage):
         self._backend.publish({"grad/loss_scale": scale})
 
     def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
+        if self._undo is not None:
+            if any(record.skip_reason is SkipReason.OVERFLOW for record in records):
+                self._undo.restore_poisoned()
+            self._undo.end_batch()
         if records:
             self._form.after_steps(narrow=self._is_automatic)
         if self._scaler is not None and max(self._at_floor.values(), default=0) >= self._max_consecutive:
@@ -52,3 +70,11 @@ class PrecisionStage(Stage):
                 "data gives NaN or inf in fp16: use 'bf16-mixed', lower `min_scale` (or a fixed `init_scale`), or "
                 "add GradientGuard to find the place."
             )
+
+    def after_epoch(self) -> None:
+        if self._undo is not None:
+            self._undo.end_epoch()
+
+    def before_checkpoint(self) -> None:
+        if self._undo is not None:
+            self._undo.restore_buffers(only_poisoned=True)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
 from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.core.drops import MemoryLimit
@@ -21,9 +21,9 @@ from lightning_gradkit.core.engine import Engine
 from lightning_gradkit.core.records import SkipReason
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.parameters import parameters_of
-from lightning_gradkit.model.snapshots import OptimizerSnapshot
 from lightning_gradkit.ops.memory import is_out_of_memory
 from lightning_gradkit.trainer.backend import TrainerBackend
+from lightning_gradkit.trainer.early_moves import BeforeStep, EarlyMoves
 from lightning_gradkit.trainer.scaling import plain_optimizer
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.patches import Patches
@@ -35,12 +35,13 @@ class _Skip(BaseException):
 
 @dataclass
 class _Call:
-    """One call of the plugin's `optimizer_step`. `before` is there if the optimizer moves weights between closures."""
+    """One call of the plugin's `optimizer_step`. `before` is there if the optimizer may move weights early."""
 
     step: Step
-    before: OptimizerSnapshot | None
+    before: BeforeStep | None
     loss: object = None
     closures: int = 0
+    has_moved: bool = False
     in_closure: bool = False
     reached_hooks: bool = False
 
@@ -69,7 +70,7 @@ class OptimizerSteps:
         self._is_automatic = trainer.lightning_module.automatic_optimization
         self._call: _Call | None = None
         self._skipped: set[int] = set()
-        self._reevaluating: set[int] = set()
+        self._early_moves = EarlyMoves()
         wrap_seam(patches, trainer, "optimizer_step", self._optimizer_step)
         wrap_seam(patches, trainer, "after_closure", self._after_closure)
 
@@ -102,8 +103,9 @@ class OptimizerSteps:
         return output
 
     def _run(self, step: Step, plugin_step: Callable[..., object], closure: Callable[[], object]) -> object:
-        moves_early = isinstance(step.optimizer, LBFGS) or id(step.optimizer) in self._reevaluating
-        before = OptimizerSnapshot(step.optimizer) if self._engine.modifies_training and moves_early else None
+        before = None
+        if self._engine.modifies_training:
+            before = self._early_moves.before_step(step.optimizer, is_scaled=self._backend.scaling is not None)
         outer, self._call = self._call, (call := _Call(step, before))
         try:
             output = plugin_step(closure=partial(self._closure, call, closure))
@@ -124,13 +126,14 @@ class OptimizerSteps:
         return output
 
     def _closure(self, call: _Call, closure: Callable[[], object]) -> object:
+        if call.closures or (call.before is not None and call.before.has_moved()):
+            call.has_moved = True
+            self._early_moves.note(call.step.optimizer)
         self._engine.begin_evaluation()
         call.in_closure = True
         loss = closure()
         call.in_closure = False
         call.closures += 1
-        if call.closures > 1:
-            self._reevaluating.add(id(call.step.optimizer))
         loss = self._engine.end_evaluation(call.step, loss)
         if call.step.skip_reason:
             raise _Skip
@@ -165,9 +168,7 @@ class OptimizerSteps:
     def _undo(self, call: _Call) -> None:
         step = call.step
         assert step.skip_reason is not None
-        if call.before is not None:
-            call.before.restore()
-        elif call.closures > 1:
+        if not _put_back(call):
             raise RuntimeError(
                 f"{type(step.optimizer).__name__} had already moved the weights when step {step.record.step} turned "
                 f"out bad ({step.skip_reason.value}), so it can't be skipped. Restart from the last checkpoint."
@@ -179,12 +180,15 @@ class OptimizerSteps:
         """Memory that ran out in a manual step's closure can be recovered from, but not once weights have moved."""
         if self._recovery is None or not is_out_of_memory(error):
             return
-        if call.in_closure and call.before is not None:
-            call.before.restore()
-        elif not call.in_closure or call.closures:
+        if not (call.in_closure and _put_back(call)):
             raise RuntimeError(
                 f"Memory ran out inside the optimizer step, at step {call.step.record.step}. {self._recovery.who} "
                 "can't recover from that: some weights may be updated and others not, and a smaller batch would not "
                 "shrink the optimizer's state. Use a smaller model or a leaner optimizer (`foreach=False` helps), "
                 "and restart from the last checkpoint."
             ) from error
+
+
+def _put_back(call: _Call) -> bool:
+    """Whether the weights are now as they were before the step."""
+    return not call.has_moved or (call.before is not None and call.before.restore())

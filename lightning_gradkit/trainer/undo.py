@@ -1,6 +1,6 @@
 """Undoing what a window's passes have left in buffers, in torchmetrics and in the epoch's logged values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_gradkit.core.batch import MicroBatch
+from lightning_gradkit.model.moving import MovingWeights
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.patches import Patches
@@ -28,9 +29,16 @@ _SUMS = ("value", "cumulated_batch_size")
 
 
 class WindowUndo:
-    """Keeps the state from the start of the window. A value is *poisoned* if it has turned NaN or inf since."""
+    """Keeps the state from the start of the window. A value is *poisoned* if it has turned NaN or inf since.
 
-    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+    Args:
+        trainer: The Trainer.
+        patches: Undone when the run ends.
+        untrained: Parameters to put back along with the buffers, if a pass moves them.
+    """
+
+    def __init__(self, trainer: Trainer, patches: Patches, untrained: Sequence[Tensor] = ()) -> None:
+        self._weights = MovingWeights(untrained)
         self._results = trainer.fit_loop.epoch_loop._results
         self._state = ModuleState(trainer.lightning_module)
         self._snapshot: Snapshot | None = None
@@ -43,6 +51,7 @@ class WindowUndo:
         patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate)
 
     def begin_batch(self, batch: MicroBatch) -> None:
+        self._weights.begin_batch(opens_window=batch.opens_window)
         if not batch.opens_window:
             self._updated_elsewhere |= {key for key, count in self._counts().items() if count != self._updates[key]}
             return
@@ -53,6 +62,7 @@ class WindowUndo:
         self._sums = {key: [vars(entry).get(name) for name in _SUMS] for key, entry in self._results.items()}
 
     def end_batch(self) -> None:
+        self._weights.end_batch()
         self._updates = self._counts()
 
     def end_epoch(self) -> None:
@@ -75,6 +85,8 @@ class WindowUndo:
     def restore_buffers(self, *, only_poisoned: bool = False) -> None:
         if self._snapshot is not None and self._has_buffers:
             self._snapshot.buffers.restore(only_poisoned=only_poisoned)
+            if not only_poisoned:
+                self._weights.restore()
 
     def _restore_figures(self, *, only_poisoned: bool) -> None:
         self._is_suspect = True

@@ -11,6 +11,7 @@ import torchmetrics
 from lightning.pytorch import seed_everything
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_gradkit import GradientAccumulation, GradientGuard, GradKitPrecision, replay_incident
 from tests.helpers import MemoryLogger, Module, Regressor, fit, pack_warnings, poisoned, regression, weights
@@ -262,3 +263,71 @@ def test_masked_nan_labels_are_not_blamed_for_a_fault_in_backward():
     x, y = planted("backward")[4]
     y[3, 1] = math.nan
     assert WHERE["backward"][0] in diagnosed(Masking(), [(x, y)])
+
+
+class Callable:
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __call__(self):
+        return self.x, self.y
+
+
+@pytest.mark.parametrize("phase", ["input", "backward"])
+def test_a_module_that_reads_its_trainer_replays_a_callable_batch(phase):
+    class Reading(Trapped):
+        def training_step(self, batch, batch_idx):
+            assert self.trainer.global_step == batch_idx
+            return self.loss(batch()) * self.optimizers().param_groups[0]["lr"] / self.trainer.world_size
+
+    assert f"in {'the input: batch.x' if phase == 'input' else phase}" in diagnosed(
+        Reading(), [Callable(*batch) for batch in planted(phase)]
+    )
+    model = Reading()
+    finding = replay_incident("incidents/step4-rank0.pt", model)
+    assert (finding.phase, finding.module) == (phase, WHERE[phase][1])
+    assert model._trainer is None
+
+
+def test_a_batch_that_cannot_be_replayed_gives_the_finding_of_the_run():
+    class NeedsItsData(Trapped):
+        def training_step(self, batch):
+            return self.loss(batch) / len(self.trainer.train_dataloader)
+
+    diagnosed(NeedsItsData(), planted("forward"))
+    with pack_warnings() as texts:
+        assert replay_incident("incidents/step4-rank0.pt", NeedsItsData()).module == "blocks.1.trap"
+    assert "The finding is that of the run" in texts[0]
+
+
+def test_under_fsdp_the_batch_with_the_bad_loss_is_saved():
+    def run(rank):
+        model = Trapped()
+        with pack_warnings() as texts:
+            fit(model, planted("forward") if rank else regression(6), GradientGuard(), **parallel("fsdp2", model))
+        return texts
+
+    assert "(batch 4) on rank 1" in on_ranks(2, run)[0][0]
+    assert replay_incident("incidents/step4-rank1.pt", Trapped()).module == "blocks.1.trap"
+
+
+@pytest.mark.parametrize(("kind", "norm"), [(None, False), (None, True), ("ddp", False), ("fsdp2", False)])
+def test_a_spike_is_put_down_to_its_rank_batch_block_and_row(kind, norm):
+    def run(rank):
+        ((x, y),) = regression(1, 8 * 142, seed=rank)
+        if rank or not kind:
+            y[141 * 8 + 5] = 1e3
+        model = Regressor(norm)
+        model.last.weight.data.mul_(0.01)
+        batches = DataLoader(TensorDataset(x, y), 8)
+        callbacks = GradientGuard(spike_sigmas=12), GradientAccumulation(2)
+        with pack_warnings() as texts:
+            fit(model, batches, *callbacks, **parallel(kind, model) if kind else {})
+        return texts
+
+    (text,) = on_ranks(2, run)[0] if kind else run(0)
+    assert "is a spike. `last` has" in text
+    if kind == "fsdp2":
+        assert "Batch 141 on rank 1 has the largest loss" in text
+    else:
+        assert f"row 5 of batch 141 on rank {int(bool(kind))} (dataset index 1133)" in text

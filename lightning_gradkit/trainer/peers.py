@@ -1,0 +1,66 @@
+"""The gradients of other optimizers that share a backward pass with the one that is stepping."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.amp.grad_scaler import OptState
+
+from lightning_gradkit.core.step import Step
+from lightning_gradkit.trainer.context import RunContext
+
+
+class PeerNorms(NamedTuple):
+    """One optimizer's parameters, with the norms of the true gradients that it will step on."""
+
+    index: int
+    names: Sequence[str]
+    norms: Tensor
+
+
+class Peers:
+    """Follows *rounds*: the steps that follow one backward pass, one for each optimizer.
+
+    Its owner calls `restart` before each batch and after each backward pass, and passes on `begin_step`.
+    """
+
+    def __init__(self, context: RunContext) -> None:
+        self._backend, self._plugin = context.backend, context.trainer.precision_plugin
+        self._stepped: set[int] = set()
+        self.round = 0
+
+    def restart(self) -> None:
+        self._stepped.clear()
+        self.round += 1
+
+    def begin_step(self, step: Step) -> None:
+        """A second step of one optimizer opens a round, as after a backward pass that Lightning has not seen."""
+        if step.optimizer_index in self._stepped:
+            self.restart()
+        self._stepped.add(step.optimizer_index)
+
+    def waiting(self, step: Step, p: float) -> Iterator[PeerNorms]:
+        """The optimizers that have yet to step in this round. A parameter that several hold counts once."""
+        seen = set(map(id, step.gradients.parameters))
+        for index, optimizer in enumerate(self._backend.optimizers):
+            if index in self._stepped:
+                continue
+            gradients = self._backend.gradients(optimizer)
+            scale = step.record.metrics["scale"] if self._is_scaled(optimizer) else None
+            values = [
+                None if id(each) in seen else step.preview(index, each, _unscaled(each.grad, scale))
+                for each in gradients.parameters
+            ]
+            seen.update(map(id, gradients.parameters))
+            yield PeerNorms(index, gradients.names, gradients.norms_of(values, p).to(step.gradients.device))
+
+    def _is_scaled(self, optimizer: object) -> bool:
+        """They can't be unscaled now: torch's scaler forgets that it has, once another optimizer steps."""
+        if self._backend.scaling is None:
+            return False
+        state = self._plugin.scaler._per_optimizer_states.get(id(optimizer))  # type: ignore[attr-defined]
+        return state is None or state["stage"] is not OptState.UNSCALED
+
+
+def _unscaled(gradient: Tensor | None, scale: Tensor | None) -> Tensor | None:
+    return gradient if gradient is None or scale is None else gradient.float() / scale
