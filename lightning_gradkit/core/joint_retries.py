@@ -37,7 +37,7 @@ class JointSkippingRunner(MicroBatchRunner):
         self._attempts.begin()
         whole = self._weigher.whole(batch.data) if batch.arguments else None
         result = MicroBatchResult() if batch.is_filler else self._run(batch, whole)
-        self._attempts.end(whole and (whole.samples if whole.count is None else whole.count))
+        self._attempts.end(None if whole is None else whole.samples if whole.count is None else whole.count)
         return result
 
     def _run(self, batch: MicroBatch, whole: Chunk | None) -> MicroBatchResult:
@@ -84,7 +84,7 @@ class JointSplittingRunner(JointSkippingRunner):
 
     def _try_whole(self, batch: MicroBatch, whole: Chunk | None, failure: MemoryFailure | None) -> MicroBatchResult:
         """`failure` is this rank's first in the batch, if it has had one."""
-        kept = whole and KeptInput(whole)
+        kept = KeptInput(whole) if whole else None
         outcome = self._attempts.run(batch, [whole] if whole else [], 1, self._weigher.weigh)
         if not isinstance(outcome, Setback):
             return MicroBatchResult(outcome[0].samples, outcome, failure and replace(failure, recovered=True))

@@ -21,7 +21,7 @@ class FSDP1Sync(GradSync):
 
     def __init__(self, root: Any, control: ControlGroup) -> None:
         super().__init__(control)
-        self._states = _traversal_utils._get_fsdp_states(root)
+        self._states: list[Any] = _traversal_utils._get_fsdp_states(root)
 
     @override
     @contextmanager
@@ -43,7 +43,7 @@ class FSDP1Rollback:
         # FSDP would do this in the first pass, and can't do it again if it fails halfway.
         _runtime_utils._lazy_init(root, root)
         self._root = root
-        self._states = _traversal_utils._get_fsdp_states(root)
+        self._states: list[Any] = _traversal_utils._get_fsdp_states(root)
         self._handles: list[Any] = [state._handle for state in self._states if state._handle]
         self._ignored = GradientRollback(lambda: list({p for s in self._states for p in s._ignored_params}))
         self._earlier: list[tuple[Any, Tensor]] = []

@@ -16,7 +16,7 @@ from lightning_gradkit.distributed.collectives import Call, Operator, operators
 
 
 class Listener(Protocol):
-    def __call__(self, call: Call, issue: Callable[[], Any]) -> Any:
+    def __call__(self, call: Call, issue: Callable[[], Any], /) -> Any:
         """Return `issue()`, or raise to keep the collective from being issued."""
 
 

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore
@@ -42,7 +43,7 @@ class PassBuilder:
 
     def __init__(self, plan: Plan, context: RunContext, control: ControlGroup) -> None:
         self._plan, self._context, self._control = plan, context, control
-        self._strategy = context.trainer.strategy
+        self._strategy: Any = context.trainer.strategy
         self._timeout: timedelta = getattr(self._strategy, "_timeout", None) or default_pg_timeout
         self._in_lockstep = plan.recovery is not None and strategies.ranks_wait_in_pass(context.trainer)
         self._handshake: Handshake | None = None

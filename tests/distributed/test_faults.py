@@ -133,16 +133,14 @@ class Faulty(Network):
             self.counted.append(batch_idx)
 
 
-def shard_fully(model, mesh=None, root=False, **options):
+def shard_fully(model, mesh=None):
     mesh = mesh or model.device_mesh["data_parallel"]
     for layer in (model.embed, model.up, model.down, model.head):
-        fully_shard(layer, mesh=mesh, **options)
+        fully_shard(layer, mesh=mesh)
 
 
 def shard_hybrid(model):
-    size = model.trainer.world_size
-    shape = (2, 2) if size == 4 else (size, 1)
-    shard_fully(model, init_device_mesh("cpu", shape, mesh_dim_names=("replicas", "shards")))
+    shard_fully(model, init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards")))
 
 
 def split_layers(model):
@@ -179,7 +177,7 @@ SETUPS = {
     "fsdp2": Setup("mesh", shard_fully),
     "fsdp1": Setup("fsdp1", options={"use_orig_params": True}),
     "fsdp1 flat": Setup("fsdp1", options={"use_orig_params": False, "sharding_strategy": "SHARD_GRAD_OP"}),
-    "hsdp": Setup("mesh", shard_hybrid, sizes=(4,)),
+    "fsdp2 hybrid": Setup("mesh", shard_hybrid, sizes=(4,)),
     "tensor parallel": Setup("mesh", split_layers, copies=0),
     "fsdp2 and tensor parallel": Setup("mesh", split_and_shard, sizes=(4,), copies=2),
     "ddp all_gather": Setup("ddp", extra="gather", options={"gradient_as_bucket_view": True, **TINY_BUCKETS}),

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -34,6 +35,12 @@ def fsdp2(shape=(2,), root=True, **options):
     return model, FSDP2Rollback(model, GradientRollback(lambda: parameters))
 
 
+def fsdp2_of_older_torch():
+    if hasattr(FSDPState, "_reset_iter_state"):
+        del FSDPState._reset_iter_state  # Only this rank's process loses it.
+    return fsdp2()
+
+
 def fsdp1(**options):
     policy = ModuleWrapPolicy([nn.Linear])
     model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"), auto_wrap_policy=policy, **options)
@@ -49,11 +56,11 @@ def tensor_parallel():
 
 HALF = MixedPrecision(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 LAYOUTS = {
-    "fsdp2": fsdp2,
+    "fsdp2 on a torch without its own reset": fsdp2_of_older_torch,
     "fsdp2 with several roots": partial(fsdp2, root=False),
     "fsdp2 kept whole": partial(fsdp2, reshard_after_forward=False),
     "fsdp2 unreduced": fsdp2,
-    "hsdp partly reduced": partial(fsdp2, (2, 2)),
+    "fsdp2 hybrid": partial(fsdp2, (2, 2)),
     "fsdp1": fsdp1,
     "fsdp1 views": partial(fsdp1, use_orig_params=True, forward_prefetch=True),
     "fsdp1 zero2": partial(fsdp1, use_orig_params=True, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP),
@@ -73,7 +80,7 @@ def train(name, rank, lockstep, failures):
         batch, last = torch.randn(5, 4, generator=generator), index % 2 == 1
         if name == "fsdp2 unreduced":
             model.set_requires_gradient_sync(last)
-        if name == "hsdp partly reduced":
+        if name == "fsdp2 hybrid":
             model.set_requires_all_reduce(last)
         while True:
             fault = FailAt(next(failures))
@@ -115,7 +122,7 @@ def unprotected(name, rank):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_training_with_abandoned_passes_equals_training_without(name):
-    size = 4 if name.startswith("hsdp") else 2
+    size = 4 if name == "fsdp2 hybrid" else 2
 
     def run(rank):
         wanted, _, operators = unprotected(name, rank)

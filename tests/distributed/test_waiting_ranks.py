@@ -279,7 +279,7 @@ def test_fp16_with_a_loss_scale_under_fsdp2():
 
 @pytest.mark.parametrize("callback", [OOMSkip, OOMSplit])
 @pytest.mark.parametrize("how", ["loader", "returns None", "stand-in"])
-def test_a_rank_without_a_loss_makes_all_ranks_drop_that_batch(how, callback):
+def test_under_fsdp2_a_rank_without_a_loss_makes_all_ranks_drop_that_batch(how, callback):
     def run(rank):
         class Declining(Regressor):
             def training_step(self, batch, batch_idx):
@@ -297,7 +297,7 @@ def test_a_rank_without_a_loss_makes_all_ranks_drop_that_batch(how, callback):
     assert_all_learned(on_ranks(2, run), [STEPS[0], STEPS[2] + STEPS[3]])
 
 
-def test_all_ranks_stop_at_the_cap_and_at_another_error_and_nothing_stays_behind():
+def test_under_fsdp2_all_ranks_stop_at_the_cap_and_at_another_error_and_nothing_stays_behind():
     def run(rank):
         model = Regressor()
         short_at(model, dict.fromkeys(range(9), "backward") if rank else {})
