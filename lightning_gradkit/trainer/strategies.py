@@ -82,6 +82,8 @@ def why_unrecoverable(trainer: Trainer) -> str | None:
     """
     strategy, module = trainer.strategy, trainer.lightning_module
     options = getattr(strategy, "_ddp_kwargs", {})
+    if any(hasattr(type(optimizer), "grad_samples") for optimizer in trainer.optimizers):
+        return "Opacus keeps a gradient for each sample, which a failed pass would spoil. Use its BatchMemoryManager"
     if is_flat_sharded(strategy) and strategy.cpu_offload.offload_params:  # type: ignore[attr-defined]
         return "with CPU offload, FSDP1 can't add up the gradients of several passes. Turn `cpu_offload` off"
     if is_sharded(strategy):

@@ -423,6 +423,9 @@ def test_what_cannot_be_recovered_is_refused():
         fit(Given(), rows(1), OOMSplit(), OOMSplit())
     with pytest.raises(ValueError, match="`loss_reduction='sum'`"):
         fit(Given(), rows(1), OOMSplit(loss_reduction="sum"), GradientAccumulation(2))
+    private = type("PerSample", (torch.optim.SGD,), {"grad_samples": ()})
+    with pytest.raises(ValueError, match="Opacus"):
+        fit(Given().using(lambda parameters: private(parameters, 0.1)), rows(1), OOMSkip())
 
     def run(rank):
         cases = [
