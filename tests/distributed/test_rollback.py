@@ -18,6 +18,7 @@ from lightning_gradkit.distributed.lockstep import Abandoned
 from lightning_gradkit.distributed.rollback import GradientRollback
 from tests.distributed.faults import FailAt
 from tests.distributed.test_lockstep import all_ranks, in_lockstep
+from tests.helpers import out_of_memory
 from tests.ranks import on_ranks
 
 
@@ -88,6 +89,8 @@ def train(name, rank, lockstep, failures):
             def work(batch=batch, fault=fault):
                 with fault:
                     model(batch).square().mean().backward()
+                if fault.number:  # The pass had fewer operators.
+                    raise out_of_memory()
 
             if last:
                 rollback.set_aside()
@@ -96,7 +99,8 @@ def train(name, rank, lockstep, failures):
                 break
             rollback.roll_back()
             abandoned += 1
-        operators = max(operators, fault.count)
+        # Not the first pass's count, which has work in it that torch caches.
+        operators = fault.count
         if last:
             optimizer.step()
             optimizer.zero_grad()
@@ -141,4 +145,4 @@ def test_training_with_abandoned_passes_equals_training_without(name):
         torch.testing.assert_close(found, wanted, rtol=1e-6, atol=1e-7)
         return abandoned
 
-    assert min(on_ranks(size, run)) >= 6
+    assert on_ranks(size, run) == [12] * size
