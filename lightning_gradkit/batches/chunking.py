@@ -31,7 +31,8 @@ class Chunker:
         return True
 
     def forward(self, name: str, original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        inputs, reader = {**dict(enumerate(args)), **kwargs}, BatchReader(collated=True)
+        inputs: dict[Any, object] = dict((*enumerate(args), *kwargs.items()))
+        reader = BatchReader(collated=True)
         try:
             rows = reader.size(inputs)
             edges = [rows * index // min(self.chunks, rows or 1) for index in range(min(self.chunks, rows) + 1)]
