@@ -71,6 +71,22 @@ def test_nor_do_those_of_the_precision_plugin(precision):
     assert not in_a_step(5, callbacks, precision) - in_a_step(2, callbacks, precision)
 
 
+def test_nor_do_those_of_accumulation_in_manual_optimisation():
+    class Manual(Deep):
+        def training_step(self, batch):
+            self.optimizers().zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+
+    def in_a_window(blocks):
+        model, meter = Manual(blocks), PerBatch()
+        model.automatic_optimization = False
+        fit(model, regression(5), meter, kit.GradientAccumulation(2, "samples"), **on_sim())
+        return len(meter.events("launch", 2, 3))
+
+    assert 0 < in_a_window(2) == in_a_window(5)
+
+
 def test_agc_takes_three_launches_for_a_matrix_and_none_for_a_vector():
     few, many = (in_a_step(blocks, lambda: [QUICK["agc"]()]).total() for blocks in (2, 5))
     assert many - few == 3 * 3
