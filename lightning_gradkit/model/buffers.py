@@ -76,10 +76,15 @@ class _Saved(NamedTuple):
     buffer: Tensor
     value: Tensor
 
+    @property
+    def present(self) -> Tensor | None:
+        """The buffer that the module has now. A scripted module's buffers are no dict, and have no `get`."""
+        return dict(self.module._buffers.items()).get(self.name)
+
     def is_untouched(self) -> bool:
         """Whether the module still has the buffer, and the buffer still shares its memory with a lazy copy."""
         buffer, value = self.buffer, self.value
-        if self.module._buffers.get(self.name) is not buffer or not is_plain(buffer) or buffer.shape != value.shape:
+        if self.present is not buffer or not is_plain(buffer) or buffer.shape != value.shape:
             return False
         return bool(torch._C._data_address(buffer) == torch._C._data_address(value))  # type: ignore[attr-defined]
 
@@ -93,9 +98,10 @@ class _Slots(NamedTuple):
 
     def restore(self) -> None:
         """Put back the buffers that were replaced. A cache that grew takes the numbers that describe it along."""
-        present = self.module._buffers
+        present = dict(self.module._buffers.items())
         resized = any(_shape(present.get(name)) != _shape(buffer) for name, buffer in self.buffers.items())
-        present.update(self.buffers)
+        for name, buffer in self.buffers.items():
+            self.module._buffers[name] = buffer
         if resized:
             now = vars(self.module)
             for name, value in self.attributes.items():
@@ -108,7 +114,7 @@ class BufferSnapshot:
 
     def __init__(self, modules: Sequence[nn.Module], copier: BufferCopier) -> None:
         self._model = modules[0]
-        self._slots = {id(m): _Slots(m, dict(m._buffers), dict(vars(m))) for m in modules if m._buffers}
+        self._slots = {id(m): _Slots(m, dict(m._buffers.items()), dict(vars(m))) for m in modules if m._buffers}
         found = _buffers_of([slots.module for slots in self._slots.values()])
         values = copier.copies([buffer for _, _, buffer in found])
         self._saved = [_Saved(*slot, value) for slot, value in zip(found, values, strict=True)]
@@ -120,7 +126,7 @@ class BufferSnapshot:
         unsaved = self._poisoned_newcomers()
         wanted = set(self._slots)
         if only_poisoned:
-            now = [saved.module._buffers.get(saved.name) for saved in changed]
+            now = [saved.present for saved in changed]
             bad = _not_finite([*now, *(saved.value for saved in changed)])
             poisoned = [saved.module for i, saved in enumerate(changed) if bad[i] and not bad[len(changed) + i]]
             wanted &= {id(module) for module in [*poisoned, *(module for module, _ in unsaved)]}

@@ -4,6 +4,7 @@ import copy
 import operator
 import random
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -25,17 +26,31 @@ class ModuleState:
         self._model = model
         self._copier = BufferCopier()
         self._modules: list[nn.Module] = []
+        self._children: list[nn.Module | None] = []
         self._metrics: list[Metric] = []
 
     def buffers(self) -> BufferSnapshot:
-        return BufferSnapshot(all_modules(self._model), self._copier)
+        self._follow_changes()
+        return BufferSnapshot(self._modules, self._copier)
 
     def snapshot(self) -> "Snapshot":
-        modules = all_modules(self._model)
-        # A Metric's `==` builds another Metric, so the lists are compared by identity.
-        if len(modules) != len(self._modules) or not all(map(operator.is_, modules, self._modules)):
-            self._modules, self._metrics = modules, [module for module in modules if isinstance(module, Metric)]
-        return Snapshot(BufferSnapshot(modules, self._copier), self._metrics)
+        buffers = self.buffers()
+        return Snapshot(buffers, self._metrics)
+
+    def _follow_changes(self) -> None:
+        """Walk the model only if a module has other children. A Metric's `==` is no test, so identity is compared."""
+        children = _children(self._modules)
+        if self._modules and len(children) == len(self._children) and all(map(operator.is_, children, self._children)):
+            return
+        self._modules = all_modules(self._model)
+        self._children = _children(self._modules)
+        self._metrics = [module for module in self._modules if isinstance(module, Metric)]
+
+
+def _children(modules: list[nn.Module]) -> list[nn.Module | None]:
+    return list(
+        chain.from_iterable(map(operator.methodcaller("values"), map(operator.attrgetter("_modules"), modules)))
+    )
 
 
 class Snapshot:

@@ -120,6 +120,15 @@ def test_buffers_that_are_poisoned_from_their_start_do_not_stay():
     assert model.lazy.running_var.tolist() == [1, 1]
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_a_scripted_module_is_restored():
+    model = nn.Sequential(torch.jit.script(nn.Sequential(nn.BatchNorm1d(2))))
+    snapshot = ModuleState(model).snapshot()
+    model(torch.full((4, 2), math.nan))
+    snapshot.restore()
+    assert [buffer.tolist() for buffer in model.buffers()] == [[0, 0], [1, 1], 0]
+
+
 def test_a_metric_added_later_is_restored():
     model = nn.Module()
     state = ModuleState(model)
