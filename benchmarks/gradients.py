@@ -7,6 +7,8 @@ event file is written.
 
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from functools import partial
@@ -104,7 +106,19 @@ def wandb_watch():
     return lambda probe: [history.log_tensor_stats(p.grad, name) for name, p in probe.named_parameters()]
 
 
+def sort_seconds(environment):
+    code = "import numpy, time, timeit; x = numpy.random.randn(1 << 22).astype('f').astype('d'); "
+    code += "sort = lambda: [numpy.sort(part) for part in x.reshape(64, -1)]; "
+    code += "print(min(timeit.repeat(sort, timer=time.process_time, number=1, repeat=5)))"
+    return float(subprocess.check_output([sys.executable, "-W", "ignore", "-c", code], env=environment))
+
+
 def histograms():
+    # The peer sorts, and on some CPUs NumPy's AVX-512 sort is its slower one. NumPy chooses as it is imported.
+    without_avx512 = {**os.environ, "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR"}
+    if "NPY_DISABLE_CPU_FEATURES" not in os.environ and sort_seconds(without_avx512) < sort_seconds(os.environ):
+        subprocess.run([sys.executable, "-m", "benchmarks", "histograms"], env=without_avx512, check=True)
+        return
     ours = {
         "gradients": lambda: [kit.GradientHistogramLogger(1, weights=False)],
         "weights too": lambda: [kit.GradientHistogramLogger(1)],
@@ -155,8 +169,9 @@ def clipping():
         "Extra memory",
     )
     table("Norm clipping with the guard", *header)
-    for size, rounds in [("29M", 8), ("291M", 2), ("2,000 tensors of 1,024", 8)]:
-        times = start(measure, size, variants, rounds)()
+    for size, rounds in [("29M", 4), ("291M", 1), ("2,000 tensors of 1,024", 4)]:
+        # Steps 1, 2, 4, 8 and so on carry an extra check, so the median needs more than a few.
+        times = start(measure, size, variants, rounds, False, 12)()
         for clips in ("no", "yes"):
             theirs, mine = times["stock", clips], times["ours", clips]
             megabytes = start(measure, size, {"ours": variants["ours", clips]}, 1, True)()["ours"]
