@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torchmetrics import SumMetric
 
 import lightning_gradkit as kit
-from lightning_gradkit.callbacks.rollback import DivergenceRollback
+from lightning_gradkit import DivergenceRollback
 from lightning_gradkit.diagnosis.rollback import alarm
 from tests.callbacks.test_manual_accumulation import GAN
 from tests.healing import Classifier, Damage, States, accuracy, blobs, changed, shifted
@@ -22,6 +22,7 @@ from tests.helpers import (
     ReadsPerBatch,
     adamw,
     fit,
+    out_of_memory,
     pack_warnings,
     rows,
     scheduler_steps,
@@ -147,7 +148,8 @@ SETUPS = {
     "bf16 autocast": lambda: ([], {"precision": "bf16-mixed"}),
     "stock accumulation": lambda: ([], {"accumulate_grad_batches": 2}),
     "accumulation": lambda: ([kit.GradientAccumulation(2), kit.OOMSplit()], {}),
-    "guard": lambda: ([kit.GradientGuard(max_consecutive=2), kit.GradientNormClipping(1)], {}),
+    "guard": lambda: ([kit.GradientGuard(max_consecutive=1), kit.GradientNormClipping(1)], {}),
+    "guard that drops": lambda: ([kit.GradientGuard(drop_bad_samples=True)], {}),
 }
 
 
@@ -155,7 +157,7 @@ SETUPS = {
 @pytest.mark.parametrize("setup", SETUPS)
 def test_with_other_pieces(setup, finite):
     def train(batches, *more):
-        model, (callbacks, options) = Classifier(norm=setup != "guard"), SETUPS[setup]()
+        model, (callbacks, options) = Classifier(norm=True), SETUPS[setup]()
         with pack_warnings():
             fit(model, batches, *callbacks, *more, **options)
         return model.state_dict()
@@ -178,6 +180,14 @@ def test_finite_weights_with_a_nan_loss_are_rolled_back_before_the_guard_stops()
 
     events, _ = run(Classifier(), blobs(40), LambdaCallback(on_train_batch_start=blow_up), kit.GradientGuard(4))
     assert events == [(33, 20)]
+
+
+def test_a_trial_leaves_out_the_samples_that_the_guard_drops():
+    batches = blobs(35)
+    for x, _ in batches:
+        x[3, 0] = math.nan
+    guard = kit.GradientGuard(drop_bad_samples=True)
+    assert run(Classifier(), batches, Damage(25, finite=True), guard)[0] == [(32, 20)]
 
 
 def test_nan_batches_that_the_guard_skips_cause_no_rollback():
@@ -215,6 +225,32 @@ def test_weights_and_buffers_of_every_kind():
         fit(model, blobs(60), Damage(45, finite=True), rollback)
     (event,), (_,) = rollback._run_state.stats.rollbacks, texts
     assert model.bank[0] == model.count == 60 - event["step"] + 41
+
+
+def test_weights_that_are_nan_from_the_start_get_a_warning():
+    model = Classifier()
+    model.last.bias.data[0] = math.nan
+    with pack_warnings() as texts, pytest.raises(RuntimeError, match="stops the run"):
+        fit(model, blobs(5), DivergenceRollback(max_rollbacks=1))
+    assert "`last.bias` held NaN or inf when training began" in texts[0]
+
+
+def test_a_replay_that_runs_out_of_memory_is_no_sign_of_damage():
+    def short(module, inputs):
+        if not torch.is_grad_enabled() and not torch.equal(module.weight, before[0]):
+            raise out_of_memory()
+
+    def remember(trainer, model, batch, batch_idx):
+        if batch_idx == 20:
+            before.append(model.first.weight.detach().clone())
+
+    model, before = Classifier(), []
+    model.first.register_forward_pre_hook(short)
+    events, (text,) = run(
+        model, changed(blobs(45), range(30, 45), shifted), LambdaCallback(on_train_batch_start=remember)
+    )
+    assert not events
+    assert "ran `training_step` again, and it failed with OutOfMemoryError" in text
 
 
 SCHEDULERS = {
@@ -332,7 +368,7 @@ def test_a_healthy_step_does_not_read_the_device(accelerator_paths):
 @pytest.mark.parametrize("kind", ["ddp", "ddp accumulating", "zero", "fsdp2", "fsdp2 root on disk"])
 def test_all_ranks_go_back_together(kind):
     def rank_run(rank):
-        model, size = Classifier(norm=kind == "ddp"), 2 if "accumulating" in kind else 1
+        model, size = Classifier(norm=kind.startswith("ddp")), 2 if "accumulating" in kind else 1
         if kind == "zero":
             from torch.distributed.optim import ZeroRedundancyOptimizer
 

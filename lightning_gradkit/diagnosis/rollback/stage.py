@@ -18,7 +18,7 @@ from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
 from lightning_gradkit.diagnosis.rollback.trial import Trial, Verdict
 from lightning_gradkit.model.training_state import not_finite, reshard
 from lightning_gradkit.trainer.context import RunContext
-from lightning_gradkit.utils.messages import log, warn
+from lightning_gradkit.utils.messages import log, truncate_list, warn
 
 _REMEDY = (
     "Lower the learning rate or `lr_factor`, clip the gradients, or fix the data; "
@@ -92,7 +92,9 @@ class RollbackStage(Stage):
         checks = wants_snapshot or is_last or now >= self._check_due or skip_reason is SkipReason.NONFINITE
         for step, loss in self._losses.take(everything=checks):
             self._alarm.observe(step, loss)
-            checks |= not math.isfinite(loss)
+            if not math.isfinite(loss):
+                checks = True
+                self._mention_exempt()
         if checks and (fault := self._not_finite()):
             self._roll_back(self._snapshots.newest_before(self._alarm.since), f"{fault} is not finite")
         elif not self._alarm.stands:
@@ -113,6 +115,14 @@ class RollbackStage(Stage):
         spared = None if recent is None else self._snapshots.newest_before(recent)
         self._snapshots.take(now, self._alarm.history, spared)
         self._check_due = self._snapshot_due = now + self._limits.every_n_steps
+
+    def _mention_exempt(self) -> None:
+        if self._exempt and self._control.rank == 0:
+            self._stats.notices.warn_once(
+                "rollback_start",
+                f"The loss is not finite, and {truncate_list(sorted(self._exempt), 3)} held NaN or inf when training "
+                "began. DivergenceRollback can't undo that. Unless it is by design, resume from an earlier checkpoint.",
+            )
 
     def _not_finite_here(self) -> list[str]:
         reshard(self._backend.model)

@@ -44,7 +44,7 @@ class Replayer:
         self._model, self._needs_graph = context.backend.model, False
 
     def loss(self, held: Held) -> float | None:
-        """NaN if the pass raises an error, as some models do on bad weights; None if it declines the batch."""
+        """NaN after an error, as some models raise on bad weights; None if the batch is declined or does not fit."""
         try:
             return self._loss(held)
         except Exception as error:
@@ -59,7 +59,7 @@ class Replayer:
                 f"DivergenceRollback ran `training_step` again, and it failed with {type(error).__name__}: "
                 f"{str(error)[:200]}. If it always does, only weights that are not finite can be rolled back.",
             )
-            return math.nan
+            return None if is_out_of_memory(error) else math.nan
 
     def _loss(self, held: Held) -> float | None:
         reshard(self._model)
@@ -156,7 +156,13 @@ class Trial:
         self._snapshots.put_weights(tensors)
         replayed = []
         for window, today in zip(self._windows, self._today, strict=True):
-            loss = self._mean(window.batches, [self._replayer.loss(held) for held in window.batches])
+            # Every batch is run, since other ranks may wait in it. Only those that count today are compared.
+            losses = [self._replayer.loss(held) for held in window.batches]
+            paired = [
+                None if now is None else math.nan if then is None else then
+                for now, then in zip(window.losses, losses, strict=True)
+            ]
+            loss = self._mean(window.batches, paired)
             if loss is None or not is_clearly_better(today, loss, usual):
                 return None
             replayed.append(loss)

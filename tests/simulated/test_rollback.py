@@ -1,0 +1,36 @@
+"""Snapshots leave the device, and the loss reaches the host without a wait."""
+
+import pytest
+
+import lightning_gradkit as kit
+from tests.callbacks.test_rollback import run
+from tests.healing import Classifier, Damage, blobs
+from tests.helpers import fit
+from tests.simulated import device
+from tests.simulated.test_costs import PerBatch
+from tests.simulated.trainers import on_sim
+
+# This comes from the test model's `fork_rng`.
+pytestmark = pytest.mark.filterwarnings("ignore:SIM reports that you have 2")
+
+
+@pytest.fixture(autouse=True)
+def _no_unsafe_access():
+    """As for all simulated tests, but for the one copy to the host that an event guards."""
+    device.log.clear()
+    yield
+    assert not device.races()
+    assert all("delayed.py" in str(event) for event in device.of_the_pack("transfer") if event.operator == "to_host")
+
+
+def test_both_kinds_of_damage_are_undone():
+    damage, rollback = (Damage(25, finite=True), Damage(45)), kit.DivergenceRollback(20)
+    options = {"plugins": kit.GradKitPrecision("bf16-true"), **on_sim()}
+    events, _ = run(Classifier(norm=True), blobs(50), *damage, rollback=rollback, **options)
+    assert [restored for _, restored in events] == [20, 20]
+
+
+def test_a_healthy_step_never_waits():
+    fit(Classifier(), blobs(12), meter := PerBatch(), kit.DivergenceRollback(), log_every_n_steps=50, **on_sim())
+    assert meter.events("transfer", 1, 9)
+    assert not meter.events("wait", 1, 9)
