@@ -320,7 +320,7 @@ def test_a_spike_is_put_down_to_its_rank_batch_block_and_row(kind, norm):
         model = Regressor(norm)
         model.last.weight.data.mul_(0.01)
         batches = DataLoader(TensorDataset(x, y), 8)
-        callbacks = GradientGuard(spike_sigmas=12), GradientAccumulation(2)
+        callbacks = GradientGuard(spike_sigmas=12), GradientAccumulation(2, "samples")
         with pack_warnings() as texts:
             fit(model, batches, *callbacks, **parallel(kind, model) if kind else {})
         return texts

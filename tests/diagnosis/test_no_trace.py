@@ -80,7 +80,14 @@ def test_validation_in_mid_window_sees_finite_buffers_and_keeps_its_metrics():
             self.runs.update(1)
 
     model, batches = Validating(), with_nan(regression(7), 4)
-    fit(model, batches, GradientGuard(), GradientAccumulation(4), val=loader(regression(1)), val_check_interval=2)
+    fit(
+        model,
+        batches,
+        GradientGuard(),
+        GradientAccumulation(4, "samples"),
+        val=loader(regression(1)),
+        val_check_interval=2,
+    )
     assert all(map(math.isfinite, model.losses))
     assert model.runs.compute() == len(model.losses) == 4
 
