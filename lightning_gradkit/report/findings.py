@@ -1,6 +1,7 @@
 """What deserves a look in a run, and what to try about it. A healthy run has no findings."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from lightning_gradkit.diagnosis.replay import describe_incident
 from lightning_gradkit.report import symptoms
@@ -22,13 +23,24 @@ _AFTER_SKIPS = {
 
 
 def findings(run: Run) -> list[Finding]:
-    found = [Finding(f"The run ended with {run.error}", _after_error(run.error))] if run.error else []
+    # A divergence comes first, because the errors and bad steps after it are its effects.
+    found = list(symptoms.blown_up_loss(run)) or list(symptoms.rising_loss(run))
+    effects = [*_error(run), *_rollbacks(run), *_incidents(run), *_bad_steps(run)]
+    if found and run.stats.counts["skipped_nonfinite"]:
+        remedy = "This may only follow from the divergence, so deal with that first."
+        effects = [each._replace(remedy=remedy) for each in effects]
+    found += effects
     for check in _OF_A_RUN:
         found += check(run)
     for suffix, history in run.histories.items():
         for symptom in _OF_AN_OPTIMIZER:
             found += symptom(run, suffix, history)
     return found
+
+
+def _error(run: Run) -> Iterator[Finding]:
+    if run.error:
+        yield Finding(f"The run ended with {run.error}", _after_error(run.error))
 
 
 def _after_error(error: str) -> str:
@@ -57,10 +69,15 @@ def _bad_samples(run: Run) -> Iterator[Finding]:
 
 
 def _incidents(run: Run) -> Iterator[Finding]:
+    alike: dict[str, list[dict[str, Any]]] = {}
     for incident in run.stats.incidents:
+        alike.setdefault(repr((incident["finding"], incident["obstacle"])), []).append(incident)
+    for incident, *others in alike.values():
+        steps = [str(step) for step in dict.fromkeys(each["step"] for each in others) if step != incident["step"]]
+        again = f" The same happened at step {truncate_list(steps)}." if steps else ""
         remedy = _AFTER_INCIDENT.get((incident["finding"] or {}).get("phase", ""), _AFTER_ANY_INCIDENT)
         replay = " `replay_incident` runs the step again from its file." if incident["file"] else ""
-        yield Finding(f"Step {incident['step']} was bad. {describe_incident(incident)}", remedy + replay)
+        yield Finding(f"Step {incident['step']} was bad. {describe_incident(incident)}{again}", remedy + replay)
 
 
 def _notices(run: Run) -> Iterator[Finding]:
@@ -104,12 +121,8 @@ def _unreached(run: Run) -> Iterator[Finding]:
 
 # The gravest come first.
 _OF_A_RUN = (
-    symptoms.rising_loss,
-    _rollbacks,
-    _incidents,
     _bad_samples,
     _notices,
-    _bad_steps,
     symptoms.exploding_activations,
     symptoms.dead_activations,
     _memory,

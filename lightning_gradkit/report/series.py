@@ -124,6 +124,8 @@ class Curves:
 
 # The kinds of series. A loss is named by its optimizer's suffix, and an event by its counter.
 LOSS, EVENT, UPDATE_RATIO = "loss", "event", "update_ratio"
+# The first loss is kept apart, since a wide span would mix it with a blow-up that follows.
+FIRST_LOSS = "first_loss"
 ACTIVATION = RMS, LARGEST, ZEROS, GRAD_RMS = "rms", "max", "zero_fraction", "grad_rms"
 
 

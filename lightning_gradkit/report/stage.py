@@ -14,7 +14,7 @@ from lightning_gradkit.report.history import Histories
 from lightning_gradkit.report.losses import StepLoss
 from lightning_gradkit.report.metrics import by_group, update_ratios
 from lightning_gradkit.report.run import Details, ModelFacts, Run
-from lightning_gradkit.report.series import ACTIVATION, EVENT, LOSS, UPDATE_RATIO
+from lightning_gradkit.report.series import ACTIVATION, EVENT, FIRST_LOSS, LOSS, UPDATE_RATIO
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 
@@ -80,6 +80,8 @@ class ReportStage(Stage):
         history = self._histories.of(record, list(groups if record.suffix else self._grouping.names))
         history.add(record, by_group(metrics["norms"], groups) if "norms" in metrics else {})
         if "own_loss" in metrics:
+            if record.suffix not in curves.of(FIRST_LOSS):
+                curves.add(FIRST_LOSS, record.suffix, record.step, metrics["own_loss"])
             curves.add(LOSS, record.suffix, record.step, metrics["own_loss"])
         for key in metrics:
             if key.startswith(_ACTIVATION_PREFIX):

@@ -29,7 +29,8 @@ def rows(run: Run) -> list[tuple[str, str]]:
         first, last = losses.means[0], losses.means[-1]
         table.append((f"Loss{label(suffix)}", f"first {first:.3g}, lowest {losses.means.min():.3g}, last {last:.3g}"))
     for suffix, history in run.histories.items():
-        if (rate := run.stats.clip_rate(suffix)) is not None:
+        rate = run.stats.clip_rate(suffix)
+        if rate or (rate is not None and np.isfinite(history.peak("limit")).any()):
             table.append((f"Clip rate{label(suffix)}", f"{rate:.1%}"))
         if history.percentile(50) is not None:
             spread = [f"p{percent} {history.percentile(percent):.3g}" for percent in (10, 50, 90, 99)]

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from lightning_gradkit.report.history import History
 from lightning_gradkit.report.run import Run, label
-from lightning_gradkit.report.series import LARGEST, LOSS, RMS, UPDATE_RATIO, ZEROS, Series
+from lightning_gradkit.report.series import FIRST_LOSS, LARGEST, LOSS, RMS, UPDATE_RATIO, ZEROS, Series
 from lightning_gradkit.utils.messages import truncate_list
 
 FEWEST_STEPS = 20
@@ -35,6 +35,28 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.text} {self.remedy}".rstrip()
+
+
+def blown_up_loss(run: Run) -> Iterator[Finding]:
+    """The loss has run away from its first value, or has shot up and never come back below it."""
+    for suffix, series in run.standing(LOSS).items():
+        values = series.means
+        first = run.curves.of(FIRST_LOSS).get(suffix, series).means[0]
+        late = np.median(values[-max(3, len(values) // 20) :])
+        if first <= 0:
+            continue
+        if values[-1] > 1e6 * first or values[-3:].min() > 1e3 * first:
+            at = np.flatnonzero(values <= 3 * first).max(initial=0)
+        elif late > first and series.peaks.max() > 50 * late and (values > 10 * late).sum() >= 2:
+            at = max(np.flatnonzero(values > 10 * late)[0] - 1, 0)
+        else:
+            continue
+        yield Finding(
+            f"The run diverged at about step {int(series.steps[at]):,}: the loss{label(suffix)} began at {first:.3g}, "
+            f"reached {series.peaks.max():.3g} and has not come back below its start.",
+            "Lower the learning rate, by 10 times to begin with, or warm it up. Clip the gradient with "
+            "GradientNormClipping, and add DivergenceRollback to undo a later divergence.",
+        )
 
 
 def rising_loss(run: Run) -> Iterator[Finding]:

@@ -1,4 +1,5 @@
 import re
+from contextlib import suppress
 
 import lightning.pytorch as pl
 import numpy as np
@@ -13,7 +14,7 @@ from lightning_gradkit.report import page
 from lightning_gradkit.report.findings import findings
 from lightning_gradkit.report.run import Run
 from tests.helpers import Module, adamw, fit, pack_warnings, poisoned, sgd, short_at, stock_fp16
-from tests.report.pages import curves_of
+from tests.report.pages import Page, curves_of
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -101,6 +102,21 @@ def test_noise_restarts_and_passing_spikes_are_no_divergence(seed):
         "a spike": 0.5 + 2 * falling + 50 * (np.arange(steps) == rng.integers(steps)),
     }
     assert [name for name, losses in healthy.items() if findings(with_losses(losses))] == []
+
+
+@pytest.mark.parametrize(("optimizer", "steps"), [(adamw(3.0), 100), (sgd(30.0), 40)], ids=["adamw", "sgd"])
+def test_a_rate_that_is_far_too_high_leads_the_findings(optimizer, steps):
+    class Regression(Classifier):
+        def loss(self, batch):
+            return F.mse_loss(self.head(self.second(self.first(batch[0]))), batch[0][:, :4])
+
+    report = kit.GradientReport(print_summary=False)
+    with pack_warnings(), suppress(RuntimeError):  # the guard may stop the run
+        fit(Regression().using(optimizer), labelled(steps), report, kit.GradientGuard())
+    assert report.findings[0].startswith("The run diverged at about step 0")
+    assert sum("was bad" in each for each in report.findings) <= 1
+    assert "drop_bad_samples" not in " ".join(report.findings)
+    assert "Clip rate" not in Page(report.path).texts
 
 
 def test_adversaries_do_not_diverge():
