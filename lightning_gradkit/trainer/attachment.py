@@ -9,7 +9,7 @@ from lightning_gradkit.core.engine import Engine
 from lightning_gradkit.core.state import CHECKPOINT_KEY, RunState
 from lightning_gradkit.trainer.deepspeed.run import start_run as start_deepspeed_run
 from lightning_gradkit.trainer.deepspeed.support import is_deepspeed
-from lightning_gradkit.trainer.internals import callbacks_of
+from lightning_gradkit.trainer.internals import callbacks_of, close_on_exception
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.trainer.run import start_run
 from lightning_gradkit.trainer.seams import check_seams, wrap_seam
@@ -85,10 +85,7 @@ class Attachment:
         wrap_seam(patches, trainer, "fit", self._run_fit_loop)
         wrap_seam(patches, trainer, "train_start", self._train_start)
         wrap_seam(patches, trainer, "epoch", self._epoch)
-        # Lightning tells callbacks of an error in turn, and one that raises keeps the news from the rest.
-        for first in (*callbacks_of(trainer)[:1], trainer.datamodule, trainer.strategy):
-            if first is not None:
-                patches.wrap(first, "on_exception", self._on_exception)
+        close_on_exception(trainer, self.close, patches)
 
     def _run_fit_loop(self, original: Callable[[], None]) -> None:
         self.before_checkpoint()  # the Tuner may run a trial in the middle of a run
@@ -117,10 +114,6 @@ class Attachment:
         engine = self._engine or self._start_engine()
         original()
         engine.end_epoch()
-
-    def _on_exception(self, original: Callable[..., None], *args: object) -> None:
-        self.close()
-        original(*args)
 
     def _start_engine(self) -> Engine:
         self.flush()
