@@ -171,6 +171,8 @@ class Surveyor:
 
 def is_setting(each: Field) -> bool:
     """Whether names say that it belongs to the whole batch, whatever its length."""
+    if type(each.value).__name__ == "Index" and each.name in names.COLUMN_LABELS:
+        return True
     return each.name in names.PER_CLASS or (each.is_plain and any(up.name in names.SETTINGS for up in each.ancestors))
 
 

@@ -16,6 +16,8 @@ class Names:
 
 # Entries that belong to the whole batch, even if they are as long as it is.
 PER_CLASS = Names(r"class_?(weights|freq\w*|counts|priors?)|pos_weight|id2label|vocab\w*|(label|feature|column)_names")
+# So does a pandas Index with one of these names.
+COLUMN_LABELS = Names(r"(\w+_)?(cols|columns)")
 SETTINGS = Names(r"(\w+_)?(config|cfg|conf|hparams|hyper_?parameters|settings)")
 
 # Entries that belong to the whole batch if they are not as long as it is.

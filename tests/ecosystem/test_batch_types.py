@@ -228,6 +228,13 @@ def test_forecasting_batches_are_what_the_data_set_would_collate(target, weight,
     assert contents(chunk) == contents(loader.collate_fn([data[row] for row in range(1, size)]))
 
 
+@pytest.mark.parametrize("size", [2, 5])
+def test_an_index_of_column_names_goes_to_each_chunk_whole(size):
+    batch = {"temporal": torch.ones(size, 2, 7), "temporal_cols": pd.Index(["y", "available_mask"])}
+    chunk = BatchReader(size).take(batch, 0, 1)
+    assert (len(chunk["temporal"]), list(chunk["temporal_cols"])) == (1, ["y", "available_mask"])
+
+
 def test_data_frames_and_scipy_matrices_slice_themselves():
     batch = {"frame": pd.DataFrame({"a": range(5)}), "matrix": sparse.eye(5, 7, format="csr"), "y": torch.arange(5)}
     chunk = BatchReader().select(batch, [3, 1])
