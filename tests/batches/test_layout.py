@@ -22,7 +22,12 @@ from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
 from lightning_gradkit.batches.trees import DEEPEST
 from tests.helpers import HostReads, Regressor, assert_same_training, fit, plain_torch, regression, short_at, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:Out of memory at step")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Out of memory at step",
+    # torch says these once a process, when a test first builds such a batch.
+    "ignore:Sparse CSR tensor support",
+    "ignore:The PyTorch API of nested tensors",
+)
 
 Pair = namedtuple("Pair", "x y")
 TOOLS = {
