@@ -20,6 +20,8 @@ from lightning_gradkit.utils.messages import Notices
 TOLERANCE = 1e-3
 # On an accelerator a check waits for the device, so after this many only the 8th, 16th and so on are made.
 FIRST_CHECKS = 4
+# Marks the output that stands in for a `training_step` that raised. Its loss says nothing of the real one.
+ERROR_KEY = "lightning_gradkit_error"
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,9 @@ class Weigher:
 
     def weigh(self, chunk: Chunk, output: object, loss: Tensor, slot: int = 0) -> Weight:
         """The weight of a chunk after its forward pass. `slot` tells the losses of one batch apart."""
-        if self.counting.reads_loss:
+        if type(output) is dict and ERROR_KEY in output:
+            count = chunk.count or chunk.samples
+        elif self.counting.reads_loss:
             if self._inspection_due:
                 self._inspect(loss, chunk.samples)
             count = self.count_of(self.denominator(loss, chunk.samples, slot), chunk.samples, slot)

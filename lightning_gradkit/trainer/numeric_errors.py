@@ -10,9 +10,9 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_gradkit.batches.weighing import ERROR_KEY
 from lightning_gradkit.ops.tensors import stored_values
 from lightning_gradkit.trainer import strategies
-from lightning_gradkit.trainer.internals import callbacks_of
 from lightning_gradkit.utils.patches import Patches
 
 # The checks of torch, torchmetrics and SciPy. A check that the user has written still ends the run.
@@ -67,8 +67,7 @@ class NumericErrors:
             self.latest = summary(error)
         parameters = [p for p in self._trainer.lightning_module.parameters() if p.requires_grad]
         total = torch.stack([p.sum().real.float().to(parameters[0].device) for p in parameters]).sum()
-        counts = {each.count_key: 1 for each in callbacks_of(self._trainer) if hasattr(each, "count_key")}
-        return {"loss": (total * math.nan).reshape(1).mean(), **counts}
+        return {"loss": total * math.nan, ERROR_KEY: self.latest}
 
 
 def summary(error: BaseException) -> str:

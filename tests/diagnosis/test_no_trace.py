@@ -221,7 +221,7 @@ def test_such_an_error_on_one_rank_leaves_no_rank_waiting(drops):
 
     def run(rank):
         model, wanted, (bad, clean) = Checked(), Checked(), data[rank]
-        fit(model, bad, GradientGuard(drop_bad_samples=drops), accumulate_grad_batches=2, **parallel("ddp"))
+        fit(model, bad, GradientGuard(drop_bad_samples=drops), GradientAccumulation(2), **parallel("ddp"))
         fit(wanted, clean if drops else clean[:2], GradientAccumulation(2), **parallel("ddp"))
         assert_same_training(weights(model), weights(wanted), Checked())
 
