@@ -46,8 +46,8 @@ def run(model, batches, *callbacks, rollback=None, **options):
 
 
 @functools.cache
-def clean_accuracy():
-    fit(model := Classifier(), blobs(60))
+def clean_accuracy(steps=60):
+    fit(model := Classifier(), blobs(steps))
     return accuracy(model)
 
 
@@ -86,7 +86,7 @@ def test_finite_damage_is_healed(fault, both_paths):
     ((_, restored),), (text,) = run(model, batches, *callbacks)
     assert restored == (80 if fault == "scrambled" else 60)
     assert "on batches where the snapshot's is" in text
-    assert accuracy(model) > 0.98 * clean_accuracy()
+    assert accuracy(model) > 0.98 * clean_accuracy(len(batches))
 
 
 class Lively(Classifier):
