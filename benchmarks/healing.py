@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 import statistics
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
 import lightning.pytorch as pl
@@ -148,9 +149,11 @@ def run(task_name, kind, setup, seed):
     model, loader = task.model(), task.loader(seed, 0.04 if kind == NAN_SAMPLES else 0.0)
     callbacks = [Fault(task, kind), *options.pop("callbacks", [])]
     steps = HARMLESS_STEPS if kind in HARMLESS else task.steps
-    trainer = make_trainer(callbacks, accelerator="cpu", max_epochs=-1, max_steps=steps, **options)
+    options.update(accelerator="cpu", max_epochs=-1, max_steps=steps)
     try:
-        trainer.fit(model, loader)
+        with tempfile.TemporaryDirectory() as folder:  # for the guard's files
+            trainer = make_trainer(callbacks, default_root_dir=folder, **options)
+            trainer.fit(model, loader)
     except RuntimeError as error:
         if "stops the run" not in str(error):
             raise
