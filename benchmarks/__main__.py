@@ -5,7 +5,7 @@ import sys
 import lightning
 import torch
 
-from benchmarks import bundle, chunking, gradients, memory, reports, rules, sharded, steps, weighting
+from benchmarks import bundle, chunking, gradients, healing, memory, reports, rules, sharded, steps, weighting
 from benchmarks.common import DEVICE
 
 ALL = [
@@ -18,6 +18,8 @@ ALL = [
     weighting.weighting,
     chunking.chunking,
     reports.reports,
+    healing.healing,
+    healing.healing_cost,
     memory.modes,
     memory.long_run,
     rules.rules,
