@@ -28,7 +28,8 @@ class GradKitCallback(Piece, Callback):
         super().__init_subclass__()
         for name in _VITAL_HOOKS:
             ours, theirs = getattr(GradKitCallback, name), getattr(cls, name)
-            if theirs is not ours and not hasattr(theirs, "_runs_ours_first"):
+            is_users = not getattr(theirs, "__module__", "").startswith("lightning_gradkit.")
+            if is_users and not hasattr(theirs, "_runs_ours_first"):
                 setattr(cls, name, _both(ours, theirs))
 
     @override

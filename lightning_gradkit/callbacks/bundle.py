@@ -55,8 +55,6 @@ class GradKit(RecoversInEvaluation):
         for piece in self._active:
             piece.setup(trainer, pl_module, stage)
 
-    setup._runs_ours_first = True  # type: ignore[attr-defined]
-
     @override
     def state_dict(self) -> dict[str, Any]:
         stored = {name: self._own[name] for name in _STORED if self._own[name] in self._active}

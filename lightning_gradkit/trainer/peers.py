@@ -1,7 +1,7 @@
 """The gradients of other optimizers that share a backward pass with the one that is stepping."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 from torch.amp.grad_scaler import OptState
@@ -10,7 +10,8 @@ from lightning_gradkit.core.step import Step
 from lightning_gradkit.trainer.context import RunContext
 
 
-class PeerNorms(NamedTuple):
+@dataclass(frozen=True)
+class PeerNorms:
     """One optimizer's parameters, with the norms of the true gradients that it will step on."""
 
     index: int

@@ -52,11 +52,11 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
         batch_reader(trainer),
         CollectiveBan(trainer.world_size),
         patches,
-        _is_monitored(trainer),
+        is_monitored(trainer),
     )
     stages = [*(piece._build_stage(context) for piece in pieces), Audit(backend, state.stats.notices, patches)]
 
-    control = _window_ranks(plan, context)
+    control = window_ranks(plan, context)
     passes = PassBuilder(plan, context, control)
     sync = passes.sync
     weigher = make_weigher(plan, context.reader, state.stats)
@@ -82,7 +82,7 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     return engine
 
 
-def _window_ranks(plan: Plan, context: RunContext) -> ControlGroup:
+def window_ranks(plan: Plan, context: RunContext) -> ControlGroup:
     """Only a window needs the ranks to agree after each micro-batch, and so only it needs a gloo group."""
     if not plan.needs_window:
         return ControlGroup()
@@ -94,7 +94,7 @@ def _window_ranks(plan: Plan, context: RunContext) -> ControlGroup:
 def _hook_into_loop(plan: Plan, context: RunContext, engine: Engine, accumulator: Accumulator) -> None:
     trainer, backend, patches = context.trainer, context.backend, context.patches
     steps = OptimizerSteps(trainer, backend, engine, patches, plan.recovery)
-    wrap_seam(patches, trainer, "backward", partial(_backward, engine))
+    wrap_seam(patches, trainer, "backward", partial(backward_through, engine))
     if isinstance(backend, ManualBackend):
         ManualLoop(trainer, backend, engine, patches, steps)
     elif isinstance(backend, AutomaticBackend) and isinstance(accumulator, InPlaceAccumulator):
@@ -103,10 +103,12 @@ def _hook_into_loop(plan: Plan, context: RunContext, engine: Engine, accumulator
         AutomaticLoop(trainer, backend, engine, patches)
 
 
-def _backward(engine: Engine, original: Callable[..., Tensor], loss: Tensor, *args: object, **kwargs: object) -> Tensor:
+def backward_through(
+    engine: Engine, original: Callable[..., Tensor], loss: Tensor, *args: object, **kwargs: object
+) -> Tensor:
     return engine.backward(loss, lambda weighted: original(weighted, *args, **kwargs))
 
 
-def _is_monitored(trainer: Trainer) -> bool:
+def is_monitored(trainer: Trainer) -> bool:
     watchers = (*callbacks_of(trainer), *trainer.lr_scheduler_configs)
     return any(str(getattr(each, "monitor", None)).startswith(_TAG_PREFIXES) for each in watchers)

@@ -27,7 +27,7 @@ from lightning_gradkit.trainer.deepspeed.partitions import partitions_of
 from lightning_gradkit.trainer.deepspeed.steps import DeepSpeedSteps, WindowedSteps
 from lightning_gradkit.trainer.deepspeed.support import check_entry_points, refuse_configuration
 from lightning_gradkit.trainer.piece import Piece
-from lightning_gradkit.trainer.run import _backward, _is_monitored, _window_ranks
+from lightning_gradkit.trainer.run import backward_through, is_monitored, window_ranks
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.messages import Notices
 from lightning_gradkit.utils.patches import Patches
@@ -63,11 +63,11 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
         batch_reader(trainer),
         CollectiveBan(trainer.world_size),
         patches,
-        _is_monitored(trainer),
+        is_monitored(trainer),
     )
     stages = [piece._build_stage(context) for piece in pieces]
 
-    control = _window_ranks(plan, context)
+    control = window_ranks(plan, context)
     sync = GradSync(control, "DeepSpeed" if trainer.world_size > 1 else None)
     accumulator = Accumulator()
     if plan.needs_window:
@@ -86,7 +86,7 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
         PhaseTimer(backend.device) if any(piece._needs_timer for piece in pieces) else Timer(),
         modifies_training=modifies,
     )
-    wrap_seam(patches, trainer, "backward", partial(_backward, engine))
+    wrap_seam(patches, trainer, "backward", partial(backward_through, engine))
     if isinstance(accumulator, InPlaceAccumulator):
         WindowedLoop(trainer, backend, engine, patches, accumulator, plan.counting)
         WindowedSteps(trainer, backend, engine, patches, partitions)
