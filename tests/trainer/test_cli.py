@@ -19,7 +19,7 @@ ARGUMENTS = {
     "ChunkedForward": "{modules: [embed, layers.0], chunks: 2}",
     "DivergenceRollback": "{every_n_steps: 1e1, dirpath: snapshots}",
     "GradKit": "{}",
-    "GradientNoiseScale": "{smoothing: 0.9}",
+    "GradientNoiseScale": "{every_n_steps: 1, smoothing: 0.9}",
     "AdaGC": "{warmup_steps: 2}",
     "AdaptiveGradientClipping": "{exclude: [head]}",
     "AutoClip": "{history_size: 1e3}",
