@@ -16,10 +16,14 @@ STOCK_PLUGINS = {
     "Stock bf16-mixed": lambda: {"plugins": MixedPrecision("bf16-mixed", "sim")},
     "Stock 16-mixed": lambda: {"plugins": MixedPrecision("16-mixed", "sim", torch.amp.GradScaler("sim", 256.0))},
 }
+# Recovery of all ranks together follows collectives through torch's dispatcher. The simulated process group is
+# written in Python and bypasses that, so the ranks hang. docs/support.md lists these as not simulated.
+BEYOND_THE_SIMULATION = {("`OOMSkip`", "Manual, DDP"), ("`OOMSplit`", "Manual, DDP")}
 
 
 def supported(title):
-    return [name for name, cell in support.CELLS[title].items() if cell == "yes"]
+    cells = support.CELLS[title].items()
+    return [name for name, cell in cells if cell == "yes" and (name, title) not in BEYOND_THE_SIMULATION]
 
 
 def column_on_sim(title):
