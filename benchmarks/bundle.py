@@ -12,7 +12,10 @@ def _with(*makers, **options):
 def bundle():
     table("Cost of `GradKit()` and the inner loggers", "Case", "Stock step", "Extra time")
     # 100 steps hold one step with histograms or activations.
-    report("`GradKit()`", race(dict, _with(kit.GradKit), repeats=4, turns=100))
+    report(
+        "`GradKit()`",
+        race(dict, _with(kit.GradKit, lambda: kit.GradientReport(print_summary=False)), repeats=4, turns=100),
+    )
     loggers = _with(kit.ActivationStatsLogger, kit.GradientNoiseScale, accumulate_grad_batches=2)
     report(
         "`ActivationStatsLogger()` and `GradientNoiseScale()`",

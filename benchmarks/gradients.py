@@ -20,6 +20,7 @@ from torch import nn
 
 import lightning_gradkit as kit
 from benchmarks.common import DEVICE, exact_memory, make_trainer, peak, reset_peak, row, start, table, wait_for_device
+from lightning_gradkit.trainer.early_moves import TRIAL_STEPS
 
 
 def transformer(width, layers, vocabulary):
@@ -82,10 +83,14 @@ def measure(size, variants, rounds, memory=False, steps=4):
         for name, make in variants.items():
             what = make()
             probe = Probe(model, what if callable(what) else None, flush="add_histogram" in variants)
+            # The guard copies the weights in the first steps of an optimizer that is not torch's own, as `Idle` is not.
+            guarded = not callable(what) and any(isinstance(each, kit.GradientGuard) for each in what)
+            trial = TRIAL_STEPS * guarded
+            batches = [0] * (trial + (2 if memory else steps))
             with tempfile.TemporaryDirectory() as folder:
                 options = {"logger": TensorBoardLogger(folder), "log_every_n_steps": 1000}
-                make_trainer([] if callable(what) else what, **options).fit(probe, [0] * (2 if memory else steps))
-            found[name] += probe.megabytes if memory else probe.seconds[1:]
+                make_trainer([] if callable(what) else what, **options).fit(probe, batches)
+            found[name] += probe.megabytes[trial:] if memory else probe.seconds[trial + 1 :]
     return {name: max(values) if memory else 1000 * statistics.median(values) for name, values in found.items()}
 
 
