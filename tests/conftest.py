@@ -41,6 +41,8 @@ def _isolated(tmp_path, monkeypatch):
         logging.getLogger(name).setLevel(logging.ERROR)
     environment = dict(os.environ)
     torch.manual_seed(0)
+    # The first torch.compile in a process turns this off for good.
+    torch.distributions.Distribution.set_default_validate_args(True)
     yield
     os.environ.clear()
     os.environ.update(environment)
