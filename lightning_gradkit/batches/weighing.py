@@ -20,6 +20,8 @@ from lightning_gradkit.utils.messages import Notices
 TOLERANCE = 1e-3
 # On an accelerator a check waits for the device, so after this many only the 8th, 16th and so on are made.
 FIRST_CHECKS = 4
+# On a CPU it only takes time, so each of the first this many batches is checked, and from then on one in as many.
+HOST_CHECKS = 16
 # Marks the output that stands in for a `training_step` that raised. Its loss says nothing of the real one.
 ERROR_KEY = "lightning_gradkit_error"
 
@@ -157,7 +159,11 @@ class Weigher:
 
     def _check(self, count: float, samples: int, loss: Tensor, slot: int) -> None:
         self._weighed += 1
-        if not (is_cpu(loss.device) or self._weighed <= FIRST_CHECKS or self._weighed.bit_count() == 1):
+        if is_cpu(loss.device):
+            is_due = self._weighed <= HOST_CHECKS or not self._weighed % HOST_CHECKS
+        else:
+            is_due = self._weighed <= FIRST_CHECKS or self._weighed.bit_count() == 1
+        if not is_due:
             return
         found = self.denominator(loss, samples, slot)
         if found.reduction is Reduction.MEAN and found.count and not self._in_proportion(found.count / count, slot):

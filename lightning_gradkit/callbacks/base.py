@@ -14,9 +14,18 @@ from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.deepspeed.support import is_deepspeed, refuse_callback
 from lightning_gradkit.trainer.packages import Callback
 from lightning_gradkit.trainer.piece import Piece
+from lightning_gradkit.utils.patches import Patches
 
 # Lightning's own are empty, so people override these without calling `super()`.
 _VITAL_HOOKS = ("setup", "teardown", "on_save_checkpoint", "on_load_checkpoint")
+_STEP_HOOKS = (
+    "on_train_batch_start",
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
+)
 
 
 class GradKitCallback(Piece, Callback):
@@ -36,7 +45,7 @@ class GradKitCallback(Piece, Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             self._refuse_strategy(trainer)
-            attach(trainer)
+            self._hide_empty_hooks(attach(trainer).patches)
             # A checkpoint is loaded after this, and a second `fit` of the same Trainer goes on as it was.
             if self._used and not trainer.global_step:
                 self._forget_run()
@@ -57,7 +66,14 @@ class GradKitCallback(Piece, Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         # Lightning lends each callback the module's `log` methods, which would drag the module along.
-        return {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+        lent = {"log", "log_dict", *(name for name in _STEP_HOOKS if getattr(self, name) is None)}
+        return {name: value for name, value in vars(self).items() if name not in lent}
+
+    def _hide_empty_hooks(self, patches: Patches) -> None:
+        """Lightning sets up its profiler for each hook of each callback, but passes over a hook that is None."""
+        for name in _STEP_HOOKS:
+            if getattr(getattr(self, name), "__func__", None) is getattr(Callback, name):
+                patches.set(self, name, None)
 
     def _refuse_strategy(self, trainer: Trainer) -> None:
         """Raise a ValueError that names the remedy, if this callback can't work under the Trainer's strategy."""

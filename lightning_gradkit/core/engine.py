@@ -92,9 +92,10 @@ class Engine:
         if step.skip_reason:
             return
         if step.has_gradients:
-            self._measure(step)
-            self._check(step)  # may skip the step
-            self._clip(step)
+            with torch.no_grad():
+                self._measure(step)
+                self._check(step)  # may skip the step
+                self._clip(step)
         self._backend.clip(step)  # the framework's own clipping
         if step.has_gradients and not step.skip_reason:
             self._finalize(step)
@@ -256,13 +257,11 @@ class Engine:
             step.record.note(scale=scaling.scale())
             step.set_overflow(scaling.unscale(step.optimizer))
 
-    @torch.no_grad()
     def _measure(self, step: Step) -> None:
         if step.evaluations == 1:
             for stage in self._stages:
                 stage.measure(step)
 
-    @torch.no_grad()
     def _check(self, step: Step) -> None:
         for stage in self._stages:
             stage.check(step)
@@ -276,7 +275,6 @@ class Engine:
         if step.overflow:
             step.skip(SkipReason.OVERFLOW)
 
-    @torch.no_grad()
     def _clip(self, step: Step) -> None:
         if not step.skip_reason:
             for stage in self._stages:

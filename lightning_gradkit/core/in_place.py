@@ -231,7 +231,6 @@ class InPlaceAccumulator(Accumulator):
         return total
 
     @override
-    @torch.no_grad()
     def normalize(self, step: Step) -> None:
         window = self._window
         if not self._has_gradient_for(step) or window.corrected:
@@ -244,7 +243,8 @@ class InPlaceAccumulator(Accumulator):
             / window.totals.count
         )
         if abs(correction - 1) > 1e-15:
-            scale_all_([parameter.grad for parameter in step.gradients.parameters], correction)
+            with torch.no_grad():
+                scale_all_([parameter.grad for parameter in step.gradients.parameters], correction)
         share = window.own.count / window.totals.count
         step.set_window(WindowSummary(self._mean_loss, share, window.totals.items, correction))
 

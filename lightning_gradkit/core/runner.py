@@ -109,8 +109,9 @@ class ChunkRunner:
         return None
 
     def _is_trained(self, leaf: Tensor) -> bool:
-        optimizers = self._backend.optimizers
-        return isinstance(leaf, nn.Parameter) or any(leaf is p for each in optimizers for p in parameters_of(each))
+        if isinstance(leaf, nn.Parameter):
+            return True
+        return any(leaf is p for each in self._backend.optimizers for p in parameters_of(each))
 
 
 def _detached(leaf: object) -> object:

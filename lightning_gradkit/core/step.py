@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -110,7 +109,6 @@ class Step:
             with self._for_watchers():
                 self.record.note(norm_applied=self.gradients.norm())
 
-    @torch.no_grad()
     def finish(self) -> StepRecord:
         if self.overflow is not False:
             self.record.note(overflow=self.overflow)

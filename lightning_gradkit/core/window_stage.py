@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from lightning_gradkit.core.backend import Backend
 from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.core.records import SkipReason, StepRecord
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.core.stats import RunStats
-from lightning_gradkit.core.step import Step
+from lightning_gradkit.core.step import Step, WindowSummary
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.ops.tensors import is_cpu, wide_dtype
 from lightning_gradkit.utils.messages import announce
@@ -46,9 +48,7 @@ class WindowStage(Stage):
     def measure(self, step: Step) -> None:
         window = step.window
         if window is not None and (step.record.logs or self._always):
-            loss = window.loss().reshape(())
-            loss = self._control.sum_on_device(loss.to(wide_dtype(loss.device)) * window.share)
-            step.record.note(window_loss=loss, window_items=window.items / self._copies)
+            step.record.note(window_loss=self._mean_loss(window), window_items=window.items / self._copies)
             step.record.deliver_to(self)
 
     def on_record(self, record: StepRecord) -> None:
@@ -68,3 +68,9 @@ class WindowStage(Stage):
                 f"empty, and in the last one {_EMPTY}. Check `label_key` and `ignore_index`, or raise "
                 "`max_consecutive`."
             )
+
+    def _mean_loss(self, window: WindowSummary) -> Tensor | float:
+        loss = window.loss()
+        if self._control.size == 1 and is_cpu(loss.device):
+            return loss.item() * window.share
+        return self._control.sum_on_device(loss.reshape(()).to(wide_dtype(loss.device)) * window.share)

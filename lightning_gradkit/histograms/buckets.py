@@ -1,46 +1,21 @@
-"""Counting values into log-scale buckets.
-
-A float's sign, exponent and top four mantissa bits are its bucket, at most 6.25% wide. That needs
-no range, sort or concatenation, gives NaN and inf buckets of their own, and adds up across shards.
-"""
+"""Counting groups of tensors into buckets, on the devices that hold them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import groupby
 from operator import itemgetter
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gradkit.histograms.threads import MOST_THREADS, ThreadPool
+from lightning_gradkit.histograms.grid import Grid
+from lightning_gradkit.histograms.host import count_on_host
+from lightning_gradkit.histograms.threads import ThreadPool
 from lightning_gradkit.ops.foreach import kinds, maxima, pack_size, packs
 from lightning_gradkit.ops.shards import summed
-from lightning_gradkit.ops.tensors import CHUNK, HALF_DTYPES, as_real, is_cpu, local, stored_values
+from lightning_gradkit.ops.tensors import as_real, is_cpu, local, stored_values
 from lightning_gradkit.utils.devices import to_device, wide_dtype
-
-PER_OCTAVE = 16
-
-
-@dataclass(frozen=True)
-class Grid:
-    """The buckets of one float type. Index order is that of the bits: +0 up to NaN, then -0 down to NaN."""
-
-    dtype: torch.dtype
-    bits: torch.dtype
-    shift: int
-    size: int
-
-    @property
-    def inf(self) -> int:
-        """The bucket of +inf. Those above it, up to the middle of the grid, hold NaN."""
-        return self.size // 2 - PER_OCTAVE
-
-
-SINGLE = Grid(torch.float32, torch.int32, 19, 1 << 13)
-DOUBLE = Grid(torch.float64, torch.int64, 48, 1 << 16)
 
 
 @dataclass
@@ -64,10 +39,6 @@ class BucketCounts:
         self.counts.add_(to_device(other.counts, device), alpha=weight)
         self.low = torch.minimum(self.low, to_device(other.low, device, dtype))
         self.high = torch.maximum(self.high, to_device(other.high, device, dtype))
-
-
-def grid_for(tensors: Iterable[Tensor]) -> Grid:
-    return DOUBLE if any(tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors) else SINGLE
 
 
 @torch.no_grad()
@@ -95,66 +66,10 @@ def count_buckets(
     return total
 
 
-def widened(counts: Tensor) -> Tensor:
-    """Counts on the fp32 grid, moved to the same values on the fp64 grid."""
-    if len(counts) == DOUBLE.size:
-        return counts
-    source = counts.view(2, -1)
-    target = counts.new_zeros(2, DOUBLE.size // 2)
-    offset = (1023 - 127) * PER_OCTAVE
-    target[:, offset + PER_OCTAVE : offset + SINGLE.inf] = source[:, PER_OCTAVE : SINGLE.inf]
-    target[:, DOUBLE.inf :] = source[:, SINGLE.inf :]
-    target[:, 0] = source[:, 0]
-    for index in range(1, PER_OCTAVE):  # fp32's subnormal buckets are evenly spaced
-        target[:, np.float64(index * 2.0**-130).view(np.int64) >> DOUBLE.shift] = source[:, index]
-    return target.view(-1)
-
-
 def _count_on_cpu(result: BucketCounts, tensors: list[Tensor], rows: list[int], grid: Grid, pool: ThreadPool) -> None:
     for row, members in groupby(zip(rows, tensors, strict=True), key=itemgetter(0)):
-        # Each torch call in a thread hands over the GIL, which costs more than the call. Half types wait to be widened.
-        work = [
-            [piece if piece.dtype in HALF_DTYPES else piece.numpy() for piece in pack.pieces]
-            for pack in packs([tensor for _, tensor in members], CHUNK)
-        ]
-        counts, lows, highs = zip(*pool.share(partial(_count_packs, grid=grid), work), strict=True)
-        result.counts[row], result.low[row], result.high[row] = torch.from_numpy(sum(counts)), min(lows), max(highs)
-
-
-def _count_packs(
-    packs: Iterable[list[Tensor | np.ndarray]], scratch: np.ndarray, grid: Grid
-) -> tuple[np.ndarray, float, float]:
-    real, unsigned = (np.float32, np.uint32) if grid is SINGLE else (np.float64, np.uint64)
-    half = grid.size // 2
-    total = np.zeros(grid.size, np.int64)
-    low, high = math.inf, -math.inf
-    # A pack can move an extreme only if it has values in or beyond the bucket of that extreme.
-    top = bottom = 0
-    for pack in packs:
-        arrays = [piece if isinstance(piece, np.ndarray) else piece.to("cpu", grid.dtype).numpy() for piece in pack]
-        values = np.asarray(arrays[0], real).ravel() if len(pack) == 1 else np.concatenate(arrays, None, dtype=real)
-        counts = _count_bits(values.view(unsigned), scratch, grid)
-        total += counts
-        new_high = high <= 0 or np.count_nonzero(counts[top : grid.inf])
-        new_low = low >= 0 or np.count_nonzero(counts[half + bottom : half + grid.inf])
-        if (new_high or new_low) and counts.reshape(2, half)[:, grid.inf :].any():
-            values = values[np.isfinite(values)]
-        if new_high:
-            high = float(values.max(initial=high))
-            top = int(real(abs(high)).view(unsigned)) >> grid.shift
-        if new_low:
-            low = float(values.min(initial=low))
-            bottom = int(real(abs(low)).view(unsigned)) >> grid.shift
-    return total, low, high
-
-
-def _count_bits(bits: np.ndarray, scratch: np.ndarray, grid: Grid) -> np.ndarray:
-    """torch's `bincount` is the faster, but starts a full team of threads inside each of ours."""
-    if torch.get_num_threads() > MOST_THREADS:
-        indices = np.right_shift(bits, grid.shift, out=scratch.view(np.intp)[: len(bits)], casting="unsafe")
-        return np.bincount(indices, minlength=grid.size)
-    indices = np.right_shift(bits, grid.shift, out=scratch.view(bits.dtype)[: len(bits)])
-    return torch.bincount(torch.from_numpy(indices.view(f"i{bits.itemsize}")), minlength=grid.size).numpy()
+        counts, result.low[row], result.high[row] = count_on_host([tensor for _, tensor in members], grid, pool)
+        result.counts[row] = torch.from_numpy(counts)
 
 
 def _count_on_device(result: BucketCounts, tensors: list[Tensor], rows: list[int], grid: Grid) -> None:

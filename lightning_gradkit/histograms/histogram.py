@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_gradkit.histograms.buckets import DOUBLE, SINGLE, BucketCounts, Grid, count_buckets, grid_for
+from lightning_gradkit.histograms.buckets import BucketCounts, count_buckets
+from lightning_gradkit.histograms.grid import DOUBLE, SINGLE, Grid, grid_for
 from lightning_gradkit.histograms.threads import ThreadPool
 from lightning_gradkit.ops.shards import Sharding, all_reduce_, placed_like
 from lightning_gradkit.ops.tensors import is_cpu
@@ -64,10 +65,8 @@ def from_counts(counts: np.ndarray, low: float, high: float) -> tuple[Histogram,
     by_sign = counts.reshape(2, -1)
     inf, nan = int(by_sign[:, grid.inf].sum()), int(by_sign[:, grid.inf + 1 :].sum())
     positive, negative = by_sign[:, : grid.inf]
-    bounds = _bounds(grid)
-    signed = np.concatenate([negative[:0:-1], [positive[0] + negative[0]], positive[1:]])
-    edges, kept = _compact(np.concatenate([-bounds[:0:-1], bounds[1:]]), signed)
-    magnitudes, sizes = _compact(bounds[1:], (positive + negative)[1:])
+    edges, kept = _compact(grid.signed_bounds, grid.ascending(counts))
+    magnitudes, sizes = _compact(grid.bounds[1:], (positive + negative)[1:])
     if len(kept):
         edges[0], edges[-1] = low, high
     if len(sizes):
@@ -111,15 +110,8 @@ def _count(
     return BucketCounts(all_reduce_(total.counts) // sharding.world_size, -negated_low, high)
 
 
-def _bounds(grid: Grid) -> np.ndarray:
-    """The lower edge of each finite positive bucket, and last the largest finite value."""
-    bits = np.arange(grid.inf + 1, dtype=np.int64) << grid.shift
-    bits[-1] -= 1
-    return bits.astype(np.int32).view(np.float32).astype(np.float64) if grid is SINGLE else bits.view(np.float64)
-
-
 def _compact(edges: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Drop the empty outer buckets, and join each run of empty inner ones."""
-    filled = np.pad(counts > 0, 1)
+    filled = np.concatenate([[False], counts > 0, [False]])
     kept = np.flatnonzero(filled[:-1] | filled[1:])
     return edges[kept], counts[kept[:-1]]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_gradkit.histograms.buckets import DOUBLE, count_buckets, grid_for, widened
+from lightning_gradkit.histograms.buckets import count_buckets
+from lightning_gradkit.histograms.grid import DOUBLE, grid_for, widened
 from lightning_gradkit.histograms.histogram import Histogram, from_counts
 from lightning_gradkit.histograms.threads import ThreadPool
 

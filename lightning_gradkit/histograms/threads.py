@@ -8,10 +8,9 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from lightning_gradkit.ops.tensors import CHUNK
-
-# Each thread holds up to 3 MB.
 MOST_THREADS = 4
+# The values that a thread works on at a time. Their fp32 indices take 1 MB of its scratch, or 4 MB as `intp`.
+PACK = 1 << 19
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -33,7 +32,7 @@ class ThreadPool:
     def share(self, work: Callable[[Iterable[Item], np.ndarray], Result], items: Sequence[Item]) -> list[Result]:
         """Run `work(items, scratch)` in each thread, this one included. Whichever is free takes the next item."""
         threads = max(1, min(torch.get_num_threads(), MOST_THREADS, len(items) // 2))
-        self._scratch += [np.empty(CHUNK, np.int64) for _ in range(len(self._scratch), threads)]
+        self._scratch += [np.empty(PACK, np.int64) for _ in range(len(self._scratch), threads)]
         waiting: SimpleQueue[Item] = SimpleQueue()
         for item in items:
             waiting.put(item)

@@ -43,6 +43,8 @@ class BufferCopier:
         self._watched = WeakTensorKeyDictionary()
 
     def copies(self, buffers: Sequence[Tensor]) -> list[Tensor]:
+        if not buffers:
+            return []
         lazy = [None if buffer.numel() <= LARGEST_COPIED else self._lazy_copy(buffer) for buffer in buffers]
         outright = iter(clone_all([buffer for buffer, copy in zip(buffers, lazy, strict=True) if copy is None]))
         return [next(outright) if copy is None else copy for copy in lazy]

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
-from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
 
 from lightning_gradkit.ops.tensors import HALF_DTYPES, chunks, flat_view, is_cpu
 from lightning_gradkit.utils.devices import to_device
@@ -65,7 +64,7 @@ def kinds(tensors: Sequence[Tensor]) -> list[Kind]:
     """The tensors by device and dtype, in an order that is the same on every rank."""
     if not tensors:
         return []
-    groups = _group_tensors_by_device_and_dtype([list(tensors)], with_indices=True)
+    groups = torch._C._group_tensors_by_device_and_dtype([list(tensors)], True)
     found = [Kind(*key, lists[0], positions) for key, (lists, positions) in groups.items()]  # type: ignore[arg-type]
     return sorted(found, key=lambda kind: kind.positions[0])
 
@@ -127,12 +126,14 @@ def maxima(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [found[index] for index in range(len(tensors))]
 
 
-@torch.no_grad()
 def clone_all(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Detached copies. Sparse, quantized and subclassed tensors are copied one by one."""
+    if not tensors:
+        return []
     plain = [index for index, tensor in enumerate(tensors) if is_plain(tensor)]
-    copies = {index: torch.empty_like(tensors[index]) for index in plain}
-    copy_all_(list(copies.values()), [tensors[index] for index in plain])
+    with torch.no_grad():
+        copies = {index: torch.empty_like(tensors[index]) for index in plain}
+        copy_all_(list(copies.values()), [tensors[index] for index in plain])
     return [copies[index] if index in copies else tensor.detach().clone() for index, tensor in enumerate(tensors)]
 
 

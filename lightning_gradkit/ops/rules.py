@@ -1,15 +1,21 @@
-"""The arithmetic of the clipping rules. Nothing here reads a value from the device."""
+"""The arithmetic of the clipping rules. Nothing here waits for an accelerator."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from lightning_gradkit.ops.tensors import is_cpu
+
 EPS = 1e-6
 
 
 def clip_factor(norm: Tensor, limit: Tensor | float) -> Tensor:
     """`min(1, limit / (norm + 1e-6))`, and 1 for a norm that is not finite, so that NaN does not spread."""
+    if is_cpu(norm.device) and not norm.dim():  # where a read is free, and cheaper than five operators
+        value = norm.item()
+        factor = min(float(limit) / (value + EPS), 1.0) if math.isfinite(value) else 1.0
+        return norm.new_full((), factor)
     return torch.where(norm.isfinite(), (limit / (norm + EPS)).clamp(max=1.0), 1.0)
 
 

@@ -1,6 +1,8 @@
 """Views of dense, sparse and sharded tensors that copy as little as they can."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import filterfalse
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from lightning_gradkit.utils.devices import wide_dtype as wide_dtype
 CPU_DEVICE_TYPES = {"cpu"}
 CHUNK = 1 << 18
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+_CPU = torch.device("cpu")
 
 
 def is_cpu(device: torch.device) -> bool:
@@ -20,7 +23,8 @@ def is_cpu(device: torch.device) -> bool:
 
 def main_device(tensors: Iterable[Tensor]) -> torch.device:
     """Where to gather figures about the tensors: the first accelerator among their devices, or else the CPU."""
-    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+    remote = next(filterfalse(attrgetter("is_cpu"), tensors), None)
+    return _CPU if remote is None else remote.device
 
 
 def is_dtensor(tensor: Tensor) -> bool:

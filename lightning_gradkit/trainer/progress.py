@@ -8,10 +8,14 @@ class TrainerProgress:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._loop = trainer, trainer.fit_loop.epoch_loop
+        self._is_automatic = trainer.lightning_module.automatic_optimization
 
     @property
     def global_step(self) -> int:
-        return self._trainer.global_step
+        """As `Trainer.global_step`, which takes seven calls. A step asks for it a dozen times."""
+        if self._is_automatic:
+            return self._loop.automatic_optimization.optim_progress.optimizer.step.total.completed
+        return self._loop.manual_optimization.optim_step_progress.total.completed
 
     @property
     def log_step(self) -> int:

@@ -49,6 +49,7 @@ ALSO_USED = (
     f"{_AUTOMATIC}._on_before_zero_grad",
     f"{_AUTOMATIC}._optimizer_zero_grad",
     f"{_EPOCH}.manual_optimization.optim_step_progress.total.completed",
+    f"{_AUTOMATIC}.optim_progress.optimizer.step.total.completed",
     f"{_AUTOMATIC}._skip_backward",
     f"{_AUTOMATIC}.output_result_cls.from_training_step_output",
     "_logger_connector._callback_metrics",

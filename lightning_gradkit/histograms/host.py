@@ -1,0 +1,80 @@
+"""Counting CPU tensors into buckets, on a few threads."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_gradkit.histograms.grid import SINGLE, Grid
+from lightning_gradkit.histograms.threads import MOST_THREADS, PACK, ThreadPool
+from lightning_gradkit.ops.foreach import packs
+from lightning_gradkit.ops.tensors import HALF_DTYPES
+
+_Pieces = list[Tensor | np.ndarray]
+
+
+class _Reach(NamedTuple):
+    """A pack, and the lowest and highest of the finite buckets that it has values in."""
+
+    pieces: _Pieces
+    bottom: int
+    top: int
+
+
+def count_on_host(tensors: Sequence[Tensor], grid: Grid, pool: ThreadPool) -> tuple[np.ndarray, float, float]:
+    """The counts of all the tensors together, and their least and greatest finite value."""
+    # Each torch call in a thread hands over the GIL, which costs more than the call. Half types wait to be widened.
+    work = [
+        [piece if piece.dtype in HALF_DTYPES else piece.numpy() for piece in pack.pieces]
+        for pack in packs(tensors, PACK)
+    ]
+    counts, found = zip(*pool.share(partial(_count_packs, grid=grid), work), strict=True)
+    reaches = [reach for each in found for reach in each]
+    if not reaches:
+        return sum(counts), math.inf, -math.inf
+    # Only a pack that reaches an outermost bucket can hold an extreme, so few are read a second time.
+    bottom, top = min(reach.bottom for reach in reaches), max(reach.top for reach in reaches)
+    low = _extreme(np.min, math.inf, [reach for reach in reaches if reach.bottom == bottom], grid)
+    high = _extreme(np.max, -math.inf, [reach for reach in reaches if reach.top == top], grid)
+    return sum(counts), low, high
+
+
+def _count_packs(work: Iterable[_Pieces], scratch: np.ndarray, grid: Grid) -> tuple[np.ndarray, list[_Reach]]:
+    total, reaches = np.zeros(grid.size, np.int64), []
+    for pieces in work:
+        counts = _count(pieces, scratch, grid)
+        total += counts
+        if len(filled := np.flatnonzero(grid.ascending(counts) > 0)):
+            reaches.append(_Reach(pieces, filled[0], filled[-1]))
+    return total, reaches
+
+
+def _count(pieces: _Pieces, scratch: np.ndarray, grid: Grid) -> np.ndarray:
+    """torch's `bincount` is the faster and takes narrow indices, but starts a team of threads inside each of ours."""
+    in_numpy = torch.get_num_threads() > MOST_THREADS
+    indices, end = scratch.view(np.intp if in_numpy else np.int16 if grid is SINGLE else np.int32), 0
+    for piece in pieces:
+        values = _values(piece, grid)
+        start, end = end, end + len(values)
+        np.right_shift(values.view(f"u{values.itemsize}"), grid.shift, out=indices[start:end], casting="unsafe")
+    if in_numpy:
+        return np.bincount(indices[:end], minlength=grid.size)
+    return torch.bincount(torch.from_numpy(indices[:end]), minlength=grid.size).numpy()
+
+
+def _extreme(reduce: Callable[..., float], nothing: float, reaches: list[_Reach], grid: Grid) -> float:
+    found = []
+    for piece in (piece for reach in reaches for piece in reach.pieces):
+        values = _values(piece, grid)
+        extreme = reduce(values)
+        found.append(extreme if math.isfinite(extreme) else reduce(values[np.isfinite(values)], initial=nothing))
+    return float(reduce(found))
+
+
+def _values(piece: Tensor | np.ndarray, grid: Grid) -> np.ndarray:
+    array = piece if isinstance(piece, np.ndarray) else piece.to("cpu", grid.dtype).numpy()
+    return np.asarray(array, np.float32 if grid is SINGLE else np.float64).ravel()
