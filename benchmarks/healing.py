@@ -26,6 +26,8 @@ SEEDS = range(3)
 CLEAN, NAN_SAMPLES = "None", "4% of samples hold NaN"
 MISLABELLED, BURST, WEIGHT = "40 mislabelled batches", "Learning rate x1000 for 4 steps", "One weight turns NaN"
 NEW_TASK, HARD = "The labels change for good", "8 hard batches in every 100"
+# What no repair can beat: a run that never sees those samples.
+TAKEN_OUT = "Those 4% left out of their batches"
 FAULTS, HARMLESS = (MISLABELLED, BURST, WEIGHT, NAN_SAMPLES), (NEW_TASK, HARD)
 
 # Long enough for a new task to become the usual one.
@@ -61,6 +63,9 @@ class Classification:
 
     def harden(self, batch, generator):
         batch[0].add_(2 * torch.randn(batch[0].shape, generator=generator))
+
+    def take_out_nan(self, batch):
+        batch[:] = [tensor[batch[0].isfinite().all(dim=1)] for tensor in batch]
 
     def metric(self, model):
         return model.accuracy()
@@ -107,6 +112,9 @@ class LanguageModelling:
         noise = torch.randint(32, 127, tokens.shape, generator=generator)
         tokens.copy_(torch.where(torch.rand(tokens.shape, generator=generator) < 1 / 3, noise, tokens))
 
+    def take_out_nan(self, batch):
+        batch.update({name: tensor[batch["gain"].isfinite()] for name, tensor in batch.items()})
+
     @torch.no_grad()
     def metric(self, model):
         batch = byte_lm.collate(text().validation_lines)
@@ -127,6 +135,8 @@ class Fault(pl.Callback):
             self.task.mislabel(batch)
         elif kind == HARD and 50 <= step % 100 < 58:
             self.task.harden(batch, self.generator)
+        elif kind == TAKEN_OUT:
+            self.task.take_out_nan(batch)
         elif kind == WEIGHT and since == 0:
             list(model.parameters())[-2].data[0, 0] = math.nan
         elif kind == BURST:
@@ -146,7 +156,7 @@ def run(task_name, kind, setup, seed):
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     task, options = TASKS[task_name], SETUPS[setup]()
-    model, loader = task.model(), task.loader(seed, 0.04 if kind == NAN_SAMPLES else 0.0)
+    model, loader = task.model(), task.loader(seed, 0.04 if kind in (NAN_SAMPLES, TAKEN_OUT) else 0.0)
     callbacks = [Fault(task, kind), *options.pop("callbacks", [])]
     steps = HARMLESS_STEPS if kind in HARMLESS else task.steps
     options.update(accelerator="cpu", max_epochs=-1, max_steps=steps)
@@ -171,7 +181,7 @@ def rollbacks(results):
 
 
 def healing():
-    cases = [*itertools.product((CLEAN, *FAULTS), SETUPS), *((kind, PACK) for kind in HARMLESS)]
+    cases = [*itertools.product((CLEAN, *FAULTS), SETUPS), (TAKEN_OUT, STOCK), *((kind, PACK) for kind in HARMLESS)]
     text()  # read once, before the workers are forked
     with ProcessPoolExecutor(os.cpu_count(), CONTEXT) as pool:
         # The long jobs go first.
@@ -187,6 +197,7 @@ def healing():
             cells = ["stops" if mean is None else format(mean, task.form) for mean in means]
             gap = "stops" if means[-1] is None else f"{means[-1] / clean - 1:+.1%}"
             row(kind, *cells, gap, rollbacks(results[name, kind, PACK]))
+        row(TAKEN_OUT, format(mean_metric(results[name, TAKEN_OUT, STOCK]), task.form), "", "", "", "")
     table("Rollbacks by seed where there should be none", "Data", *map(str.capitalize, TASKS))
     for kind in HARMLESS:
         row(kind, *(rollbacks(results[name, kind, PACK]) for name in TASKS))

@@ -72,6 +72,13 @@ class Splitter:
         limit = min(self._ceiling, self._failed_in_batch)
         return self.parts_if_any(chunk) if limit < math.inf and _footprint(chunk) >= limit else []
 
+    def depth_up_front(self, chunk: Chunk) -> int:
+        """How often `parts_up_front` would halve the chunk."""
+        depth, parts = 0, [chunk]
+        while parts := [smaller for part in parts for smaller in self.parts_up_front(part)]:
+            depth += 1
+        return depth
+
     def begin_batch(self) -> None:
         self._batches += 1
         self._failed_in_batch = math.inf

@@ -10,7 +10,7 @@ from typing_extensions import override
 from lightning_gradkit.callbacks.base import GradKitCallback
 from lightning_gradkit.core.assembly import Splitting
 from lightning_gradkit.core.drops import MemoryLimit
-from lightning_gradkit.trainer.evaluation import Evaluation
+from lightning_gradkit.trainer.evaluation.loop import Evaluation, can_protect
 from lightning_gradkit.trainer.internals import callbacks_of, close_on_exception
 from lightning_gradkit.utils.patches import Patches
 
@@ -71,7 +71,7 @@ class RecoversInEvaluation(GradKitCallback):
 
     def _begin(self, trainer: Trainer, step_name: str) -> None:
         alike = [each for each in callbacks_of(trainer) if isinstance(each, RecoversInEvaluation)]
-        if max(alike, key=lambda each: each._precedence, default=None) is self:
+        if max(alike, key=lambda each: each._precedence, default=None) is self and can_protect(trainer, step_name):
             patches, limit = Patches(), self._memory_limit
             evaluation = Evaluation(trainer, step_name, limit, self._splitting(), self._evaluation_events, patches)
             self._evaluation = evaluation, patches

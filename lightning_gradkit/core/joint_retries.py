@@ -103,9 +103,7 @@ class JointSplittingRunner(JointSkippingRunner):
         """How often to halve a batch that is as large, on some rank, as one that has failed lately."""
         if not self._has_split:
             return 0
-        depth, parts = 0, [whole] if whole else []
-        while parts := [smaller for part in parts for smaller in self._splitter.parts_up_front(part)]:
-            depth += 1
+        depth = self._splitter.depth_up_front(whole) if whole else 0
         deepest, any_has_none = self._control.max([depth, whole is None])
         return 0 if any_has_none else int(deepest)
 

@@ -46,9 +46,11 @@ def operators() -> list[Operator]:
     return [operator for operator in map(Operator, names) if "process_group" in operator.positions]
 
 
-def reveals_reductions() -> bool:
-    """Whether torch tells if a collective adds, averages or takes a maximum. torch 2.6 does not."""
-    return hasattr(torch.classes.c10d.ReduceOp(), "op")
+def why_no_stand_ins(device: torch.device) -> str | None:
+    """torch 2.6 does not tell if a collective adds, averages or takes a maximum, and only gloo forgives a guess."""
+    if device.type == "cpu" or hasattr(torch.classes.c10d.ReduceOp(), "op"):
+        return None
+    return f"ranks that wait for each other on {device.type} need a newer torch than {torch.__version__}. Upgrade torch"
 
 
 class Collective(NamedTuple):

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from lightning_gradkit.distributed.collectives import Call, Collective, reveals_reductions, stand_in
+from lightning_gradkit.distributed.collectives import Call, Collective, stand_in, why_no_stand_ins
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.exchange import cut
 from lightning_gradkit.distributed.interception import interceptor
@@ -95,11 +95,8 @@ class Lockstep:
     def __init__(
         self, ranks: ControlGroup, device: torch.device, patches: Patches, patience: timedelta = PATIENCE
     ) -> None:
-        if device.type != "cpu" and not reveals_reductions():
-            raise ValueError(
-                f"Recovering from lack of memory where ranks wait for each other needs a newer torch than "
-                f"{torch.__version__} on {device.type}. Upgrade torch, or remove OOMSplit and OOMSkip."
-            )
+        if reason := why_no_stand_ins(device):
+            raise ValueError(f"This run can't recover from a lack of memory: {reason}, or remove OOMSplit and OOMSkip.")
         self._ranks, self._device, self._patience = ranks, device, patience
         self._stores = RankStores(ranks.rank, ranks.texts)
         patches.callback(self._stores.close)

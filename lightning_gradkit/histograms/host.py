@@ -33,14 +33,14 @@ def count_on_host(tensors: Sequence[Tensor], grid: Grid, pool: ThreadPool) -> tu
         for pack in packs(tensors, PACK)
     ]
     counts, found = zip(*pool.share(partial(_count_packs, grid=grid), work), strict=True)
-    reaches = [reach for each in found for reach in each]
+    total, reaches = np.sum(counts, axis=0), [reach for each in found for reach in each]
     if not reaches:
-        return sum(counts), math.inf, -math.inf
+        return total, math.inf, -math.inf
     # Only a pack that reaches an outermost bucket can hold an extreme, so few are read a second time.
     bottom, top = min(reach.bottom for reach in reaches), max(reach.top for reach in reaches)
     low = _extreme(np.min, math.inf, [reach for reach in reaches if reach.bottom == bottom], grid)
     high = _extreme(np.max, -math.inf, [reach for reach in reaches if reach.top == top], grid)
-    return sum(counts), low, high
+    return total, low, high
 
 
 def _count_packs(work: Iterable[_Pieces], scratch: np.ndarray, grid: Grid) -> tuple[np.ndarray, list[_Reach]]:

@@ -17,6 +17,7 @@ from lightning_gradkit.core.batch import Forward, MicroBatch
 from lightning_gradkit.core.timer import Phase
 from lightning_gradkit.trainer.backend import TrainerBackend
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs, LogCall
+from lightning_gradkit.trainer.internals import keeping_forward
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.patches import Patches
 
@@ -111,7 +112,7 @@ class AutomaticBackend(TrainerBackend):
         return self._loop.output_result_cls.from_training_step_output(output, self._trainer.accumulate_grad_batches)
 
     def _step_with_all_ranks(self, arguments: Mapping[str, object]) -> object:
-        with self._keeping_hook_name(), self._keeping_forward():
+        with self._keeping_hook_name(), keeping_forward(self.model):
             output = call._call_strategy_hook(self._trainer, "training_step", *arguments.values())
         self._trainer.strategy.post_training_step()
         return output

@@ -136,14 +136,3 @@ class TrainerBackend(ABC):
             yield
         finally:
             self.model._current_fx_name = name
-
-    @contextmanager
-    def _keeping_forward(self) -> Iterator[None]:
-        """Lightning swaps `forward` to get through a wrapper, and leaves it swapped if the wrapper fails first."""
-        forward = self.model.forward
-        try:
-            yield
-        except BaseException:
-            if self.model.forward != forward:
-                self.model.forward = forward  # type: ignore[method-assign]
-            raise

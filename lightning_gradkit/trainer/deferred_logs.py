@@ -69,15 +69,21 @@ class DeferredLogs:
 
 
 def merged_calls(
-    chunks: Sequence[Sequence[LogCall]], weights: Sequence[float], summed_losses: Sequence[Tensor] | None, samples: int
+    chunks: Sequence[Sequence[LogCall]],
+    weights: Sequence[float],
+    samples: int,
+    *,
+    are_denominators: Callable[[Sequence[tuple[int, LogCall]]], bool],
+    summed: bool = False,
 ) -> list[LogCall]:
     """The calls that the whole batch would have made, from those of its chunks.
 
     Args:
         chunks: Each chunk's calls.
-        weights: Each chunk's share of the loss.
-        summed_losses: Each chunk's loss if losses are sums, so that a logged loss is added up too.
+        weights: Each chunk's share of a mean.
         samples: The size of the whole batch.
+        are_denominators: Whether the weights are known to be right for a value, given its call in each chunk.
+        summed: Whether such a value is a sum.
     """
     alike: dict[tuple[str, int], list[tuple[int, LogCall]]] = {}
     for index, calls in enumerate(chunks):
@@ -93,7 +99,11 @@ def merged_calls(
         shares = [weights[index] for index, _ in entries]
         given = [call.options.get("batch_size") for _, call in entries]
         if None not in given and set(given) != {samples}:
-            shares, options["batch_size"] = [float(size or 0) for size in given], sum(size or 0 for size in given)
+            sizes = [size or 0 for size in given]
+            options["batch_size"] = sum(sizes)
+            # `batch_size=len(x)` weighs the batch in its epoch, and need not be what the value is a mean over.
+            if sum(sizes) != samples or isinstance(last.value, Metric) or not are_denominators(entries):
+                shares = [0 if _is_void(call, weights[i]) else n for (i, call), n in zip(entries, sizes, strict=True)]
         if isinstance(last.value, Metric):
             shown = [call.shown for _, call in entries]
             mean = weighted_mean(shown, shares) if all(isinstance(value, Tensor) for value in shown) else None
@@ -102,7 +112,7 @@ def merged_calls(
         values: list[Any] = [call.value for _, call in entries]
         reduction = options.get("reduce_fx", "mean")
         reduction = str(getattr(reduction, "__name__", reduction)).lower()
-        if summed_losses and all(v == summed_losses[index] for v, (index, _) in zip(values, entries, strict=True)):
+        if summed and are_denominators(entries):
             reduction = "sum"
         if reduction in ("sum", "max", "min"):
             value = getattr(torch, reduction)(torch.stack(values))
@@ -110,3 +120,8 @@ def merged_calls(
             value = weighted_mean(values, shares)
         merged.append(LogCall(last.hook, last.name, value, options))
     return merged
+
+
+def _is_void(call: LogCall, weight: float) -> bool:
+    """Whether the value is a mean over nothing."""
+    return not weight and isinstance(call.value, Tensor) and bool(call.value.isnan())

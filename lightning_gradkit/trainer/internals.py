@@ -1,6 +1,7 @@
 """Single uses of Lightning's private API that callbacks and the plugin need."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -28,6 +29,18 @@ def close_on_exception(trainer: Trainer, close: Callable[[], None], patches: Pat
     for first in (*callbacks_of(trainer)[:1], getattr(trainer, "datamodule", None), trainer.strategy):
         if first is not None:
             patches.wrap(first, "on_exception", on_exception)
+
+
+@contextmanager
+def keeping_forward(module: LightningModule) -> Iterator[None]:
+    """Lightning swaps `forward` to get through a wrapper, and leaves it swapped if the wrapper fails first."""
+    forward = module.forward
+    try:
+        yield
+    except BaseException:
+        if module.forward != forward:
+            module.forward = forward  # type: ignore[method-assign]
+        raise
 
 
 def call_clipping_hook(module: LightningModule, optimizer: Optimizer, value: object, algorithm: object) -> None:

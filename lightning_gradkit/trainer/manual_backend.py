@@ -10,6 +10,7 @@ from lightning_gradkit.core.backend import Aborted
 from lightning_gradkit.core.batch import Forward, MicroBatch
 from lightning_gradkit.core.timer import Phase
 from lightning_gradkit.trainer.backend import TrainerBackend
+from lightning_gradkit.trainer.internals import keeping_forward
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.patches import Patches
 
@@ -36,7 +37,7 @@ class ManualBackend(TrainerBackend):
         self._phase, self.ran_backward, self._steps_before = Phase.FORWARD, False, self._step_counts()
         if self._retries:  # a failure between `toggle_optimizer` and its undoing would leave parameters frozen
             self._trainable = [(p, p.requires_grad) for p in self.parameters.by_name.values()]
-        with self._keeping_forward():
+        with keeping_forward(self.model):
             return Forward(self._run_batch(OrderedDict(batch.arguments)), None)
 
     def backward(self, forward: Forward, loss: Tensor) -> None:

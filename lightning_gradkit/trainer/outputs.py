@@ -1,6 +1,8 @@
 """What `training_step` would have returned and logged for a whole batch, from the chunks that it ran in."""
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -29,7 +31,14 @@ def batch_output(result: MicroBatchResult, counting: Counting) -> tuple[object, 
     if counting.weight_by == "output":
         output[counting.count_key] = sum(part[counting.count_key] for part in outputs)
     summed = counting.summed or any(chunk.weight.factor != chunk.weight.count for chunk in chunks)
-    return output, merged_calls(list(map(_calls, chunks)), counts, losses if summed else None, result.samples)
+    calls, is_loss = list(map(_calls, chunks)), partial(_is_loss, losses)
+    return output, merged_calls(calls, counts, result.samples, are_denominators=is_loss, summed=summed)
+
+
+def _is_loss(losses: Sequence[Tensor], calls: Sequence[tuple[int, LogCall]]) -> bool:
+    """`self.log` has copied the value, so only its number tells."""
+    pairs = ((cast(Tensor, call.value).item(), losses[index].item()) for index, call in calls)
+    return all(value == loss or math.isnan(loss) for value, loss in pairs)
 
 
 def _as_dict(output: object) -> dict[str, Any]:

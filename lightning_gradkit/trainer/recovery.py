@@ -1,9 +1,11 @@
 """Choosing how the ranks of a Trainer recover from a lack of memory: each alone, or all in lockstep."""
 
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.constants import default_pg_timeout
@@ -32,6 +34,22 @@ from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.manual_backend import ManualBackend
 from lightning_gradkit.trainer.manual_lockstep import ManualLockstepRunner
+from lightning_gradkit.utils.patches import Patches
+
+
+def make_lockstep(strategy: Strategy, ranks: ControlGroup, patches: Patches) -> Lockstep:
+    return Lockstep(ranks, strategy.root_device, patches, min(PATIENCE, _timeout(strategy)))
+
+
+def make_rollback(strategy: Any, trained: Callable[[], Sequence[Tensor]]) -> Rollback:
+    """`trained` gives the parameters whose `.grad` a pass adds to."""
+    if strategies.is_flat_sharded(strategy):
+        return FSDP1Rollback(strategy.model)
+    return FSDP2Rollback(strategy.model, GradientRollback(trained))
+
+
+def _timeout(strategy: Strategy) -> timedelta:
+    return getattr(strategy, "_timeout", None) or default_pg_timeout
 
 
 class PassBuilder:
@@ -44,7 +62,6 @@ class PassBuilder:
     def __init__(self, plan: Plan, context: RunContext, control: ControlGroup) -> None:
         self._plan, self._context, self._control = plan, context, control
         self._strategy: Any = context.trainer.strategy
-        self._timeout: timedelta = getattr(self._strategy, "_timeout", None) or default_pg_timeout
         self._in_lockstep = plan.recovery is not None and strategies.ranks_wait_in_pass(context.trainer)
         self._handshake: Handshake | None = None
         self.sync = self._make_sync()
@@ -74,23 +91,19 @@ class PassBuilder:
             return DDPSync(model, control, backend.empty_forward, needs_backward)
         # The job's store outlives this run, so each run takes a part of its own.
         run = control.texts(str(job_store().add("lightning_gradkit/runs", 1)) if control.rank == 0 else "")[0]
-        self._handshake = Handshake(PrefixStore(f"lightning_gradkit/{run}", job_store()), self._timeout)
+        self._handshake = Handshake(PrefixStore(f"lightning_gradkit/{run}", job_store()), _timeout(self._strategy))
         self._context.patches.enter_context(interceptor.installed())
         return RecoveringDDPSync(model, control, backend.empty_forward, self._handshake, self._context.patches)
 
     def _joint_runner(self, accumulator: Accumulator, weigher: Weigher) -> MicroBatchRunner:
         context, control, backend = self._context, self._control, self._context.backend
-        lockstep = Lockstep(control, backend.device, context.patches, min(PATIENCE, self._timeout))
+        lockstep = make_lockstep(self._strategy, control, context.patches)
+        rollback = make_rollback(self._strategy, self._trained)
         if isinstance(backend, ManualBackend):
             reducer = ArmedReducer(self._strategy.model)
-            return ManualLockstepRunner(context.trainer, backend, weigher, control, lockstep, self._rollback(), reducer)
-        attempts = JointAttempts(backend, accumulator, self.sync, lockstep, self._rollback())
+            return ManualLockstepRunner(context.trainer, backend, weigher, control, lockstep, rollback, reducer)
+        attempts = JointAttempts(backend, accumulator, self.sync, lockstep, rollback)
         return make_joint_runner(self._plan, backend, attempts, weigher, context.reader, context.stats, control)
-
-    def _rollback(self) -> Rollback:
-        if strategies.is_flat_sharded(self._strategy):
-            return FSDP1Rollback(self._strategy.model)
-        return FSDP2Rollback(self._strategy.model, GradientRollback(self._trained))
 
     def _trained(self) -> list[Tensor]:
         """From the optimizers, since a sharded module shows other parameters while it is gathered."""

@@ -7,6 +7,7 @@ from lightning.pytorch.strategies import Strategy
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_gradkit.distributed.collectives import why_no_stand_ins
 from lightning_gradkit.ops.shards import Sharding
 from lightning_gradkit.ops.tensors import is_dtensor
 from lightning_gradkit.utils.classes import is_a
@@ -86,6 +87,8 @@ def why_unrecoverable(trainer: Trainer) -> str | None:
         return "Opacus keeps a gradient for each sample, which a failed pass would spoil. Use its BatchMemoryManager"
     if is_flat_sharded(strategy) and strategy.cpu_offload.offload_params:  # type: ignore[attr-defined]
         return "with CPU offload, FSDP1 can't add up the gradients of several passes. Turn `cpu_offload` off"
+    if ranks_wait_in_pass(trainer) and (reason := why_no_stand_ins(strategy.root_device)):
+        return reason
     if is_sharded(strategy):
         return None
     if has_static_graph(strategy):

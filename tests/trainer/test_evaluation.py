@@ -1,5 +1,7 @@
 """Validation, test and predict under a lack of memory, against the same loop without one."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 import torchmetrics
@@ -99,3 +101,49 @@ def test_one_ddp_rank_splits_alone():
 
     for found, wanted in on_ranks(2, run):
         torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("inference_mode", [True, False])
+def test_a_failed_step_leaves_nothing_in_its_batch_or_in_what_the_module_collects(inference_mode):
+    class Collecting(Evaluated):
+        def on_validation_start(self):
+            self.rows, self.total, self.seen, self.by_loader = 0, torch.zeros(()), defaultdict(list), [[], []]
+
+        def validation_step(self, batch, batch_idx):
+            logits = self(batch["tokens"].add_(1).remainder_(VOCABULARY))
+            self.rows += len(logits)
+            self.total += logits.sum()
+            self.seen["logits"].append(logits)
+            self.by_loader[1].extend(logits)
+            self.check(logits)
+
+    def run(model, *callbacks):
+        batches = torch.utils.data.DataLoader([{"tokens": torch.arange(5) * i % VOCABULARY} for i in range(14)], 7)
+        make_trainer(*callbacks, inference_mode=inference_mode).validate(model, batches)
+        return model.rows, model.total, torch.cat(model.seen["logits"]), model.by_loader
+
+    with pack_warnings():
+        found = run(Collecting(2), kit.OOMSplit())
+    torch.testing.assert_close(found, run(Collecting()))
+
+
+@pytest.mark.parametrize("loop", ["fit", "validate"])
+def test_a_mean_over_labels_that_is_logged_with_the_number_of_rows_stays_a_mean_over_labels(loop):
+    class Counted(Evaluated):
+        def training_step(self, batch, batch_idx):
+            logits = self.check(self(batch["tokens"]))
+            loss = F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
+            values = {"loss": loss, "mean": logits.mean()}
+            self.log_dict(values, on_step=False, on_epoch=True, batch_size=len(logits))
+            return loss
+
+        validation_step = training_step
+
+    def run(model, *callbacks):
+        trainer = make_trainer(*callbacks, limit_val_batches=float(loop == "validate"))
+        getattr(trainer, loop)(model, data())
+        return {tag: trainer.callback_metrics[tag] for tag in ("loss", "mean")}
+
+    with pack_warnings():
+        found = run(Counted(4), kit.OOMSplit())
+    torch.testing.assert_close(found, run(Counted()))

@@ -1,0 +1,1 @@
+"""Surviving a lack of memory in validation, test and predict."""

@@ -1,0 +1,75 @@
+"""One try of an evaluation step, which can be undone."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Protocol
+
+from torch import nn
+
+from lightning_gradkit.batches.splitting import Splitter
+from lightning_gradkit.batches.trees import mapped, spare_copy, tensors_in
+from lightning_gradkit.batches.weighing import Chunk
+from lightning_gradkit.model.buffers import BufferCopier
+from lightning_gradkit.model.collected import Collected
+from lightning_gradkit.model.snapshots import ModuleState
+from lightning_gradkit.ops.foreach import clone_all
+from lightning_gradkit.ops.observed_means import ObservedMeans
+from lightning_gradkit.trainer.deferred_logs import DeferredLogs
+from lightning_gradkit.trainer.evaluation.results import Result
+
+Step = Callable[[object], object]
+
+
+class Runner(Protocol):
+    """Runs a batch whole or in chunks.
+
+    Attributes:
+        error: The first lack of memory in the latest batch, if this rank had one.
+        may_drop: Whether the other ranks are sure not to wait for the metrics of a batch that was given up.
+    """
+
+    error: BaseException | None
+    may_drop: bool
+
+    def run(self, step: Step, whole: Chunk, splitter: Splitter | None) -> list[Result]:
+        """The results of the chunks, in order. Raises `CannotSplitError` if the batch has to be given up."""
+
+
+class Attempts:
+    """Runs steps with their `self.log` calls held back."""
+
+    def __init__(self, module: nn.Module, logs: DeferredLogs) -> None:
+        self._module, self._logs, self._state = module, logs, ModuleState(module)
+
+    def run(self, step: Step, chunk: Chunk, *, is_part: bool) -> Result:
+        means = ObservedMeans() if is_part else None
+        with self._logs.holding() as calls, means or nullcontext():
+            return Result(chunk, step(chunk.data), calls, means)
+
+    def snapshot(self) -> Callable[[], None]:
+        """Returns what puts back the buffers, the metrics and what steps have collected."""
+        state, collected = self._state.snapshot(), Collected(self._module)
+
+        def restore() -> None:
+            state.restore()
+            collected.restore()
+
+        return restore
+
+
+class KeptChunk:
+    """A chunk as it was before a step. It has to be copied, since inference mode keeps no count of writes.
+
+    On an accelerator a large tensor's copy takes no memory unless the step does write.
+    """
+
+    def __init__(self, chunk: Chunk) -> None:
+        self._chunk = replace(chunk, data=spare_copy(chunk.data))
+        tensors = [tensor for _, tensor in tensors_in(self._chunk.data)]
+        on_host, remote = [t for t in tensors if t.is_cpu], [t for t in tensors if not t.is_cpu]
+        copies = *clone_all(on_host), *BufferCopier().copies(remote)
+        self._copies = dict(zip(map(id, (*on_host, *remote)), copies, strict=True))
+
+    def restored(self) -> Chunk:
+        return replace(self._chunk, data=mapped(self._chunk.data, lambda leaf: self._copies.get(id(leaf), leaf)))
