@@ -34,7 +34,7 @@ class Audit(Stage):
     def __init__(self, backend: Backend, notices: Notices, patches: Patches) -> None:
         self._backend, self._notices = backend, notices
         self._stepping: Optimizer | None = None
-        self._has_seen_gradient = self._has_trained = False
+        self._has_seen_gradient = self._has_trained = self._wants_step = False
         self._batches = self._steps = 0
         self._final: list[tuple[Tensor, Tensor | None]] = []
         self._examined: WeakSet[Optimizer] = WeakSet()
@@ -42,7 +42,7 @@ class Audit(Stage):
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
         # Where the loop takes the steps, a window may just not have closed yet.
-        self._has_trained = self._has_trained or not self._backend.progress.accumulating
+        self._wants_step = self._wants_step or not self._backend.progress.accumulating
 
     def begin_step(self, step: Step) -> None:
         self._stepping = step.optimizer
@@ -69,6 +69,7 @@ class Audit(Stage):
 
     def after_batch(self, batch: MicroBatch, records: object) -> None:
         self._stepping = None
+        self._has_trained, self._wants_step = self._has_trained or (self._wants_step and batch.status.kept), False
         self._batches += 1
         if self._batches == PATIENCE:
             self.after_epoch()

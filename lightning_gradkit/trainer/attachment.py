@@ -122,6 +122,7 @@ class Attachment:
         present = set(map(id, callbacks_of(self._trainer)))
         pieces = [piece for piece in self._pieces if piece._shapes_gradient or self._listed_as[id(piece)] in present]
         start = start_deepspeed_run if is_deepspeed(self._trainer.strategy) else start_run
+        self._state.lose_open_batches()
         self._engine = start(self._trainer, pieces, self._state, self._run_patches)
         return self._engine
 

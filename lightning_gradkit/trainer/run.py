@@ -1,7 +1,6 @@
 """Putting an engine together for one run of a Trainer's fit loop."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from lightning.pytorch import Trainer
 from torch import Tensor
@@ -14,46 +13,27 @@ from lightning_gradkit.core.drops import DropLog
 from lightning_gradkit.core.engine import Engine
 from lightning_gradkit.core.in_place import InPlaceAccumulator
 from lightning_gradkit.core.state import RunState
-from lightning_gradkit.core.timer import PhaseTimer, Timer
 from lightning_gradkit.core.units import UnitAgreement
-from lightning_gradkit.distributed.ban import CollectiveBan
-from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
 from lightning_gradkit.trainer.automatic_loop import AutomaticLoop, WindowedLoop
 from lightning_gradkit.trainer.context import RunContext
-from lightning_gradkit.trainer.data import batch_reader
-from lightning_gradkit.trainer.internals import callbacks_of
 from lightning_gradkit.trainer.manual_backend import ManualBackend
 from lightning_gradkit.trainer.manual_loop import ManualLoop
 from lightning_gradkit.trainer.optimizer_step import OptimizerSteps
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.trainer.recovery import PassBuilder
-from lightning_gradkit.trainer.seams import wrap_seam
+from lightning_gradkit.trainer.wiring import make_context, make_timer, plan_of, route_backward, window_ranks
 from lightning_gradkit.utils.patches import Patches
-
-_TAG_PREFIXES = ("grad/", "grad_norm/", "weight_norm/", "update_ratio/", "activation_")
 
 
 def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patches: Patches) -> Engine:
     """Build the engine, and hook it into the Trainer's loop until `patches` closes."""
-    plan = Plan()
-    for piece in pieces:
-        plan = piece._request(plan, trainer)
-    state.lose_open_batches()
+    plan = plan_of(trainer, pieces)
     weight_of = next(filter(None, (piece._master_weights() for piece in pieces)), Tensor.detach)
     kind = AutomaticBackend if trainer.lightning_module.automatic_optimization else ManualBackend
     backend = kind(trainer, patches, weight_of, retries=plan.recovery is not None)
-    context = RunContext(
-        trainer,
-        backend,
-        state.stats,
-        ControlGroup(trainer.world_size, trainer.global_rank, backend.device),
-        batch_reader(trainer),
-        CollectiveBan(trainer.world_size),
-        patches,
-        is_monitored(trainer),
-    )
+    context = make_context(trainer, backend, state, patches)
     stages = [*(piece._build_stage(context) for piece in pieces), Audit(backend, state.stats.notices, patches)]
 
     control = window_ranks(plan, context)
@@ -75,40 +55,20 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
         passes.runner(accumulator, weigher),
         sync,
         DropLog(state.stats, control, backend.progress, plan.recovery, is_manual=kind is ManualBackend),
-        PhaseTimer(backend.device) if any(piece._needs_timer for piece in pieces) else Timer(),
+        make_timer(pieces, backend.device),
         modifies_training=any(piece._modifies_training for piece in pieces),
     )
     _hook_into_loop(plan, context, engine, accumulator)
     return engine
 
 
-def window_ranks(plan: Plan, context: RunContext) -> ControlGroup:
-    """Only a window needs the ranks to agree after each micro-batch, and so only it needs a gloo group."""
-    if not plan.needs_window:
-        return ControlGroup()
-    who = "GradientAccumulation" if plan.accumulation else "GradientGuard"
-    who = plan.recovery.who if plan.recovery else who
-    return context.control.on_cpu(getattr(context.trainer.strategy, "_timeout", None), who)
-
-
 def _hook_into_loop(plan: Plan, context: RunContext, engine: Engine, accumulator: Accumulator) -> None:
     trainer, backend, patches = context.trainer, context.backend, context.patches
     steps = OptimizerSteps(trainer, backend, engine, patches, plan.recovery)
-    wrap_seam(patches, trainer, "backward", partial(backward_through, engine))
+    route_backward(trainer, engine, patches)
     if isinstance(backend, ManualBackend):
         ManualLoop(trainer, backend, engine, patches, steps)
     elif isinstance(backend, AutomaticBackend) and isinstance(accumulator, InPlaceAccumulator):
         WindowedLoop(trainer, backend, engine, patches, accumulator, plan.counting)
     else:
         AutomaticLoop(trainer, backend, engine, patches)
-
-
-def backward_through(
-    engine: Engine, original: Callable[..., Tensor], loss: Tensor, *args: object, **kwargs: object
-) -> Tensor:
-    return engine.backward(loss, lambda weighted: original(weighted, *args, **kwargs))
-
-
-def is_monitored(trainer: Trainer) -> bool:
-    watchers = (*callbacks_of(trainer), *trainer.lr_scheduler_configs)
-    return any(str(getattr(each, "monitor", None)).startswith(_TAG_PREFIXES) for each in watchers)

@@ -10,6 +10,7 @@ import random
 from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.distributed.nn import functional as with_gradients
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional as F
@@ -29,12 +30,11 @@ from tests.distributed.faults import FailAt
 from tests.helpers import VOCABULARY, Module, fit, flat, in_windows, joined, relative_error, token_batches, weights
 from tests.ranks import TIMEOUT, on_ranks, parallel
 
-# Some runs split single rows without a label, and some drop every batch.
+# Some runs split single rows without a label.
 pytestmark = pytest.mark.filterwarnings(
     "ignore:torch.distributed.nn.functional.all_reduce is deprecated",
     "ignore:Out of memory at step",
     "ignore:OOMSplit can't tell",
-    "ignore:No optimizer step with a gradient",
 )
 
 SOAK = int(os.environ.get("SOAK", "0"))
@@ -133,10 +133,10 @@ class Faulty(Network):
             self.counted.append(batch_idx)
 
 
-def shard_fully(model, mesh=None):
+def shard_fully(model, mesh=None, **options):
     mesh = mesh or model.device_mesh["data_parallel"]
     for layer in (model.embed, model.up, model.down, model.head):
-        fully_shard(layer, mesh=mesh)
+        fully_shard(layer, mesh=mesh, **options)
 
 
 def shard_hybrid(model):
@@ -175,6 +175,7 @@ class Setup:
 TINY_BUCKETS = {"bucket_cap_mb": 1e-5}
 SETUPS = {
     "fsdp2": Setup("mesh", shard_fully),
+    "fsdp2 offload": Setup("mesh", partial(shard_fully, offload_policy=CPUOffloadPolicy(pin_memory=False))),
     "fsdp1": Setup("fsdp1", options={"use_orig_params": True}),
     "fsdp1 flat": Setup("fsdp1", options={"use_orig_params": False, "sharding_strategy": "SHARD_GRAD_OP"}),
     "fsdp2 hybrid": Setup("mesh", shard_hybrid, sizes=(4,)),

@@ -83,10 +83,7 @@ train()
 @pytest.mark.integration
 @pytest.mark.parametrize("order", ["pack first", "Lightning first"])
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
-def test_importing_changes_nothing_in_the_process(package, order, request):
-    if (package, order) == ("pytorch_lightning", "pack first"):
-        reason = "the two packages share one logger for messages, and the pack can't know yet which will be used"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_importing_changes_nothing_in_the_process(package, order):
     assert "GPU available" not in python("-c", IMPORTING, package, order).partition("silenced:")[2]
 
 

@@ -1,34 +1,27 @@
 """Putting an engine together for one run of a Trainer's fit loop under DeepSpeed."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lightning_gradkit.core.accumulator import Accumulator
-from lightning_gradkit.core.assembly import Plan, make_policy, make_weigher
+from lightning_gradkit.core.assembly import make_policy, make_weigher
 from lightning_gradkit.core.drops import DropLog
 from lightning_gradkit.core.engine import Engine
 from lightning_gradkit.core.in_place import InPlaceAccumulator
 from lightning_gradkit.core.runner import ChunkRunner, PlainRunner
 from lightning_gradkit.core.stage import Stage, overrides
 from lightning_gradkit.core.state import RunState
-from lightning_gradkit.core.timer import PhaseTimer, Timer
 from lightning_gradkit.core.units import UnitAgreement
-from lightning_gradkit.distributed.ban import CollectiveBan
-from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.sync import GradSync
 from lightning_gradkit.trainer.automatic_loop import AutomaticLoop, WindowedLoop
-from lightning_gradkit.trainer.context import RunContext
-from lightning_gradkit.trainer.data import batch_reader
 from lightning_gradkit.trainer.deepspeed.backend import DeepSpeedBackend
 from lightning_gradkit.trainer.deepspeed.partitions import partitions_of
 from lightning_gradkit.trainer.deepspeed.steps import DeepSpeedSteps, WindowedSteps
 from lightning_gradkit.trainer.deepspeed.support import check_entry_points, refuse_configuration
 from lightning_gradkit.trainer.piece import Piece
-from lightning_gradkit.trainer.run import backward_through, is_monitored, window_ranks
-from lightning_gradkit.trainer.seams import wrap_seam
+from lightning_gradkit.trainer.wiring import make_context, make_timer, plan_of, route_backward, window_ranks
 from lightning_gradkit.utils.messages import Notices
 from lightning_gradkit.utils.patches import Patches
 
@@ -47,24 +40,12 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     deepspeed: Any = trainer.strategy.model
     check_entry_points(deepspeed, _ENGINE_USES)
     refuse_configuration(deepspeed)
-    plan = Plan()
-    for piece in pieces:
-        plan = piece._request(plan, trainer)
-    state.lose_open_batches()
+    plan = plan_of(trainer, pieces)
     partitions, modifies = partitions_of(deepspeed), any(piece._modifies_training for piece in pieces)
     backend = DeepSpeedBackend(
         trainer, patches, partitions, draws_windows=plan.needs_window, modifies_training=modifies
     )
-    context = RunContext(
-        trainer,
-        backend,
-        state.stats,
-        ControlGroup(trainer.world_size, trainer.global_rank, backend.device),
-        batch_reader(trainer),
-        CollectiveBan(trainer.world_size),
-        patches,
-        is_monitored(trainer),
-    )
+    context = make_context(trainer, backend, state, patches)
     stages = [piece._build_stage(context) for piece in pieces]
 
     control = window_ranks(plan, context)
@@ -83,10 +64,10 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
         PlainRunner(chunks, weigher, sync),
         sync,
         DropLog(state.stats, control, backend.progress, None, is_manual=False),
-        PhaseTimer(backend.device) if any(piece._needs_timer for piece in pieces) else Timer(),
+        make_timer(pieces, backend.device),
         modifies_training=modifies,
     )
-    wrap_seam(patches, trainer, "backward", partial(backward_through, engine))
+    route_backward(trainer, engine, patches)
     if isinstance(accumulator, InPlaceAccumulator):
         WindowedLoop(trainer, backend, engine, patches, accumulator, plan.counting)
         WindowedSteps(trainer, backend, engine, patches, partitions)
