@@ -27,6 +27,7 @@ from tests.trainer.test_cli import BASE, Job, cli
 PYTHON, YAML = dict(snippets("python")), dict(snippets("yaml"))
 
 
+@pytest.mark.filterwarnings("ignore:Out of memory at step 0")
 @pytest.mark.parametrize("name", PYTHON)
 def test_python_snippets_run(name, monkeypatch, capsys):
     code, model = PYTHON[name], Job()

@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
 from lightning_gradkit.batches.merging import merged
+from lightning_gradkit.batches.trees import tensors_in
+from lightning_gradkit.utils.classes import is_a
 
 
 class Chunker:
@@ -22,6 +24,8 @@ class Chunker:
     def __init__(self, chunks: int) -> None:
         self.chunks = chunks
         self._most_rows = 0
+        # The submodules whose output, for a single row, does not show where the rows are.
+        self._needs_a_pair: set[str] = set()
 
     def use_more_chunks(self) -> bool:
         """Double the chunks. Returns False if each has had only one row already."""
@@ -30,12 +34,37 @@ class Chunker:
         self.chunks *= 2
         return True
 
-    def forward(self, name: str, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    def forward(self, name: str, original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         inputs: dict[Any, object] = dict((*enumerate(args), *kwargs.items()))
+        if any(is_a(value, "Cache") for value in inputs.values()):
+            raise ValueError(
+                f"ChunkedForward can't run `{name}` in chunks, since they would all write into one key-value cache. "
+                "Train with `use_cache=False`."
+            )
+
+        def run(part: dict[Any, object]) -> object:
+            return original(*(part[index] for index in range(len(args))), **{key: part[key] for key in kwargs})
+
+        while True:
+            parts, sizes = self._cut(name, inputs)
+            if not parts:
+                return run(inputs)
+            outputs = [_recomputed(run, part) if torch.is_grad_enabled() else run(part) for part in parts]
+            if len(parts) == 1 or max(sizes) > 1 or all(t.shape[:2] != (1, 1) for _, t in tensors_in(outputs[0])):
+                return merged(outputs, sizes, sizes, parts)
+            self._needs_a_pair.add(name)
+
+    def _cut(self, name: str, inputs: dict[Any, object]) -> tuple[list[Any], list[int]]:
+        """Chunks of different sizes show which dimension of an output holds the rows. An LSTM's state has them in 1."""
         reader = BatchReader(collated=True)
         try:
             rows = reader.size(inputs)
-            edges = [rows * index // min(self.chunks, rows or 1) for index in range(min(self.chunks, rows) + 1)]
+            count = min(self.chunks, rows)
+            edges = [rows * index // (count or 1) for index in range(count + 1)]
+            if 1 < count < rows and not rows % count:
+                edges[1] += 1
+            elif 1 < count == rows and name in self._needs_a_pair:
+                del edges[1]
             parts = [reader.take(inputs, start, stop) for start, stop in pairwise(edges)]
         except UnknownLayoutError as error:
             raise ValueError(
@@ -43,15 +72,7 @@ class Chunker:
                 "whose inputs have a row for each sample."
             ) from None
         self._most_rows = max(self._most_rows, rows)
-
-        def run(part: dict[Any, object]) -> object:
-            return original(*(part[index] for index in range(len(args))), **{key: part[key] for key in kwargs})
-
-        if not parts:
-            return run(inputs)
-        outputs = [_recomputed(run, part) if torch.is_grad_enabled() else run(part) for part in parts]
-        sizes = [stop - start for start, stop in pairwise(edges)]
-        return merged(outputs, sizes, sizes, parts)
+        return parts, [stop - start for start, stop in pairwise(edges)]
 
 
 def _recomputed(run: Callable[[dict[Any, object]], object], part: dict[Any, object]) -> object:

@@ -36,7 +36,8 @@ class GradKitCallback(Piece, Callback):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         for name in _VITAL_HOOKS:
-            ours, theirs = getattr(GradKitCallback, name), getattr(cls, name)
+            nearest = next(base for base in cls.__mro__ if base.__module__.startswith("lightning_gradkit."))
+            ours, theirs = getattr(nearest, name), getattr(cls, name)
             is_users = not getattr(theirs, "__module__", "").startswith("lightning_gradkit.")
             if is_users and not hasattr(theirs, "_runs_ours_first"):
                 setattr(cls, name, _both(ours, theirs))

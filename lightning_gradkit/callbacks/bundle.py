@@ -51,7 +51,7 @@ class GradKit(RecoversInEvaluation):
         if all(_obstacle(piece, trainer) for piece in self._own.values()):
             self._members(trainer, [self])  # under such a strategy the pack stays out altogether
             return
-        attach(trainer)
+        self._hide_empty_hooks(attach(trainer).patches)
         for piece in self._active:
             piece.setup(trainer, pl_module, stage)
 

@@ -1,11 +1,12 @@
 """Large batches in little memory, for a loss that has to see the whole batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from lightning.pytorch import Trainer
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_gradkit.batches.chunking import Chunker
 from lightning_gradkit.callbacks.base import GradKitCallback, refuse_several
@@ -15,7 +16,7 @@ from lightning_gradkit.model.groups import plain_name, suggest
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.piece import Piece
-from lightning_gradkit.utils.messages import truncate_list
+from lightning_gradkit.utils.messages import Notices, truncate_list
 from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.validation import check_int
 
@@ -63,11 +64,40 @@ class ChunkedForward(GradKitCallback):
             plain_name(name): module for name, module in context.backend.model.named_modules(remove_duplicate=False)
         }
         chosen = {id(module := _find(name, named)): (name, module) for name in self.modules}
+        notices = context.stats.notices
         for name, module in chosen.values():
             if outer := next((other for other in self.modules if name.startswith(f"{other}.")), None):
                 raise ValueError(f"`modules` names `{name}` and `{outer}`, which holds it. Keep one of them.")
-            context.patches.wrap(module, "forward", partial(self._chunker.forward, name))
+            context.patches.wrap(module, "forward", partial(self._forward, name, _norms_in(name, module), notices))
         return Stage()
+
+    def _forward(
+        self,
+        name: str,
+        norms: dict[str, _BatchNorm],
+        notices: Notices,
+        original: Callable[..., object],
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        """A layer that was in eval mode at the start may be unfrozen later."""
+        if not (coupled := _using_batch_statistics(norms)):
+            return self._chunker.forward(name, original, *args, **kwargs)
+        notices.warn_once(
+            f"chunked_{name}",
+            f"ChunkedForward runs `{name}` on the whole batch while {truncate_list(coupled, 3)} uses batch statistics, "
+            "since chunks would change the result. To save memory, keep those layers in eval mode.",
+        )
+        return original(*args, **kwargs)
+
+
+def _norms_in(name: str, module: nn.Module) -> dict[str, _BatchNorm]:
+    return {f"{name}.{key}".rstrip("."): each for key, each in module.named_modules() if isinstance(each, _BatchNorm)}
+
+
+def _using_batch_statistics(norms: dict[str, _BatchNorm]) -> list[str]:
+    return [name for name, each in norms.items() if each.training or each.running_mean is None]
 
 
 def _find(name: str, named: dict[str, nn.Module]) -> nn.Module:
@@ -78,12 +108,7 @@ def _find(name: str, named: dict[str, nn.Module]) -> nn.Module:
         raise ValueError(
             f"`modules` names `{name}`, a {type(module).__name__}, which is never called. Name its members."
         )
-    coupled = [
-        f"{name}.{key}".rstrip(".")
-        for key, each in module.named_modules()
-        if isinstance(each, nn.modules.batchnorm._BatchNorm) and (each.training or each.running_mean is None)
-    ]
-    if coupled:
+    if coupled := _using_batch_statistics(_norms_in(name, module)):
         raise ValueError(
             f"ChunkedForward can't run `{name}` in chunks: {truncate_list(coupled, 3)} uses batch statistics, so the "
             "result would change. Put those layers in eval mode, use LayerNorm or GroupNorm, or name another submodule."

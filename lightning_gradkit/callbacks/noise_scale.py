@@ -22,6 +22,7 @@ from lightning_gradkit.ops.norms import tensor_norms
 from lightning_gradkit.ops.tensors import stored_values
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.internals import anyone_overrides
 from lightning_gradkit.utils.devices import to_device, wide_dtype
 from lightning_gradkit.utils.messages import warn
 from lightning_gradkit.utils.patches import Patches
@@ -99,6 +100,8 @@ class _NoiseStage(Stage):
         self._norms: list[Tensor] | None = None
         self._samples = self._lone_batches = 0
         self._has_spoken = False
+        self._hooks_may_edit = anyone_overrides(context.trainer, "on_before_optimizer_step")
+        self._early_norm: Tensor | None = None
 
     def before_forward(self, batch: MicroBatch) -> None:
         self._sampler.begin_batch(batch)
@@ -118,10 +121,16 @@ class _NoiseStage(Stage):
             self._sampler.add(batch, (self._norms, self._samples))
         self._end_pass()
 
+    def before_hooks(self, step: Step) -> None:
+        """A hook that clips would shrink the whole and not its parts, so the whole is measured ahead of it."""
+        if self._sampler.is_due and self._hooks_may_edit:
+            self._early_norm = step.gradients.uncached().norm()
+
     def measure(self, step: Step) -> None:
         if self._sampler.is_due:
             step.record.note(noise_sums=self._control.sum_on_device(self._sums(self._sampler.take(step))))
-            step.record.note(noise_norm=step.gradients.norm())
+            norm = step.gradients.norm() if self._early_norm is None else self._early_norm
+            step.record.note(noise_norm=norm)
             step.record.deliver_to(self)
 
     def on_record(self, record: StepRecord) -> None:

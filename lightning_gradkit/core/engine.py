@@ -233,6 +233,8 @@ class Engine:
         self._unscale(step)
         self._accumulator.normalize(step)
         if not step.skip_reason:
+            for stage in self._stages:
+                stage.before_hooks(step)
             self._backend.before_step(step)  # the user's `on_before_optimizer_step`
 
     def _repair(self, step: Step) -> Rerun | None:

@@ -41,14 +41,16 @@ class PassSampler(Generic[T]):
 
     def __init__(self, backend: Backend, every: int, replicas: int) -> None:
         self._backend, self._every, self._replicas = backend, every, replicas
-        self._latest = (backend.progress.log_step - 1) // every
+        self._opened_at = backend.progress.log_step - 1
         self._passes: list[SampledPass[T]] = []
         self.is_due = False
 
     def begin_batch(self, batch: MicroBatch) -> None:
         if batch.opens_window:
-            stretch = self._backend.progress.log_step // self._every
-            self.is_due, self._latest, self._passes = stretch != self._latest, stretch, []
+            step, self._passes = self._backend.progress.log_step, []
+            if step != self._opened_at:  # the guard may run a window twice
+                self.is_due = step // self._every != self._opened_at // self._every
+                self._opened_at = step
 
     def add(self, batch: MicroBatch, found: T) -> None:
         scaling = self._backend.scaling

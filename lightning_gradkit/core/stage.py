@@ -33,6 +33,9 @@ class Stage:
 
     def before_unscale(self, step: Step) -> None: ...
 
+    def before_hooks(self, step: Step) -> None:
+        """The gradient is unscaled and accumulated. The user's `on_before_optimizer_step` may yet edit it."""
+
     def measure(self, step: Step) -> None:
         """The gradient is unscaled and accumulated, and not yet clipped."""
 

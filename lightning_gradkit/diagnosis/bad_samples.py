@@ -161,9 +161,10 @@ class BadSamples:
         except Exception as error:  # a full disk must not end a run that the guard has just saved
             self._say("bad_samples_file", f"GradientGuard could not write to {self._path}: {error!r}.")
         names = truncate_list(list(dict.fromkeys(map(_name, lines))), 4)
+        samples, which = ("sample", "it") if len(lines) == 1 else ("samples", "the first")
         announce(
-            f"GradientGuard dropped {len(lines)} bad {'sample' if len(lines) == 1 else 'samples'} at step {step}, and "
-            f"trains on the rest: {names}. In the first, {lines[0]['cause']}. See {self._path}.",
+            f"GradientGuard dropped {len(lines)} bad {samples} at step {step}, and trains on the rest: {names}. In "
+            f"{which}, {lines[0]['cause']}. See {self._path}.",
             self._stats.counts["repaired_steps"],
         )
 

@@ -14,6 +14,7 @@ from lightning_gradkit.core.records import SkipReason, StepRecord
 from lightning_gradkit.core.repair import RepairingStage, Rerun
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.diagnosis.bad_samples import BadSamples
+from lightning_gradkit.diagnosis.growth import NormGrowth
 from lightning_gradkit.diagnosis.memory import GuardMemory
 from lightning_gradkit.diagnosis.missing import MissingGradients
 from lightning_gradkit.diagnosis.replay import Diagnosis, describe_incident
@@ -34,6 +35,7 @@ MOST_LOSSES = 4096
 MOST_IDLE_SEARCHES = 3
 # Above this, a value's square overflows fp32 and bf16.
 LARGEST_SQUARED = math.sqrt(torch.finfo(torch.float32).max)
+_REMEDY = " Fix the data or the model, lower the learning rate, or raise `max_consecutive`."
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class GuardStage(RepairingStage):
         self._idle_searches, self._rollbacks = 0, context.stats.counts["rollbacks"]
         self._judged_round: int | None = None
         self._round_skipped: SkipReason | None = None
-        self._latest_fault = ""
+        self._latest_fault, self._growth = "", NormGrowth()
         memory.forgive(limits.max_consecutive)
 
     def before_forward(self, batch: MicroBatch) -> None:
@@ -138,6 +140,8 @@ class GuardStage(RepairingStage):
             self._judge_bad_step(step)
         elif not follows and self._is_spike(key, norm):
             self._skip(step, SkipReason.SPIKE, f"its gradient norm of {norm:.4g} is a spike.{self._source(step)}")
+        if not step.skip_reason:
+            self._growth.observe(key, norm)
         if peers is not None:
             self._judged_round, self._round_skipped = peers.round, step.skip_reason
 
@@ -177,7 +181,7 @@ class GuardStage(RepairingStage):
             raise RuntimeError(
                 f"GradientGuard stops the run: it has skipped `max_consecutive={self._limits.max_consecutive}` steps "
                 f"in a row, up to step {records[-1].step}. The weights are those from before the first of them."
-                f"{self._latest_fault} Fix the data or the model, lower the learning rate, or raise `max_consecutive`."
+                f"{self._latest_fault}{self._growth.hint() or _REMEDY}"
             )
         if self._tools.missing:
             self._tools.missing.report(at_epoch_end=False)
@@ -240,14 +244,15 @@ class GuardStage(RepairingStage):
         self._latest_fault = f" At step {step.record.step}: {describe_incident(incident)}"
         if self._control.rank == 0:
             saved = f"See {incident['file']}" if incident["file"] else f"No file was written: {incident['file_error']}"
-            message = f"{_opening(step)} its gradient is not finite. {describe_incident(incident)} {saved}"
+            message = f"{_opening(step)} its gradient is not finite. {describe_incident(incident)}"
+            message += f"{self._growth.hint()} {saved}"
             log.info(message)
             warn(message)
 
     def _skip(self, step: Step, reason: SkipReason, why: str) -> None:
         step.skip(reason)
         if self._control.rank == 0:
-            announce(f"{_opening(step)} {why}", self._stats.counts[reason.counter] + 1)
+            announce(f"{_opening(step)} {why}{self._growth.hint()}", self._stats.counts[reason.counter] + 1)
 
 
 def _opening(step: Step) -> str:

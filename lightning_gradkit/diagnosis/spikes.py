@@ -38,7 +38,7 @@ class SpikeSources:
         blocks = {block: sum(map(squares.__getitem__, names)) for block, names in default_groups(list(squares)).items()}
         block = max(blocks, key=blocks.__getitem__)
         source = max(self._control.gather(self._source(losses)))
-        return f" `{block}` has {blocks[block] / (sum(blocks.values()) or 1):.0%} of its square.{source.text}"
+        return f" `{block}` has {blocks[block] / (sum(blocks.values()) or 1):.0%} of the squared norm.{source.text}"
 
     def _source(self, losses: Mapping[MicroBatchStatus, float]) -> _Source:
         kept = [held for held in self._window.batches if held.status.kept]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_gradkit.model.attributes import AttributeSnapshot
 from lightning_gradkit.model.buffers import BufferCopier, BufferSnapshot, all_modules
 from lightning_gradkit.model.snapshots import ModuleState, RandomState
 from lightning_gradkit.ops.foreach import is_plain
@@ -44,16 +45,11 @@ def same_attributes(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _same_attributes(modules: Sequence[nn.Module]) -> Iterator[None]:
-    attributes = [(vars(module), dict(vars(module))) for module in modules]
-    lists = [(value, list(value)) for _, saved in attributes for value in saved.values() if type(value) is list]
+    snapshot = AttributeSnapshot(modules)
     try:
         yield
     finally:
-        for live, saved in attributes:
-            live.clear()
-            live.update(saved)
-        for value, items in lists:
-            value[:] = items
+        snapshot.restore()
 
 
 def untrained(model: nn.Module, trained: Iterable[Tensor] | None) -> list[Tensor]:

@@ -15,6 +15,7 @@ _AFTER_INCIDENT = {
     "backward": "Look there for an operation with no finite slope, such as `sqrt` at 0, or a `where` over a NaN.",
 }
 _AFTER_ANY_INCIDENT = "Look at that step's data and at the weights before it."
+_IF_ALWAYS_BAD = "No step was good, so suspect the model or all of the data, and not single samples."
 _AFTER_SKIPS = {
     "nonfinite": "Check the data and the weights there. `drop_bad_samples=True` saves a step with a few bad rows.",
     "spike": "Look at the data of those steps. If it is sound, raise `spike_sigmas`.",
@@ -24,15 +25,17 @@ _AFTER_SKIPS = {
 
 def findings(run: Run) -> list[Finding]:
     # A divergence comes first, because the errors and bad steps after it are its effects.
-    found = list(symptoms.blown_up_loss(run)) or list(symptoms.rising_loss(run))
+    blown_up = list(symptoms.blown_up_loss(run))
+    found = blown_up[:] or list(symptoms.rising_loss(run))
     effects = [*_error(run), *_rollbacks(run), *_incidents(run), *_bad_steps(run)]
     if found and run.stats.counts["skipped_nonfinite"]:
-        remedy = "This may only follow from the divergence, so deal with that first."
+        remedy = "The divergence is the likely cause."
         effects = [each._replace(remedy=remedy) for each in effects]
     found += effects
     for check in _OF_A_RUN:
         found += check(run)
-    for suffix, history in run.histories.items():
+    # Once the loss has blown up, the gradients' other symptoms would only point away from the learning rate.
+    for suffix, history in () if blown_up else run.histories.items():
         for symptom in _OF_AN_OPTIMIZER:
             found += symptom(run, suffix, history)
     return found
@@ -46,7 +49,7 @@ def _error(run: Run) -> Iterator[Finding]:
 def _after_error(error: str) -> str:
     if "out of memory" in error.lower() and "stops the run" not in error:
         return "Add OOMSplit, or use smaller batches with GradientAccumulation."
-    return "Once its cause is dealt with, resume from the last checkpoint with `ckpt_path`."
+    return "Once its cause is dealt with, start again, or resume from a checkpoint with `ckpt_path`."
 
 
 def _rollbacks(run: Run) -> Iterator[Finding]:
@@ -88,7 +91,8 @@ def _bad_steps(run: Run) -> Iterator[Finding]:
     counts = run.stats.counts
     for cause, remedy in _AFTER_SKIPS.items():
         if skipped := counts[f"skipped_{cause}"]:
-            yield Finding(f"Steps skipped for {CAUSES[cause]}: {skipped}.", remedy)
+            is_always = cause == "nonfinite" and skipped > 1 and not counts["applied_steps"]
+            yield Finding(f"Steps skipped for {CAUSES[cause]}: {skipped}.", _IF_ALWAYS_BAD if is_always else remedy)
     if counts["skipped_overflow"] > FEWEST_STEPS + 0.05 * counts["applied_steps"]:
         yield Finding(f"{counts['skipped_overflow']} steps overflowed fp16, more than a loss scale needs.", "Try bf16.")
     for suffix in run.histories:

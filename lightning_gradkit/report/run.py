@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from lightning_gradkit.core.stats import RunStats
 from lightning_gradkit.report.history import History
-from lightning_gradkit.report.series import LOSS, Curves, Series
+from lightning_gradkit.report.series import FIRST_LOSS, LOSS, Curves, Series
 from lightning_gradkit.utils.versions import MapOf, OrNone, check_state, with_version
 
 DETAILS_KEY = "lightning_gradkit_report"
@@ -81,6 +81,9 @@ class Run:
     model: ModelFacts = field(default_factory=ModelFacts)
     error: str | None = None
     is_live: bool = False
+
+    def first_loss(self, suffix: str) -> float:
+        return float(self.curves.of(FIRST_LOSS).get(suffix, self.curves.of(LOSS)[suffix]).means[0])
 
     def standing(self, kind: str) -> dict[str, Series]:
         """The series of a kind, without the steps that a rollback has undone."""

@@ -26,8 +26,9 @@ def rows(run: Run) -> list[tuple[str, str]]:
     }
     table += [(name, f"{counts[key]:,}") for key, name in optional.items() if counts[key]]
     for suffix, losses in run.curves.of(LOSS).items():
-        first, last = losses.means[0], losses.means[-1]
-        table.append((f"Loss{label(suffix)}", f"first {first:.3g}, lowest {losses.means.min():.3g}, last {last:.3g}"))
+        first, last = run.first_loss(suffix), losses.means[-1]
+        lowest = min(first, losses.means.min())
+        table.append((f"Loss{label(suffix)}", f"first {first:.3g}, lowest {lowest:.3g}, last {last:.3g}"))
     for suffix, history in run.histories.items():
         rate = run.stats.clip_rate(suffix)
         if rate or (rate is not None and np.isfinite(history.peak("limit")).any()):

@@ -9,13 +9,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from lightning_gradkit.report.history import History
 from lightning_gradkit.report.run import Run, label
-from lightning_gradkit.report.series import FIRST_LOSS, LARGEST, LOSS, RMS, UPDATE_RATIO, ZEROS, Series
+from lightning_gradkit.report.series import LARGEST, LOSS, RMS, UPDATE_RATIO, ZEROS, Series
 from lightning_gradkit.utils.messages import truncate_list
 
 FEWEST_STEPS = 20
 # A block's gradient is called vanishing below this share of the strongest block's, value for value.
 VANISHING = 1e-4
 EXPLODING = 100
+# A loss that ends above this share of its first value has hardly improved.
+NO_BETTER = 0.8
 NEARLY_ALWAYS = 0.95
 # Trained ReLU layers can be 99% zeros and healthy.
 DEAD = 0.995
@@ -38,25 +40,36 @@ class Finding(NamedTuple):
 
 
 def blown_up_loss(run: Run) -> Iterator[Finding]:
-    """The loss has run away from its first value, or has shot up and never come back below it."""
+    """The loss has run away from its first value, or has shot up and come back no better than it began."""
     for suffix, series in run.standing(LOSS).items():
-        values = series.means
-        first = run.curves.of(FIRST_LOSS).get(suffix, series).means[0]
+        values, first = series.means, run.first_loss(suffix)
         late = np.median(values[-max(3, len(values) // 20) :])
         if first <= 0:
             continue
+        has_peaked = late > NO_BETTER * first and series.peaks.max() > 50 * max(late, first)
         if values[-1] > 1e6 * first or values[-3:].min() > 1e3 * first:
-            at = np.flatnonzero(values <= 3 * first).max(initial=0)
-        elif late > first and series.peaks.max() > 50 * late and (values > 10 * late).sum() >= 2:
-            at = max(np.flatnonzero(values > 10 * late)[0] - 1, 0)
+            at, ending = np.flatnonzero(values <= 3 * first).max(initial=0), "has not come back below its start"
+        elif has_peaked and len(high := _lasting_above(series, 10 * late)):
+            at, ending = max(high[0] - 1, 0), f"ends at {late:.3g}, so the model has learned little or nothing"
         else:
             continue
+        step, remedy = int(series.steps[at]), "Lower the learning rate, by 10 times to begin with, or warm it up."
+        if not any(np.isfinite(history.peak("limit")).any() for history in run.histories.values()):
+            remedy += " GradientNormClipping helps too."
+        if step > FEWEST_STEPS and not run.stats.rollbacks:
+            remedy += " DivergenceRollback can undo a divergence that comes this late."
         yield Finding(
-            f"The run diverged at about step {int(series.steps[at]):,}: the loss{label(suffix)} began at {first:.3g}, "
-            f"reached {series.peaks.max():.3g} and has not come back below its start.",
-            "Lower the learning rate, by 10 times to begin with, or warm it up. Clip the gradient with "
-            "GradientNormClipping, and add DivergenceRollback to undo a later divergence.",
+            f"The run diverged at about step {step:,}: the loss{label(suffix)} began at {first:.3g}, reached "
+            f"{series.peaks.max():.3g} and {ending}.",
+            remedy,
         )
+
+
+def _lasting_above(series: Series, level: float) -> np.ndarray:
+    """The spans in which more than one odd batch is above the level: with the next span's, or by themselves."""
+    is_high = series.peaks > level
+    others = (series.means * series.counts - series.peaks) / np.maximum(series.counts - 1, 1)
+    return np.flatnonzero(is_high & (np.append(is_high[1:], False) | (others > level)))
 
 
 def rising_loss(run: Run) -> Iterator[Finding]:
@@ -131,8 +144,8 @@ def stalled_blocks(run: Run, suffix: str, history: History) -> Iterator[Finding]
         yield Finding(
             f"Learning has stopped in {truncate_list(starved)}: the gradient there has been exactly zero lately, "
             "unlike that of other blocks.",
-            "Look for dead ReLUs or saturated units at or after these blocks, with ActivationStatsLogger, and for a "
-            "branch that no longer runs. If this is intended, set `requires_grad=False`.",
+            "Look for a branch that no longer runs, and for dead ReLUs at or after these blocks: name the activation "
+            "functions in `ActivationStatsLogger(modules=...)`. If this is intended, set `requires_grad=False`.",
         )
     ratios = {group: series.means[-3:] for group, series in run.standing(UPDATE_RATIO + suffix).items()}
     ratios = {group: latest for group, latest in ratios.items() if len(latest) > 1 and group in run.model.learning}
@@ -141,8 +154,8 @@ def stalled_blocks(run: Run, suffix: str, history: History) -> Iterator[Finding]
     if still and any(latest.min() > MOVING for latest in ratios.values()):
         yield Finding(
             f"Learning has stopped in {truncate_list(still)}: there is a gradient, but the weights don't move.",
-            "Check the learning rate of that parameter group. With 16-bit weights, small updates are rounded away: "
-            "use mixed precision, or GradKitPrecision, which keeps float32 master weights.",
+            "Check the learning rate of that parameter group. If the weights are 16-bit, small updates are rounded "
+            "away: use mixed precision, or GradKitPrecision, which keeps float32 master weights.",
         )
 
 
@@ -193,9 +206,11 @@ def constant_clipping(run: Run, suffix: str, history: History) -> Iterator[Findi
         and rate >= NEARLY_ALWAYS
         and run.stats.counts[f"clip_checks{suffix}"] >= FEWEST_STEPS
     ):
+        limit = limits.pop()
         yield Finding(
-            f"Clipping{label(suffix)} acted on {rate:.0%} of the steps: the limit is {limits.pop():.3g} and the median "
+            f"Clipping{label(suffix)} acted on {rate:.0%} of the steps: the limit is {limit:.3g} and the median "
             f"norm {median:.3g}. It rescales every step, and does not single out bad ones.",
-            f"Raise the limit to about {history.percentile(90):.2g}, the 90th percentile, or let AutoClip choose it. "
-            "With SGD, lower the learning rate to match.",
+            f"With SGD, that has been dividing the learning rate by about {median / limit:.2g}, so first lower the "
+            f"rate as much. Raise the limit to about {history.percentile(90):.2g}, the 90th percentile, or "
+            "let AutoClip choose it.",
         )

@@ -60,10 +60,6 @@ class Attachment:
         if self._engine is not None:
             self._engine.flush()
 
-    def before_checkpoint(self) -> None:
-        if self._engine is not None:
-            self._engine.before_checkpoint()
-
     def load_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         for piece in self._pieces:
             piece._check_checkpoint(checkpoint)
@@ -85,10 +81,20 @@ class Attachment:
         wrap_seam(patches, trainer, "fit", self._run_fit_loop)
         wrap_seam(patches, trainer, "train_start", self._train_start)
         wrap_seam(patches, trainer, "epoch", self._epoch)
+        wrap_seam(patches, trainer, "checkpoint", self._dump_checkpoint)
         close_on_exception(trainer, self.close, patches)
 
+    def _before_checkpoint(self) -> None:
+        if self._engine is not None:
+            self._engine.before_checkpoint()
+
+    def _dump_checkpoint(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        """No callback hears of a checkpoint that holds only the weights."""
+        self._before_checkpoint()
+        return original(*args, **kwargs)
+
     def _run_fit_loop(self, original: Callable[[], None]) -> None:
-        self.before_checkpoint()  # the Tuner may run a trial in the middle of a run
+        self._before_checkpoint()  # the Tuner may run a trial in the middle of a run
         self._stop_engine()
         try:
             original()

@@ -19,6 +19,13 @@ def callbacks_of(trainer: Trainer) -> list[object]:
     return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
 
 
+def anyone_overrides(trainer: Trainer, hook: str) -> bool:
+    """Whether the module or a callback has code of its own in this hook, under either of Lightning's packages."""
+    methods = (getattr(owner, hook) for owner in (trainer.lightning_module, *callbacks_of(trainer)))
+    empty = (f"ModelHooks.{hook}", f"Callback.{hook}")
+    return any(method is not None and getattr(method, "__qualname__", None) not in empty for method in methods)
+
+
 def close_on_exception(trainer: Trainer, close: Callable[[], None], patches: Patches) -> None:
     """Lightning tells callbacks of an error in turn, and one that raises keeps the news from the rest."""
 

@@ -18,8 +18,6 @@ class Attached(Protocol):
 
     def flush(self) -> None: ...
 
-    def before_checkpoint(self) -> None: ...
-
     def load_checkpoint(self, checkpoint: Mapping[str, Any]) -> None: ...
 
     def close(self) -> None: ...
@@ -86,8 +84,6 @@ class Piece:
             self._attachment.close()
 
     def _save_run_state(self, checkpoint: dict[str, Any]) -> None:
-        if self._attachment is not None:
-            self._attachment.before_checkpoint()
         if self._run_state is not None:
             checkpoint[CHECKPOINT_KEY] = self._run_state.state_dict()
 

@@ -17,6 +17,7 @@ _AUTOMATIC = f"{_EPOCH}.automatic_optimization"
 SEAMS = {
     "fit": "fit_loop.run",
     "train_start": "fit_loop.on_run_start",
+    "checkpoint": "_checkpoint_connector.dump_checkpoint",
     "epoch": "fit_loop.advance",
     "advance": f"{_EPOCH}.advance",
     "window_is_full": f"{_EPOCH}._accumulated_batches_reached",

@@ -96,3 +96,18 @@ def test_its_state_survives_a_resume_and_a_new_run_starts_afresh(capsys):
     whole = run(2)
     assert len(run(1)[0]) == 3
     assert run(2, "a.ckpt") == whole
+
+
+def test_a_subclass_that_leaves_out_super_still_has_its_pieces():
+    class Mine(kit.GradKit):
+        def setup(self, trainer, pl_module, stage):
+            self.stage = stage
+
+    def run(callback):
+        """A second run with the same callback starts afresh."""
+        for _ in range(2):
+            with pack_warnings():
+                fit(Regressor(), regression(3), callback, logger=MemoryLogger())
+        return callback.state_dict()["GradientReport"]["histories"][""]["totals"][:, 0].sum()
+
+    assert run(Mine()) == run(kit.GradKit()) == 3

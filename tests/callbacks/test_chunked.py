@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import pytest
 import torch
@@ -98,3 +99,50 @@ def test_what_cannot_be_chunked_is_named_at_the_start(modules, message):
     with pytest.raises(ValueError, match=message):
         fit(model, regression(1), kit.ChunkedForward(modules, 2))
     assert model.global_step == 0
+
+
+@pytest.mark.parametrize(("layers", "rows", "chunks"), [(1, 8, 8), (2, 8, 4), (1, 2, 2), (2, 10, 4), (4, 8, 2)])
+def test_rows_in_dimension_1_are_joined_there_whatever_the_size_of_a_chunk(layers, rows, chunks):
+    class Recurrent(Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.encoder = nn.LSTM(4, 2, layers, batch_first=True).double()
+
+        def loss(self, batch):
+            _, (hidden, _) = self.encoder(batch[0])
+            return F.mse_loss(hidden[-1], batch[1])
+
+    batches, model = [(torch.randn(rows, 5, 4).double(), torch.randn(rows, 2).double()) for _ in range(2)], Recurrent()
+    fit(model, batches, kit.ChunkedForward("encoder", chunks))
+    assert_same_training(weights(model), plain_torch(Recurrent(), in_windows(batches, 1)), Recurrent())
+
+
+def test_batch_norm_that_is_unfrozen_later_gets_the_whole_batch():
+    class Thawing(Contrastive):
+        def __init__(self):
+            super().__init__()
+            self.left.middle = nn.BatchNorm1d(8).eval()
+
+        def on_train_epoch_start(self):
+            self.left.middle.train(self.current_epoch > 0)
+
+    model, plain, batches = Thawing(), Thawing(), regression(2, 16)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Found 1 module.* in eval mode")
+        with pytest.warns(kit.GradKitWarning, match="whole batch while left.middle uses batch statistics"):
+            fit(model, batches, chunked(), max_epochs=2)
+        fit(plain, batches, max_epochs=2)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_a_key_value_cache_is_refused():
+    class Cache:
+        pass
+
+    class Caching(Contrastive):
+        def training_step(self, batch):
+            return self.left(batch[0], gain=Cache())
+
+    with pytest.raises(ValueError, match="use_cache=False"):
+        fit(Caching(), regression(1), chunked())

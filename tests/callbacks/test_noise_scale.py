@@ -86,3 +86,26 @@ def test_what_it_cannot_measure_is_refused():
         return model.global_step
 
     assert on_ranks(2, run) == [0, 0]
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_clipping_in_a_hook_does_not_change_it(scaled):
+    class Clipping(Given):
+        def on_before_optimizer_step(self, optimizer):
+            torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+    def found(model):
+        plugins = stock_fp16(64.0) if scaled else None
+        return scales(noisy([8, 3, 5] * 2), kit.GradientAccumulation(3), model=model, plugins=plugins)
+
+    assert len(found(Given(WIDTH))) == 2
+    assert found(Clipping(WIDTH)) == pytest.approx(found(Given(WIDTH)), rel=1e-4)
+
+
+def test_a_window_that_loses_bad_rows_is_measured_without_them():
+    clean = noisy([8] * 4)
+    spoiled = [torch.cat([batch, torch.full((1, WIDTH), torch.nan)]) for batch in clean]
+    with pack_warnings():
+        found = scales(spoiled, kit.GradientAccumulation(2), kit.GradientGuard(drop_bad_samples=True))
+    assert len(found) == 2
+    assert found == pytest.approx(scales(clean, kit.GradientAccumulation(2)), rel=1e-4)

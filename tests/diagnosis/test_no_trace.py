@@ -291,3 +291,24 @@ def test_an_optimizer_with_per_sample_gradients_gets_no_extra_pass():
     assert torch.equal(weights(model), weights(wanted))
     with pytest.raises(ValueError, match="a gradient for each sample"):
         fit(Regressor().using(make), bad, GradientGuard(drop_bad_samples=True))
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_no_checkpoint_holds_a_nan_that_the_update_wrote(weights_only):
+    class Spoiling(Regressor):
+        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+            optimizer.step(closure)
+            if batch_idx == 3:
+                self.first.weight.data[0, 0] = math.nan
+
+    saving = ModelCheckpoint("saved", save_weights_only=weights_only, every_n_train_steps=2)
+    with pytest.raises(RuntimeError, match="has been written into first.weight"):
+        fit(Spoiling(), regression(6), GradientGuard(), saving, enable_checkpointing=True)
+    (path,) = Path("saved").iterdir()
+    assert torch.load(path)["state_dict"]["first.weight"].isfinite().all()
+
+
+def test_a_bad_step_after_a_divergence_blames_the_learning_rate():
+    with pack_warnings() as texts:
+        fit(Given(), rows(1, math.nan, 1e3, 1e9, math.nan), GradientGuard())
+    assert ["had grown from 1 to 1e+09" in text for text in texts] == [False, True]

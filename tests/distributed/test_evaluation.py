@@ -40,10 +40,10 @@ class Evaluated(Network):
         fails = len(batch["tokens"]) > self.fits
         with FailAt(self.rng.randint(1, 60)) if fails and self.rng else nullcontext():
             logits = self(batch["tokens"])
-        self.collected.append(logits)
-        self.rows += len(logits)
         if fails:
             raise out_of_memory()
+        self.collected.append(logits)
+        self.rows += len(logits)
         return logits
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):

@@ -202,3 +202,19 @@ def test_every_finding_says_what_to_try(monkeypatch):
     for name in ("skipped_spike", "skipped_empty", "skipped_overflow", "nonfinite_applied", "bad_samples"):
         run.stats.count(name, 50)
     assert [bool(each.remedy) for each in findings(run)] == [True] * 11
+
+
+@pytest.mark.parametrize("steps", [200, 5000])
+def test_a_loss_that_shoots_up_and_falls_back_to_chance_is_a_divergence(steps):
+    run = with_losses(np.concatenate([[1.13, 75, 320, 350, 50], np.random.default_rng(0).normal(1.1, 0.02, steps)]))
+    run.curves.add("first_loss", "", 0, 1.13)
+    (finding,) = findings(run)
+    assert finding.text.startswith("The run diverged at about step 0: the loss began at 1.13, reached 350")
+    assert finding.remedy.startswith("Lower the learning rate")
+
+
+@pytest.mark.parametrize("steps", [200, 5000])
+def test_odd_batches_on_a_plateau_are_none(steps):
+    losses = np.random.default_rng(0).normal(1.1, 0.02, steps)
+    losses[[50, 120]] = 300
+    assert findings(with_losses(losses)) == []

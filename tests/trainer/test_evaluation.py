@@ -104,27 +104,25 @@ def test_one_ddp_rank_splits_alone():
 
 
 @pytest.mark.parametrize("inference_mode", [True, False])
-def test_a_failed_step_leaves_nothing_in_its_batch_or_in_what_the_module_collects(inference_mode):
+def test_a_failed_step_leaves_nothing_in_its_batch_and_what_it_leaves_in_the_module_is_named(inference_mode):
     class Collecting(Evaluated):
         def on_validation_start(self):
-            self.rows, self.total, self.seen, self.by_loader = 0, torch.zeros(()), defaultdict(list), [[], []]
+            self.begun, self.seen = 0, defaultdict(list)
 
         def validation_step(self, batch, batch_idx):
-            logits = self(batch["tokens"].add_(1).remainder_(VOCABULARY))
-            self.rows += len(logits)
-            self.total += logits.sum()
+            self.begun += 1
+            logits = self.check(self(batch["tokens"].add_(1).remainder_(VOCABULARY)))
             self.seen["logits"].append(logits)
-            self.by_loader[1].extend(logits)
-            self.check(logits)
 
     def run(model, *callbacks):
         batches = torch.utils.data.DataLoader([{"tokens": torch.arange(5) * i % VOCABULARY} for i in range(14)], 7)
         make_trainer(*callbacks, inference_mode=inference_mode).validate(model, batches)
-        return model.rows, model.total, torch.cat(model.seen["logits"]), model.by_loader
+        return torch.cat(model.seen["logits"])
 
-    with pack_warnings():
+    with pack_warnings() as texts:
         found = run(Collecting(2), kit.OOMSplit())
     torch.testing.assert_close(found, run(Collecting()))
+    assert texts[0].endswith("The failed attempt had changed `self.begun`. Do that at the end of the step.")
 
 
 @pytest.mark.parametrize("loop", ["fit", "validate"])

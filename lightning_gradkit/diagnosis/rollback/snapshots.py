@@ -91,6 +91,10 @@ class Snapshots:
         finally:
             self.put_weights(present)
 
+    def discard_all(self) -> None:
+        for snapshot in self.kept:
+            self._discard(snapshot)
+
     def close(self) -> None:
         self.kept = []
         self._store.close()

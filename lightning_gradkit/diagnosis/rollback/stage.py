@@ -12,6 +12,7 @@ from lightning_gradkit.core.records import SkipReason, StepRecord
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.diagnosis.rollback.alarm import Alarm
+from lightning_gradkit.diagnosis.rollback.intent import Pruning, WarmRestarts
 from lightning_gradkit.diagnosis.rollback.losses import StepLosses
 from lightning_gradkit.diagnosis.rollback.rates import ScaledRate
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
@@ -55,6 +56,7 @@ class RollbackStage(Stage):
         self._stats, self._control = context.stats, context.control
         self._memory, self._alarm, self._snapshots, self._limits = memory, memory.alarm, snapshots, limits
         self._losses, self._trial, self._rate = StepLosses(context), Trial(context, snapshots), ScaledRate()
+        self._restarts, self._pruning = WarmRestarts(), Pruning(self._backend.model)
         self._alarm.restart(self._alarm.history)
         # Some weights hold inf by design, such as the forbidden transitions of a CRF.
         self._exempt = set(self._not_finite_here())
@@ -90,13 +92,19 @@ class RollbackStage(Stage):
         # A checkpoint is likely to follow the last step of an epoch.
         is_last = self._progress.is_last_batch or now == self._trainer.max_steps
         checks = wants_snapshot or is_last or now >= self._check_due or skip_reason is SkipReason.NONFINITE
+        self._restarts.observe(self._backend.optimizers, now)
         for step, loss in self._losses.take(everything=checks):
-            self._alarm.observe(step, loss)
+            if self._restarts.is_settling(step) and math.isfinite(loss):
+                self._alarm.restart(())
+            else:
+                self._alarm.observe(step, loss)
             if not math.isfinite(loss):
                 checks = True
                 self._mention_exempt()
         if checks and (fault := self._not_finite()):
             self._roll_back(self._snapshots.newest_before(self._alarm.since), f"{fault} is not finite")
+        elif (checks or self._alarm.stands) and not skip_reason and self._pruning.has_changed():
+            self._start_afresh()
         elif not self._alarm.stands:
             self._trial.clear()
             if wants_snapshot and self._alarm.since is None:
@@ -104,10 +112,19 @@ class RollbackStage(Stage):
         elif verdict := self._trial.end_step(self._alarm.level):
             self._roll_back(verdict.snapshot, _cause(verdict))
 
+    def after_epoch(self) -> None:
+        self._check_due = self._progress.global_step  # callbacks prune between epochs
+
     def after_run(self, error: BaseException | None) -> None:
         self._rate.undo()
         self._trial.clear()
         self._snapshots.close()
+
+    def _start_afresh(self) -> None:
+        self._alarm.restart(())
+        self._trial.clear()
+        self._snapshots.discard_all()
+        self._take_snapshot()
 
     def _take_snapshot(self) -> None:
         now = self._progress.global_step

@@ -45,7 +45,7 @@ class LoneRunner:
         return [result for part in parts for result in self._run(step, part, splitter, is_part=True)]
 
     def _attempt(self, step: Step, chunk: Chunk, *, is_part: bool) -> Result | None:
-        restore = self._attempts.snapshot()
+        before = self._attempts.snapshot()
         try:
             with self._ban.enforced(_COLLECTIVE) if is_part else nullcontext():
                 return self._attempts.run(step, chunk, is_part=is_part)
@@ -55,5 +55,5 @@ class LoneRunner:
             emptied(error)
             self.error = self.error or error
         release_memory(self._device, thorough=self._failed_lately)
-        restore()
+        self._attempts.undo_failure(before)
         return None

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import nn
 
 from lightning_gradkit.batches.splitting import Splitter
 from lightning_gradkit.batches.trees import mapped, spare_copy, tensors_in
 from lightning_gradkit.batches.weighing import Chunk
+from lightning_gradkit.model.attributes import AttributeSnapshot
 from lightning_gradkit.model.buffers import BufferCopier
-from lightning_gradkit.model.collected import Collected
-from lightning_gradkit.model.snapshots import ModuleState
+from lightning_gradkit.model.snapshots import ModuleState, Snapshot
 from lightning_gradkit.ops.foreach import clone_all
 from lightning_gradkit.ops.observed_means import ObservedMeans
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs
@@ -36,26 +36,48 @@ class Runner(Protocol):
         """The results of the chunks, in order. Raises `CannotSplitError` if the batch has to be given up."""
 
 
+class Before(NamedTuple):
+    """The module before a step: its buffers and metrics, and its plain attributes."""
+
+    state: Snapshot
+    attributes: AttributeSnapshot
+
+
 class Attempts:
-    """Runs steps with their `self.log` calls held back."""
+    """Runs steps with their `self.log` calls held back.
+
+    Attributes:
+        leftovers: The attributes that a step has changed before it ran out of memory, in the latest batch.
+    """
 
     def __init__(self, module: nn.Module, logs: DeferredLogs) -> None:
         self._module, self._logs, self._state = module, logs, ModuleState(module)
+        self._latest: Before | None = None
+        self.leftovers: list[str] = []
+
+    def begin_batch(self) -> None:
+        self._latest, self.leftovers = None, []
 
     def run(self, step: Step, chunk: Chunk, *, is_part: bool) -> Result:
-        means = ObservedMeans() if is_part else None
+        self._latest, means = None, ObservedMeans() if is_part else None
         with self._logs.holding() as calls, means or nullcontext():
             return Result(chunk, step(chunk.data), calls, means)
 
-    def snapshot(self) -> Callable[[], None]:
-        """Returns what puts back the buffers, the metrics and what steps have collected."""
-        state, collected = self._state.snapshot(), Collected(self._module)
+    def snapshot(self) -> Before:
+        if self._latest is None:
+            self._latest = Before(self._state.snapshot(), AttributeSnapshot([self._module]))
+        return self._latest
 
-        def restore() -> None:
-            state.restore()
-            collected.restore()
+    def undo(self, before: Before) -> None:
+        """For a step that ran only because of another rank, and may have run to its end."""
+        self._latest = None
+        before.attributes.restore()
+        before.state.restore()
 
-        return restore
+    def undo_failure(self, before: Before) -> None:
+        """Attributes stay, as they do in training: the step may have noted the failure itself in one."""
+        self.leftovers = list(dict.fromkeys([*self.leftovers, *before.attributes.changed()]))
+        before.state.restore()
 
 
 class KeptChunk:

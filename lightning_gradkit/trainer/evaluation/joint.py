@@ -83,22 +83,24 @@ class JointRunner:
         fillers = [KeptChunk(parts[-1]).restored() for _ in range(missing)]
         results = [result for part in parts for result in run(part)]
         for filler in fillers:
-            restore = self._attempts.snapshot()
+            before = self._attempts.snapshot()
             run(filler)
-            restore()
+            self._attempts.undo(before)
         return results
 
     def _attempt(self, step: Step, chunk: Chunk, *, is_part: bool) -> Result | Abandoned:
-        restore = self._attempts.snapshot()
+        before = self._attempts.snapshot()
         outcome = self._lockstep.run(partial(self._attempts.run, step, chunk, is_part=is_part))
         if isinstance(outcome, Abandoned):
             outcome.raise_fault()
             self._rollback.set_aside()
             self._rollback.roll_back()
-            restore()
             if outcome.own is Outcome.OUT_OF_MEMORY:
                 release_memory(self._device, thorough=self.error is not None)
                 self.error = self.error or outcome.error
+                self._attempts.undo_failure(before)
+            else:
+                self._attempts.undo(before)
         return outcome
 
     def _parts(self, chunk: Chunk, splitter: Splitter, *, ran_out: bool) -> list[Chunk]:

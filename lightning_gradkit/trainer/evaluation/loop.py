@@ -123,15 +123,14 @@ class Evaluation:
 
     def _step(self, original: Callable[..., object], batch: object, *rest: object) -> object:
         weigher, splitter = self._tools()
-        whole, restore = weigher.whole(batch), None
+        self._attempts.begin_batch()
+        whole, before = weigher.whole(batch), self._attempts.snapshot()
         if splitter is not None:
             splitter.begin_batch()
-            restore = self._attempts.snapshot()  # for the chunks that come through before one is given up
         try:
             results = self._runner.run(lambda data: original(data, *rest), whole, splitter)
         except CannotSplitError as obstacle:
-            if restore is not None:
-                restore()
+            before.state.restore()  # some chunks may have come through
             self._drop(whole, str(obstacle))
             return None
         self._dropped_in_a_row = 0
@@ -174,4 +173,7 @@ class Evaluation:
         self._events[dropped] += 1
         where = f"in `{self._name}` (batch {self._batch_index}) on rank {self._trainer.global_rank}"
         tensors = truncate_list(shapes(whole.data), 4) or "no tensors in the batch"
-        announce(f"Out of memory {where}, with {tensors}: {outcome}.", self._events[dropped])
+        message = f"Out of memory {where}, with {tensors}: {outcome}."
+        if names := [f"`self.{name}`" for name in self._attempts.leftovers]:
+            message += f" The failed attempt had changed {truncate_list(names, 4)}. Do that at the end of the step."
+        announce(message, self._events[dropped])

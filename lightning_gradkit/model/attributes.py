@@ -1,0 +1,121 @@
+"""Modules' plain attributes, in which steps keep counters, running totals and lists of outputs."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from numbers import Number
+from operator import is_
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_gradkit.ops.foreach import is_plain
+
+# These bound a snapshot's cost, however much a module has collected. A longer list is only cut back to its length.
+MOST_ENTRIES = 4096
+MOST_OBJECTS = 512
+MOST_VALUES = 1 << 22
+# A longer list is taken for one of finished outputs, and its entries are not looked into.
+MOST_SEARCHED = 16
+
+_TORCHS_OWN = frozenset(vars(nn.Module()))
+_MUTABLE = (Tensor, np.ndarray, list, dict, set, deque)
+
+
+class _Kept(NamedTuple):
+    """An object in the attribute of this name, and how to put its contents back."""
+
+    name: str
+    is_same: Callable[[], bool]
+    restore: Callable[[], object]
+
+
+class AttributeSnapshot:
+    """What each attribute is bound to, and the contents of the containers, tensors and arrays among them."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._bindings = [(vars(module), dict(vars(module))) for module in modules]
+        self._kept: list[_Kept] = []
+        self._values_left = MOST_VALUES
+        attributes = (item for module in modules if not isinstance(module, Metric) for item in vars(module).items())
+        found = [(name, value) for name, value in attributes if name not in _TORCHS_OWN and isinstance(value, _MUTABLE)]
+        for name, value in found:  # it grows, so that the outer objects come first
+            members = self._keep(name, value)
+            if (room := MOST_OBJECTS - len(found)) > 0:
+                found += [(name, member) for member in members if isinstance(member, _MUTABLE)][:room]
+
+    def restore(self) -> None:
+        for live, saved in self._bindings:
+            _refill(live, saved)
+        for kept in self._kept:
+            if not kept.is_same():  # some containers forbid writes
+                kept.restore()
+
+    def changed(self) -> list[str]:
+        """The names of the numbers, tensors and containers that are no longer as they were."""
+        rebound = [
+            name
+            for live, saved in self._bindings
+            for name, value in saved.items()
+            if live.get(name) is not value and (isinstance(value, Number) or _is_total(value))
+        ]
+        return list(dict.fromkeys([*rebound, *(kept.name for kept in self._kept if not kept.is_same())]))
+
+    def _keep(self, name: str, value: Any) -> Sequence[object]:
+        """Returns what the value holds that may change too."""
+        if isinstance(value, (Tensor, np.ndarray)):
+            self._keep_values(name, value)
+            return ()
+        if (length := len(value)) > MOST_ENTRIES:
+            if isinstance(value, list):
+                cut_back = partial(value.__delitem__, slice(length, None))
+                self._kept.append(_Kept(name, lambda: len(value) == length, cut_back))
+            return ()
+        saved, members = dict(value) if isinstance(value, dict) else list(value), _members(value)
+        self._kept.append(_Kept(name, partial(_holds, value, members), partial(_refill, value, saved)))
+        return members if isinstance(value, dict) or length <= MOST_SEARCHED else ()
+
+    def _keep_values(self, name: str, value: Tensor | np.ndarray) -> None:
+        is_kept = _is_total(value) if isinstance(value, Tensor) else value.flags.writeable and value.dtype.kind in "iuf"
+        if not is_kept or (size := math.prod(value.shape)) > self._values_left:
+            return
+        self._values_left -= size
+        if isinstance(value, Tensor):
+            copy = value.clone()
+            self._kept.append(_Kept(name, partial(_is_as_saved, value, copy), lambda: value.data.copy_(copy)))
+        else:
+            array = value.copy()
+            is_same = partial(np.array_equal, value, array, equal_nan=True)
+            self._kept.append(_Kept(name, is_same, partial(np.copyto, value, array)))
+
+
+def _members(container: Any) -> list[object]:
+    return list(container.values() if isinstance(container, dict) else container)
+
+
+def _holds(container: Any, members: list[object]) -> bool:
+    return len(container) == len(members) and all(map(is_, _members(container), members))
+
+
+def _refill(container: Any, saved: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, (dict, set)) else container.extend)(saved)
+
+
+def _is_total(value: object) -> bool:
+    """FSDP1 leaves views of its parameters among the attributes, and frees their memory."""
+    if not isinstance(value, Tensor) or not is_plain(value) or value.requires_grad or value.is_meta:
+        return False
+    return value._base is None and value.untyped_storage().nbytes() >= value.nbytes > 0
+
+
+def _is_as_saved(tensor: Tensor, saved: Tensor) -> bool:
+    """Also if it can't be put back."""
+    can_write = _is_total(tensor) and (torch.is_inference_mode_enabled() or not tensor.is_inference())
+    if not can_write or (tensor.shape, tensor.dtype, tensor.device) != (saved.shape, saved.dtype, saved.device):
+        return True
+    return tensor.equal(saved)
