@@ -18,7 +18,7 @@ from lightning_gradkit.core.stage import FailSafe, Stage
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.ops.noise_scale import NoiseEstimate
-from lightning_gradkit.ops.norms import tensor_norms
+from lightning_gradkit.ops.norms import quick_norm
 from lightning_gradkit.ops.tensors import stored_values
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
@@ -162,8 +162,7 @@ class _NoiseStage(Stage):
 
     def _on_gradient(self, gradient: Tensor | None) -> None:
         if self._norms is not None and gradient is not None:
-            with torch.no_grad():
-                self._norms.append(tensor_norms([stored_values(gradient)], 2.0, self._backend.device))
+            self._norms.append(to_device(quick_norm(stored_values(gradient.detach())), self._backend.device))
 
     def _end_pass(self) -> None:
         self._hooks.close()
@@ -183,5 +182,5 @@ class _NoiseStage(Stage):
         sums = to_device(torch.tensor([len(parts), 0.0, *weights], dtype=wide_dtype(device)), device)
         for each in passes:
             if norms := each.found[0]:
-                sums[1] += (torch.cat(norms) * each.factor).square().sum()
+                sums[1] += (torch.stack(norms).to(sums.dtype) * each.factor).square().sum()
         return sums

@@ -38,6 +38,11 @@ class Accumulator:
     def enter(self, batch: MicroBatch) -> None:
         """It is about to run. Optimizers such as LBFGS run a batch several times."""
 
+    @property
+    def prepares_alone(self) -> bool:
+        """Whether `prepare_backward` will neither wait for other ranks nor run the user's code. All ranks agree."""
+        return True
+
     def prepare_backward(self, count: float | None) -> None:
         """Its forward pass is over, or has failed. Every rank must call this."""
 

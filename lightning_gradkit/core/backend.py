@@ -90,6 +90,10 @@ class Backend(Protocol):
     @property
     def scaling(self) -> LossScaling | None: ...
 
+    @property
+    def has_zero_grad_hooks(self) -> bool:
+        """Whether `zero_grad` runs code of the user's."""
+
     def forward(self, batch: MicroBatch, data: object, *, synced: bool) -> Forward:
         """Run the batch's `training_step` on `data`: with the other ranks if `synced`, else alone."""
 

@@ -145,6 +145,11 @@ class InPlaceAccumulator(Accumulator):
             window.kept, window.own, window.corrected = [], RankStatus(), False
         self._zero_grad_for = batch if window.entered == 1 else None
 
+    @property
+    @override
+    def prepares_alone(self) -> bool:
+        return self._zero_grad_for is None or (bool(self._reference) and not self._backend.has_zero_grad_hooks)
+
     @override
     def prepare_backward(self, count: float | None) -> None:
         batch, self._zero_grad_for = self._zero_grad_for, None

@@ -82,7 +82,7 @@ class _JointChunks(ChunkRunner):
     @override
     def end_forward(self, count: float | None) -> None:
         if self._is_due:
-            with self._lockstep.between_sections():
+            with nullcontext() if self._accumulator.prepares_alone else self._lockstep.between_sections():
                 self._is_due = False
                 self._accumulator.prepare_backward(count)
 

@@ -29,7 +29,8 @@ class _Interceptor:
         self._listener: Listener | None = None
         self._only_if: Callable[[], bool] | None = None
         self._thread = 0
-        self._handlers: set[CodeType] | None = None
+        self._signals = signal.valid_signals()
+        self._handlers: dict[int, CodeType] | None = None
         self._below = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 
     @contextmanager
@@ -72,11 +73,12 @@ class _Interceptor:
 
     def _in_signal_handler(self) -> bool:
         if self._handlers is None:
-            handlers = filter(callable, map(signal.getsignal, signal.valid_signals()))
-            self._handlers = {code for handler in handlers if (code := _code_of(handler))}
+            handlers = filter(callable, map(signal.getsignal, self._signals))
+            # By identity, since hashing a code object takes as long as reading it.
+            self._handlers = {id(code): code for handler in handlers if (code := _code_of(handler))}
         frame: FrameType | None = sys._getframe()
         while frame is not None:
-            if frame.f_code in self._handlers and _was_given_its_caller(frame):
+            if id(frame.f_code) in self._handlers and _was_given_its_caller(frame):
                 return True
             frame = frame.f_back
         return False

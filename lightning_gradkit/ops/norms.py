@@ -42,6 +42,15 @@ def tensor_norms(tensors: Sequence[Tensor | None], p: float, device: torch.devic
     return norms
 
 
+def quick_norm(tensor: Tensor) -> Tensor:
+    """One tensor's 2-norm, on its device and with little overhead. In fp32 it overflows above 1e19."""
+    if not is_cpu(tensor.device):
+        return vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))  # type: ignore[no-any-return]
+    if tensor.dtype is torch.float32:
+        return vector_norm(_row_norms(tensor))  # type: ignore[no-any-return]
+    return tensor_norms([tensor], 2.0, tensor.device)[0]
+
+
 def total_norm(norms: Tensor, p: float) -> Tensor:
     """The p-norm of all values, from the p-norms of their parts."""
     if not norms.numel():

@@ -17,6 +17,7 @@ from lightning_gradkit.model.parameters import ParameterIndex
 from lightning_gradkit.ops.gradients import Gradients
 from lightning_gradkit.ops.tensors import is_cpu
 from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.internals import anyone_overrides
 from lightning_gradkit.trainer.loggers import LoggerWriter
 from lightning_gradkit.trainer.progress import TrainerProgress
 from lightning_gradkit.trainer.scaling import Scaling, plain_optimizer, skips_on_device
@@ -48,6 +49,7 @@ class TrainerBackend(ABC):
         self.sharding = strategies.sharding(trainer.strategy)
         self.weight_of = weight_of
         self.loggers = LoggerWriter(trainer, patches)
+        self.has_zero_grad_hooks = anyone_overrides(trainer, "on_before_zero_grad", "optimizer_zero_grad")
         self._run_hooks = self._plugin._after_closure
         self._clipping: list[Callable[[], None]] = []
         self._holds_clipping = False

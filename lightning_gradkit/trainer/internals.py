@@ -10,6 +10,13 @@ from torch.optim import Optimizer
 
 from lightning_gradkit.utils.patches import Patches
 
+# Where both of Lightning's packages define their default hooks.
+_HOOK_MODULES = tuple(
+    f"{package}.{module}"
+    for package in ("lightning.pytorch", "pytorch_lightning")
+    for module in ("core.hooks", "core.module", "callbacks.callback")
+)
+
 
 def trainer_of(module: object) -> Trainer | None:
     return getattr(module, "_trainer", None)
@@ -19,11 +26,11 @@ def callbacks_of(trainer: Trainer) -> list[object]:
     return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
 
 
-def anyone_overrides(trainer: Trainer, hook: str) -> bool:
-    """Whether the module or a callback has code of its own in this hook, under either of Lightning's packages."""
-    methods = (getattr(owner, hook) for owner in (trainer.lightning_module, *callbacks_of(trainer)))
-    empty = (f"ModelHooks.{hook}", f"Callback.{hook}")
-    return any(method is not None and getattr(method, "__qualname__", None) not in empty for method in methods)
+def anyone_overrides(trainer: Trainer, *hooks: str) -> bool:
+    """Whether the module or a callback has code of its own in one of these hooks."""
+    owners = trainer.lightning_module, *callbacks_of(trainer)
+    methods = (getattr(owner, hook, None) for owner in owners for hook in hooks)
+    return any(getattr(method, "__module__", None) not in _HOOK_MODULES for method in filter(None, methods))
 
 
 def close_on_exception(trainer: Trainer, close: Callable[[], None], patches: Patches) -> None:
