@@ -148,7 +148,9 @@ def multiply_all_(tensors: Sequence[Tensor], factor: Tensor | float) -> None:
     for device, dtype, same, _ in kinds(tensors):
         if is_cpu(device):
             # The CPU kernel would round a Python number to a half tensor's dtype, and wrap it anew for each tensor.
-            torch._foreach_mul_(same, torch.full((), float(factor), dtype=torch.promote_types(dtype, torch.float32)))
+            wide = torch.full((), float(factor), dtype=torch.promote_types(dtype, torch.float32))
+            # The norm has just read the last tensors, and the optimizer will begin with the first, so both are cached.
+            torch._foreach_mul_(same[::-1], wide)
         elif not isinstance(factor, Tensor):
             torch._foreach_mul_(same, factor)
         elif dtype is torch.float16:
