@@ -112,7 +112,8 @@ class Faulty(Network):
         if self.fault is not None and not self.fault.fired:
             self.most_operators = max(self.fault.count, 40)
         strikes = self.rng.random() < self.chance and len(batch["tokens"]) >= self.least_rows
-        self.fault = FailAt(self.rng.randint(1, self.most_operators)) if strikes else None
+        number = self.rng.randint(1, self.most_operators) if strikes else None
+        self.fault = number and FailAt(number, spares_buckets=self.automatic_optimization)
         with self.striking():
             loss = self.loss(batch)
         self.log("loss", loss, sync_dist=True, on_step=True, on_epoch=True, batch_size=len(batch["tokens"]))
@@ -128,8 +129,15 @@ class Faulty(Network):
         with self.striking():
             loss.backward()
 
+    def on_train_batch_start(self, batch, batch_idx):
+        self.step_before, self.has_stepped = self.global_step, False
+
+    def on_before_optimizer_step(self, optimizer):
+        self.has_stepped = True
+
     def on_train_batch_end(self, outputs, batch, batch_idx):
-        if outputs:
+        # Until DDP has met the collective, a rank that came through has outputs even if all drop the window.
+        if outputs and (self.has_stepped or self.global_step == self.step_before):
             self.counted.append(batch_idx)
 
 
