@@ -7,14 +7,16 @@ from tests.helpers import out_of_memory
 
 
 def _fills_a_bucket(func):
-    return func is torch.ops.aten.mul.out and hasattr(torch._C._current_autograd_node(), "variable")
+    aten = torch.ops.aten
+    is_in_place = func in (aten.mul.out, aten.copy_.default, aten.zero_.default)
+    return is_in_place and hasattr(torch._C._current_autograd_node(), "variable")
 
 
 class FailAt(TorchDispatchMode):
     """Fails at the operator with this number, counted over all the blocks that it is entered for.
 
-    With `spares_buckets`, DDP's copy of a gradient into its bucket passes the failure on to the next operator. That
-    copy allocates nothing, and plain DDP can't recover from an error inside its own hook.
+    With `spares_buckets`, DDP's writes into its buckets pass the failure on to the next operator. They
+    allocate nothing, and plain DDP can't recover from an error inside its own hook.
     """
 
     def __init__(self, number, spares_buckets=False):
