@@ -18,7 +18,8 @@ class WeightCheck:
     """
 
     def __init__(self, backend: TrainerBackend, control: ControlGroup) -> None:
-        self._backend, self._control = backend, control
+        self._parameters, self._device, self._control = backend.parameters, backend.device, control
+        self._is_sharded = bool(backend.sharding)
         self._from_the_start = set(self._not_finite())
         self._last_update: tuple[int, str] | None = None
 
@@ -28,7 +29,7 @@ class WeightCheck:
     def damaged(self) -> list[str]:
         """The names of those that have turned NaN or inf. Under sharding, every rank must call this."""
         names = [name for name in self._not_finite() if name not in self._from_the_start]
-        return self.on_any_rank(names) if self._backend.sharding else names
+        return self.on_any_rank(names) if self._is_sharded else names
 
     def are_to_blame(self) -> bool:
         """Whether one is damaged, or holds NaN, which is never on purpose. Every rank must call this."""
@@ -55,8 +56,8 @@ class WeightCheck:
     def _not_finite(self) -> dict[str, float]:
         named = {
             name: stored_values(p.detach())
-            for name, p in self._backend.parameters.by_name.items()
+            for name, p in self._parameters.by_name.items()
             if p.requires_grad and not nn.parameter.is_lazy(p) and not p.is_meta and p.element_size() > 1
         }
-        norms = tensor_norms(list(named.values()), math.inf, self._backend.device).tolist()
+        norms = tensor_norms(list(named.values()), math.inf, self._device).tolist()
         return {name: norm for name, norm in zip(named, norms, strict=True) if not math.isfinite(norm)}

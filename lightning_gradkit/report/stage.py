@@ -52,6 +52,7 @@ class ReportStage(Stage):
         self._measures_updates = update_ratio_every is not None
         self._interval = Interval(update_ratio_every or 100, backend.progress.log_step)
         self._counted = {name: stats.counts[name] for name in ("oom_events", *_MARKED_COUNTS)}
+        self._parameters = backend.parameters
         self._unused = UnusedParameters(backend.parameters.by_name)
         is_automatic = context.trainer.lightning_module.automatic_optimization
         self._loss = StepLoss(backend.progress, context.control.size, is_automatic=is_automatic)
@@ -136,7 +137,7 @@ class ReportStage(Stage):
 
     def _model_facts(self, unused: list[str] | None) -> ModelFacts:
         held = {parameter for optimizer in self._backend.optimizers for parameter in parameters_of(optimizer)}
-        names = {name for name, p in self._backend.parameters.by_name.items() if p.requires_grad and p in held}
+        names = {name for name, p in self._parameters.by_name.items() if p.requires_grad and p in held}
         names.difference_update(self._unused.names(self._backend.optimizers) if unused is None else unused)
         learning = [group for group, members in self._grouping.names.items() if names.intersection(members)]
         return ModelFacts(type(self._backend.model).__name__, self._sizes, unused, learning)
