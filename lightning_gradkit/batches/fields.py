@@ -178,7 +178,9 @@ def is_setting(each: Field) -> bool:
 
 def may_be_shared(each: Field) -> bool:
     """Whether names say that it belongs to the whole batch, if it is not as long as the batch."""
-    shape = getattr(each.value, "shape", ()) if each.name in names.BROADCAST else ()
+    # Rotary position embeddings come as a pair of tensors under one name.
+    name = each.name or (each.parent.name if each.parent else "")
+    shape = getattr(each.value, "shape", ()) if name in names.BROADCAST else ()
     if each.name in names.CONSTANTS or each.name in names.PER_CLASS or (len(shape) > 1 and each.size == 1):
         return True
     return any(up.name in names.SETTINGS or up.name in names.METADATA for up in (each, *each.ancestors))

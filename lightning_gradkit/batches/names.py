@@ -23,7 +23,7 @@ SETTINGS = Names(r"(\w+_)?(config|cfg|conf|hparams|hyper_?parameters|settings)")
 # Entries that belong to the whole batch if they are not as long as it is.
 CONSTANTS = Names(r"(\w+_)?(mean|std|var|scale|shift)|class_?\w*|classes|columns|palette|temperature|causal_mask")
 METADATA = Names(r"(\w+_)?(meta|metadata|info|stats|statistics)")
-BROADCAST = Names(r"\w*(mask|position_ids|positions|pos_emb\w*)")
+BROADCAST = Names(r"\w*(mask|position_ids|positions|pos(ition)?_emb\w*)")
 
 # Entries that point at other rows, so that a cut would leave them pointing at the wrong ones.
 LINKS = Names(r"\w*edge_index|edges|edge_list|senders|receivers|parents?(_idx|_index)?")

@@ -4,8 +4,9 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
+import lightning_gradkit as kit
 from tests.ecosystem.harness import SAMPLES, Case, Wrapped, assert_exact, big_batch_gradient, each_plan, train
-from tests.helpers import relative_error
+from tests.helpers import Applied, fit, relative_error
 
 VOCABULARY = 40
 SMALL = {
@@ -84,6 +85,18 @@ def test_the_gradient_is_that_of_one_big_batch(make, plan):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_changes_nothing(reentrant):
     assert_exact(case(lambda: checkpointed(reentrant)), "accumulated and split")
+
+
+@pytest.mark.parametrize(("make", "layers"), [(llama, "model.layers"), (gpt2, "transformer.h")])
+def test_decoder_layers_run_in_chunks_beside_their_shared_positions(make, layers):
+    chosen, applied, sizes = case(make), Applied(), []
+    chosen.model.network.config.use_cache = False
+    wanted = big_batch_gradient(chosen, chosen.samples)
+    names = [f"network.{layers}.{index}" for index in range(2)]
+    chosen.model.get_submodule(names[0]).mlp.register_forward_hook(lambda *call: sizes.append(len(call[2])))
+    fit(chosen.model, [collate(chosen.samples)], applied, kit.ChunkedForward(names, 3))
+    assert max(sizes) == 4
+    assert relative_error(applied.gradients[0], wanted) < 1e-5
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
