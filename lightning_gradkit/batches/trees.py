@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_gradkit.batches.containers import OBJECT, Attribute, Container, Entries, container_of
@@ -157,6 +158,16 @@ def spare_copy(batch: Any) -> Any:
         return Tree(batch).copy()
     except Exception:  # A container that can't be copied must not end a healthy step.
         return batch
+
+
+def cloned(batch: Any) -> Any:
+    """A copy that `training_step` may write into. A leaf that needs a gradient stays, as torch guards it."""
+
+    def clone(leaf: Any) -> Any:
+        return leaf.clone() if isinstance(leaf, Tensor) and not (leaf.requires_grad and leaf.is_leaf) else leaf
+
+    with torch.enable_grad():
+        return mapped(batch, clone)
 
 
 def _is_flat(batch: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from lightning_gradkit.core.batch import MicroBatch, MicroBatchStatus
-from lightning_gradkit.diagnosis.rows import TOO_LARGE, Rows
+from lightning_gradkit.diagnosis.rows import TOO_LARGE, Rows, blames_input
 from lightning_gradkit.diagnosis.search import find_bad_rows
 from lightning_gradkit.diagnosis.window import HeldBatch, HeldWindow
 from lightning_gradkit.model.isolation import same_attributes
@@ -162,9 +162,11 @@ class BadSamples:
             self._say("bad_samples_file", f"GradientGuard could not write to {self._path}: {error!r}.")
         names = truncate_list(list(dict.fromkeys(map(_name, lines))), 4)
         samples, which = ("sample", "it") if len(lines) == 1 else ("samples", "the first")
+        cause = lines[0]["cause"]
+        doubt = "" if blames_input(cause) else " Its input holds no NaN, so the model or the loss may be at fault."
         announce(
             f"GradientGuard dropped {len(lines)} bad {samples} at step {step}, and trains on the rest: {names}. In "
-            f"{which}, {lines[0]['cause']}. See {self._path}.",
+            f"{which}, {cause}.{doubt} See {self._path}.",
             self._stats.counts["repaired_steps"],
         )
 

@@ -11,12 +11,13 @@ from torch import Tensor
 from lightning_gradkit.batches.counting import samples_in
 from lightning_gradkit.batches.layout import BatchReader
 from lightning_gradkit.batches.trees import tensors_in
-from lightning_gradkit.diagnosis.trace import bad_input, gradient_norms
+from lightning_gradkit.diagnosis.trace import bad_input, gradient_norms, nan_input
 from lightning_gradkit.diagnosis.window import HeldBatch, HeldWindow
 from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory
 from lightning_gradkit.trainer.numeric_errors import is_numeric_error
 
+_AFTER_INPUT = ", and "
 TOO_LARGE = "memory ran out"
 
 
@@ -65,8 +66,10 @@ class Rows:
         return found
 
     def cause(self, row: int, fault: str) -> str:
-        in_input = bad_input(self.select([row])) if row in self.with_bad_input else None
-        return f"{in_input}, and {fault}" if in_input else fault
+        data = self.select([row])
+        # Lists of samples and graphs have no tensor with rows. An inf there may be a constant that all rows share.
+        in_input = bad_input(data) if row in self.with_bad_input else nan_input(data)
+        return f"{in_input}{_AFTER_INPUT}{fault}" if in_input else fault
 
     def share(self, rows: Sequence[int]) -> float:
         """How much the rows hold of what the batch's loss averages over. A sum has no denominator to lose."""
@@ -97,6 +100,11 @@ class Rows:
                 return Outcome("the loss is not finite", denominator)
             norm = math.hypot(*gradient_norms(loss, self._window.trained))
         return Outcome(None if math.isfinite(norm) else "the gradient is not finite", denominator, norm)
+
+
+def blames_input(cause: str) -> bool:
+    """Whether a text from `Rows.cause` names NaN or inf in the row itself."""
+    return _AFTER_INPUT in cause
 
 
 def _has_rows(tensor: Tensor, size: int) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -52,6 +52,10 @@ def bad_input(batch: Any) -> str | None:
     return next((f"{path} holds {kind}" for path, tensor in tensors_in(batch) if (kind := _fault(tensor))), None)
 
 
+def nan_input(batch: Any) -> str | None:
+    return next((f"{path} holds NaN" for path, tensor in tensors_in(batch) if _kind(tensor) == "NaN"), None)
+
+
 def trace(model: nn.Module, batch: Any, compute_loss: Callable[[], Tensor | None]) -> Finding | None:
     """Run one pass under temporary hooks. No `.grad` changes. None means that every gradient came out finite."""
     in_input = bad_input(batch)
@@ -93,6 +97,19 @@ def _any_fault(tree: Any) -> str | None:
     return next((kind for _, tensor in tensors_in(tree) if (kind := _fault(tensor))), None)
 
 
+def _with_minus_inf(tree: Any) -> list[bool]:
+    """For each tensor, whether it is one that `_fault` takes for a mask."""
+    return [bool(_kind(tensor)) and not _fault(tensor) for _, tensor in tensors_in(tree)]
+
+
+class _Call(NamedTuple):
+    """A running module, the fault in its inputs, and which of them hold -inf."""
+
+    name: str
+    fault: str | None = None
+    minus_inf: Sequence[bool] = ()
+
+
 class _Tracer:
     """Follows the modules' nesting in forward, and remembers which of them made each autograd node.
 
@@ -105,7 +122,7 @@ class _Tracer:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._stack: list[tuple[str, str | None]] = [(ROOT, None)]
+        self._stack = [_Call(ROOT)]
         self._starts, self._owners = [-1], [ROOT]
         self.suspect: Finding | None = None
         self.inherited = False
@@ -113,7 +130,7 @@ class _Tracer:
 
     @property
     def running(self) -> str:
-        return self._stack[-1][0]
+        return self._stack[-1].name
 
     def culprit(self, in_input: str | None) -> Finding | None:
         """What is to blame for a bad forward pass, given what is wrong with the input."""
@@ -132,22 +149,34 @@ class _Tracer:
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         kind = _any_fault((args, kwargs))
         if kind and self.suspect is None:
-            self.suspect = Finding("forward", self._stack[-1][0], f"it passes {kind} to `{name}`")
+            self.suspect = Finding("forward", self.running, f"it passes {kind} to `{name}`")
             self.inherited = len(self._stack) == 1
-        self._stack.append((name, kind))
+        self._stack.append(_Call(name, kind, _with_minus_inf((args, kwargs))))
         self._mark(name)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        name, kind_in = self._stack.pop()
-        self._mark(self._stack[-1][0])
+        call = self._stack.pop()
+        self._mark(self.running)
         if kind := _any_fault(output):
-            self.first_to_pass_on = self.first_to_pass_on or name
+            self.first_to_pass_on = self.first_to_pass_on or call.name
             if self.suspect is None:
-                broken = [key for key, value in module.named_parameters(recurse=False) if _kind(value)]
-                cause = f"its `{broken[0]}` is not finite" if broken else f"it gives {kind} from finite inputs"
-                self.suspect, self.inherited = Finding("forward", name, f"{cause} ({type(module).__name__})"), False
-        elif kind_in and any(tensor.requires_grad for _, tensor in tensors_in(output)):
+                self.suspect, self.inherited = self._blame(call, module, kind), False
+        elif call.fault and any(tensor.requires_grad for _, tensor in tensors_in(output)):
             self.suspect, self.inherited, self.first_to_pass_on = None, False, None
+
+    def _blame(self, call: _Call, module: nn.Module, kind: str) -> Finding:
+        """For a module that gave bad values, though `_fault` found none in its inputs."""
+        if broken := [key for key, value in module.named_parameters(recurse=False) if _kind(value)]:
+            cause = f"its `{broken[0]}` is not finite"
+        elif any(call.minus_inf[:1]):
+            # A first input is data and no mask, so the fault lies with whoever began to pass it down.
+            caller = next(each for each in reversed(self._stack) if not any(each.minus_inf[:1]))
+            return Finding("forward", caller.name, f"it passes -inf to `{call.name}`, as a log of 0 would give")
+        elif any(call.minus_inf):
+            cause = f"it gives {kind} from an input that holds -inf, such as a mask that hides a whole row"
+        else:
+            cause = f"it gives {kind} from finite inputs"
+        return Finding("forward", call.name, f"{cause} ({type(module).__name__})")
 
     def _mark(self, owner: str) -> None:
         self._starts.append(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]

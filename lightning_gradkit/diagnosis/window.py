@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_gradkit.batches.trees import mapped, spare_copy, tensors_in
+from lightning_gradkit.batches.trees import cloned, spare_copy, tensors_in
 from lightning_gradkit.core.batch import MicroBatch, MicroBatchStatus
 from lightning_gradkit.diagnosis.trace import loss_of
 from lightning_gradkit.distributed.ddp import forget_gradients
@@ -102,7 +102,7 @@ class HeldWindow:
             self.batches = []
         if batch.is_filler:
             return
-        copy = cloned if self._copies else spare_copy
+        copy = _copy if self._copies else spare_copy
         arguments = {key: copy(value) for key, value in batch.arguments.items() if not self._takes_iterator}
         tensors = tensors_in(arguments.get("batch")) if self._guards_data else ()
         versions = [(tensor, tensor._version) for _, tensor in tensors if not tensor.is_inference()]
@@ -131,12 +131,11 @@ class HeldWindow:
         """The loss of the batch, or of a part of it, from the random state that the batch had."""
         held.random_state.restore()
         arguments = held.arguments if part is None else {**held.arguments, "batch": part}
-        return loss_of(self._backend.step_alone(cloned(arguments)), held.status.divisor)
+        return loss_of(self._backend.step_alone(_copy(arguments)), held.status.divisor)
 
 
-def cloned(batch: Any) -> Any:
-    """A copy that `training_step` may write into."""
+def _copy(batch: Any) -> Any:
     try:
-        return mapped(batch, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) and not leaf.requires_grad else leaf)
-    except Exception:  # a container that can't be copied
+        return cloned(batch)
+    except Exception:  # A batch that can't be copied must not end the run.
         return spare_copy(batch)

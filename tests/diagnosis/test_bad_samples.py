@@ -123,6 +123,38 @@ def test_all_ranks_apply_the_same_exact_gradient(window, options):
     assert {(line["batch_index"], line["row"]) for line in lines() if line["rank"]} >= {(1, 0), (1, 5), (3, 7)}
 
 
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_ranks_in_lockstep_run_a_window_again_though_one_has_nothing_left_of_a_batch(has_hook):
+    class GathersOnce(Marked):
+        def training_step(self, batch):
+            if not self.global_step:
+                self.all_gather(torch.ones(()))
+            return self.loss(batch)
+
+    if has_hook:
+        GathersOnce.on_before_zero_grad = lambda self, _: self.all_gather(torch.ones(()))
+    data = [spoiled(regression(6, seed=rank), {2 + 3 * rank: list(range(8))}) for rank in range(2)]
+
+    def run(rank):
+        model = GathersOnce()
+        fit(model, data[rank][0], dropping(), OOMSplit(), GradientAccumulation(2), **parallel("ddp"))
+        return weights(model)
+
+    windows = [a + b for a, b in zip(*(in_windows(clean, 2) for _, clean in data), strict=True)]
+    for trained in on_ranks(2, run):
+        assert_same_training(trained, plain_torch(Marked(), windows), Marked())
+
+
+def test_nan_is_named_in_a_batch_that_is_a_list_of_samples():
+    class Listed(Regressor):
+        def training_step(self, batch):
+            return self.loss([torch.stack([sample[key] for sample in batch]) for key in "xy"])
+
+    ((x, y),), _ = spoiled(regression(1), {0: [3]})
+    fit(Listed(), [[{"x": row, "y": target} for row, target in zip(x, y, strict=True)]], dropping())
+    assert [(line["row"], line["cause"].count("holds NaN")) for line in lines()] == [(3, 1)]
+
+
 @pytest.mark.parametrize(
     "plugin",
     [

@@ -135,6 +135,33 @@ def test_masks_of_minus_infinity_are_not_blamed():
         assert WHERE[phase][0] in diagnosed(Masked(), planted(phase))
 
 
+def test_the_log_of_a_zero_in_the_data_is_not_put_down_to_the_layer_that_gets_it():
+    class Logarithmic(Regressor):
+        def loss(self, batch):
+            return super().loss((batch[0].abs().log(), batch[1]))
+
+    ((x, y),) = regression(1)
+    x[2] = 0
+    assert "in forward, in `training_step`: it passes -inf to `first`" in diagnosed(Logarithmic(), [(x, y)])
+
+
+def test_a_mask_that_hides_a_whole_row_is_named():
+    class Attend(nn.Module):
+        def forward(self, x, mask):
+            return (x @ x.T + mask).softmax(-1) @ x
+
+    class Masked(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.attend = Attend()
+
+        def loss(self, batch):
+            mask = torch.full((len(batch[0]),) * 2, -math.inf).triu()
+            return super().loss((self.attend(batch[0], mask), batch[1]))
+
+    assert "in `attend`: it gives NaN from an input that holds -inf" in diagnosed(Masked(), regression(1))
+
+
 @pytest.mark.parametrize(("reentrant", "module"), [(False, "blocks.1.trap"), (True, "training_step")])
 def test_activation_checkpointing(reentrant, module):
     class Checkpointed(Trapped):
