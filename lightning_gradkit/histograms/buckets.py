@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -49,15 +47,19 @@ def count_buckets(
     tensors = summed([tensor.detach() for group in groups for tensor in group])
     rows = [row for row, group in enumerate(groups) for _ in group]
     dense = [as_real(stored_values(tensor)) for tensor in tensors]
-    total = BucketCounts.empty(len(groups), grid, device)
+    total: BucketCounts | None = None
     for kind in kinds(dense):
         own_rows = [rows[position] for position in kind.positions]
-        part = BucketCounts.empty(len(groups), grid, kind.device)
         if is_cpu(kind.device):
-            _count_on_cpu(part, kind.tensors, own_rows, grid, pool)
+            part = _count_on_cpu(kind.tensors, own_rows, len(groups), grid, pool)
         else:
-            _count_on_device(part, kind.tensors, own_rows, grid)
-        total.add_(part)
+            part = _count_on_device(kind.tensors, own_rows, len(groups), grid)
+        if total is None and part.counts.device == device:
+            total = part
+        else:
+            total = total or BucketCounts.empty(len(groups), grid, device)
+            total.add_(part)
+    total = total or BucketCounts.empty(len(groups), grid, device)
     for row, tensor, values in zip(rows, tensors, dense, strict=True):
         if implicit_zeros := local(tensor).numel() * (1 + tensor.is_complex()) - values.numel():
             total.counts[row, 0].add_(implicit_zeros)
@@ -66,14 +68,16 @@ def count_buckets(
     return total
 
 
-def _count_on_cpu(result: BucketCounts, tensors: list[Tensor], rows: list[int], grid: Grid, pool: ThreadPool) -> None:
-    for row, members in groupby(zip(rows, tensors, strict=True), key=itemgetter(0)):
-        counts, result.low[row], result.high[row] = count_on_host([tensor for _, tensor in members], grid, pool)
-        result.counts[row] = torch.from_numpy(counts)
+def _count_on_cpu(tensors: list[Tensor], rows: list[int], groups: int, grid: Grid, pool: ThreadPool) -> BucketCounts:
+    members: list[list[Tensor]] = [[] for _ in range(groups)]
+    for row, tensor in zip(rows, tensors, strict=True):
+        members[row].append(tensor)
+    return BucketCounts(*map(torch.from_numpy, count_on_host(members, grid, pool)))
 
 
-def _count_on_device(result: BucketCounts, tensors: list[Tensor], rows: list[int], grid: Grid) -> None:
+def _count_on_device(tensors: list[Tensor], rows: list[int], groups: int, grid: Grid) -> BucketCounts:
     """`bincount` reads its input's maximum on the host, so this path scatters instead."""
+    result = BucketCounts.empty(groups, grid, tensors[0].device)
     device, table = result.counts.device, result.counts.view(-1)
     one = table.new_ones(1)
     piece_rows: list[int] = []
@@ -92,3 +96,4 @@ def _count_on_device(result: BucketCounts, tensors: list[Tensor], rows: list[int
         places = to_device(torch.tensor(piece_rows), device)
         result.high.scatter_reduce_(0, places, torch.stack(highs).to(result.high.dtype), "amax")
         result.low.scatter_reduce_(0, places, -torch.stack(negated_lows).to(result.low.dtype), "amin")
+    return result

@@ -14,6 +14,9 @@ from lightning_gradkit.histograms.threads import ThreadPool
 from lightning_gradkit.ops.shards import Sharding, all_reduce_, placed_like
 from lightning_gradkit.ops.tensors import is_cpu
 
+# Where a read is free, the counts of only this many groups are held at a time.
+AT_ONCE = 16
+
 Members = Sequence[tuple[Tensor, Tensor | None]]
 
 
@@ -82,10 +85,9 @@ def histograms(
     On an accelerator, all groups together cost two reads.
     """
     grids = {name: grid_for(parameter for parameter, _ in members) for name, members in groups.items()}
-    if is_cpu(device) and sharding is None:  # one at a time, to hold the counts of only one
-        batches = [[name] for name in groups]
-    else:
-        batches = [names for grid in (SINGLE, DOUBLE) if (names := [name for name in groups if grids[name] is grid])]
+    batches = [names for grid in (SINGLE, DOUBLE) if (names := [name for name in groups if grids[name] is grid])]
+    if is_cpu(device) and sharding is None:
+        batches = [names[start : start + AT_ONCE] for names in batches for start in range(0, len(names), AT_ONCE)]
     found: dict[str, tuple[Histogram, Histogram]] = {}
     with ThreadPool() as pool:
         for names in batches:

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import chain, groupby
+from operator import attrgetter
+from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
@@ -15,42 +18,52 @@ from lightning_gradkit.ops.foreach import packs
 from lightning_gradkit.ops.tensors import HALF_DTYPES
 
 _Pieces = list[Tensor | np.ndarray]
+_Work = tuple[int, _Pieces]
 
 
 class _Reach(NamedTuple):
-    """A pack, and the lowest and highest of the finite buckets that it has values in."""
+    """A pack, its group, and the lowest and highest of the finite buckets that it has values in."""
 
+    row: int
     pieces: _Pieces
     bottom: int
     top: int
 
 
-def count_on_host(tensors: Sequence[Tensor], grid: Grid, pool: ThreadPool) -> tuple[np.ndarray, float, float]:
-    """The counts of all the tensors together, and their least and greatest finite value."""
+def count_on_host(
+    groups: Sequence[Sequence[Tensor]], grid: Grid, pool: ThreadPool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each group of tensors, their counts together, and their least and their greatest finite value."""
     # Each torch call in a thread hands over the GIL, which costs more than the call. Half types wait to be widened.
     work = [
-        [piece if piece.dtype in HALF_DTYPES else piece.numpy() for piece in pack.pieces]
+        (row, [piece if piece.dtype in HALF_DTYPES else piece.numpy() for piece in pack.pieces])
+        for row, tensors in enumerate(groups)
         for pack in packs(tensors, PACK)
     ]
-    counts, found = zip(*pool.share(partial(_count_packs, grid=grid), work), strict=True)
-    total, reaches = np.sum(counts, axis=0), [reach for each in found for reach in each]
-    if not reaches:
-        return total, math.inf, -math.inf
-    # Only a pack that reaches an outermost bucket can hold an extreme, so few are read a second time.
-    bottom, top = min(reach.bottom for reach in reaches), max(reach.top for reach in reaches)
-    low = _extreme(np.min, math.inf, [reach for reach in reaches if reach.bottom == bottom], grid)
-    high = _extreme(np.max, -math.inf, [reach for reach in reaches if reach.top == top], grid)
-    return total, low, high
+    counts, lows = np.zeros((len(groups), grid.size), np.int64), np.full(len(groups), math.inf)
+    highs = -lows
+    # All groups are one job, so that no thread waits for the others at the end of each.
+    found = pool.share(partial(_count_packs, grid=grid, totals=counts, lock=Lock()), work)
+    for row, members in groupby(sorted(chain(*found), key=attrgetter("row")), key=attrgetter("row")):
+        reaches = list(members)
+        # Only a pack that reaches an outermost bucket can hold an extreme, so few are read a second time.
+        bottom, top = min(reach.bottom for reach in reaches), max(reach.top for reach in reaches)
+        lows[row] = _extreme(np.min, math.inf, [reach for reach in reaches if reach.bottom == bottom], grid)
+        highs[row] = _extreme(np.max, -math.inf, [reach for reach in reaches if reach.top == top], grid)
+    return counts, lows, highs
 
 
-def _count_packs(work: Iterable[_Pieces], scratch: np.ndarray, grid: Grid) -> tuple[np.ndarray, list[_Reach]]:
-    total, reaches = np.zeros(grid.size, np.int64), []
-    for pieces in work:
+def _count_packs(
+    work: Iterable[_Work], scratch: np.ndarray, grid: Grid, totals: np.ndarray, lock: Lock
+) -> list[_Reach]:
+    reaches = []
+    for row, pieces in work:
         counts = _count(pieces, scratch, grid)
-        total += counts
+        with lock:
+            totals[row] += counts
         if len(filled := np.flatnonzero(grid.ascending(counts) > 0)):
-            reaches.append(_Reach(pieces, filled[0], filled[-1]))
-    return total, reaches
+            reaches.append(_Reach(row, pieces, filled[0], filled[-1]))
+    return reaches
 
 
 def _count(pieces: _Pieces, scratch: np.ndarray, grid: Grid) -> np.ndarray:

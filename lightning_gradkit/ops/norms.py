@@ -24,9 +24,7 @@ SMALLEST_SAFE = 1e-14
 
 def tensor_norms(tensors: Sequence[Tensor | None], p: float, device: torch.device) -> Tensor:
     """The p-norm of each dense tensor, as one wide vector on `device`. None counts as zero."""
-    dense = [tensor for tensor in tensors if tensor is not None]
-    if not all(map(Tensor.numel, dense)):
-        dense = list(filter(Tensor.numel, dense))
+    dense = [tensor for tensor in tensors if tensor is not None and tensor.numel()]
     dtype, groups = wide_dtype(device), kinds(dense)
     parts = [
         to_device((_host_norms if is_cpu(kind.device) else _device_norms)(kind.tensors, p), device, dtype)

@@ -1,6 +1,7 @@
 """Being able to undo a step whose optimizer moves the weights before its gradient has been judged."""
 
 from collections import Counter
+from operator import attrgetter
 from typing import Protocol
 
 import torch
@@ -27,10 +28,14 @@ class _Versions:
     """Costs next to nothing, and restores nothing. It does not see a write through `.data`."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._versions = [(parameter, parameter._version) for parameter in parameters_of(optimizer)]
+        self._parameters = parameters_of(optimizer)
+        self._versions = self._read()
 
     def has_moved(self) -> bool:
-        return any(parameter._version != version for parameter, version in self._versions)
+        return self._read() != self._versions
+
+    def _read(self) -> list[int]:
+        return list(map(attrgetter("_version"), self._parameters))
 
     def restore(self) -> bool:
         return False
