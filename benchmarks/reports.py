@@ -12,7 +12,7 @@ from lightning_gradkit.core.stats import RunStats
 from lightning_gradkit.report import page
 from lightning_gradkit.report.history import Histories
 from lightning_gradkit.report.run import Details, ModelFacts, Run
-from lightning_gradkit.report.series import ACTIVATION, EVENT, LOSS, UPDATE_RATIO
+from lightning_gradkit.report.series import ACTIVATION, EVENT, LOSS, RATE, UPDATE_RATIO
 
 LENGTHS = (1_000, 10_000, 100_000, 1_000_000)
 BLOCKS = [f"blocks.{index}" for index in range(24)]
@@ -28,6 +28,7 @@ def simulate(steps, run, histories):
         histories.of(record, BLOCKS).add(record, spread)
         run.stats.record_step(record)
         run.curves.add(LOSS, "", step, noise * (1 + 9 / (1 + step / 100)))
+        run.curves.add(RATE, "", step, (1 + step) ** -0.5)
         if step % 1000 == 700:
             run.curves.add(EVENT, "split_batches", step, 1)
         if step % 100 == 0:

@@ -89,7 +89,12 @@ class UnusedParameters:
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self._waiting = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+        self._trainable = dict(self._waiting)
         self.steps = 0
+
+    @property
+    def reached(self) -> dict[str, Tensor]:
+        return {name: parameter for name, parameter in self._trainable.items() if name not in self._waiting}
 
     def observe(self) -> None:
         self.steps += 1

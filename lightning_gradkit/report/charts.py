@@ -17,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from lightning_gradkit.report.history import History
 from lightning_gradkit.report.run import CAUSES, Track, label
-from lightning_gradkit.report.series import EVENT, RMS, ZEROS, Series
+from lightning_gradkit.report.series import EVENT, RATE, RMS, ZEROS, Series
 
 SKIP_COLOURS = {
     "overflow": "#8a8a8a",
@@ -59,13 +59,15 @@ class Marks(NamedTuple):
 
 
 def draw(track: Track) -> str:
-    """One optimizer's loss, events, gradients and loss scale, and the activations, as an SVG element."""
+    """One optimizer's loss, events, rate, gradients and loss scale, and the activations, as an SVG element."""
     history, curves, marks = track.history, track.run.curves, _marks(track)
     panels = []
     if track.losses is not None:
         panels.append(Panel("Loss", 1.9, partial(_loss, track, track.losses, marks)))
     if marks:
         panels.append(Panel("Events", 0.05 + ROW * len(marks), partial(_events, marks), [each.name for each in marks]))
+    if (rates := curves.of(RATE).get(track.suffix)) is not None and rates.varies:
+        panels.append(Panel("Learning rate", 0.8, partial(_rate, rates)))
     panels.append(Panel("Gradient norm before clipping", 1.5, partial(_norm, history)))
     span = (history.origin - 0.5, history.origin + max(history.used, 1) * history.width - 0.5)
     panels += _heatmap("Gradient norm by block (largest in each column)", history.groups, history.group_peaks.T, span)
@@ -147,6 +149,13 @@ def _events(marks: Sequence[Marks], axes: Axes) -> None:
         # One line with gaps is far smaller in SVG than an element for each mark.
         heights = np.tile([row - 0.35, row + 0.35, np.nan], len(each.steps))
         axes.plot(each.steps.repeat(3), heights, color=each.colour, linewidth=1.5, solid_capstyle="butt")
+
+
+def _rate(rates: Series, axes: Axes) -> None:
+    axes.plot(rates.steps, rates.peaks, color="#455a64")
+    axes.set_ylim(bottom=0)
+    axes.yaxis.set_major_locator(MaxNLocator(3))
+    axes.yaxis.set_major_formatter("{x:g}")
 
 
 def _norm(history: History, axes: Axes) -> None:

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning_gradkit.diagnosis.replay import describe_incident
+from lightning_gradkit.diagnosis.rows import blames_input
 from lightning_gradkit.report import symptoms
+from lightning_gradkit.report.rates import after_rate_jump
 from lightning_gradkit.report.run import CAUSES, Run, label
 from lightning_gradkit.report.symptoms import FEWEST_STEPS, Finding
 from lightning_gradkit.utils.messages import truncate_list
@@ -16,8 +18,12 @@ _AFTER_INCIDENT = {
 }
 _AFTER_ANY_INCIDENT = "Look at that step's data and at the weights before it."
 _IF_ALWAYS_BAD = "No step was good, so suspect the model or all of the data, and not single samples."
+_IF_NO_NAN = (
+    "Some hold no NaN. If those look sound, the fault is in the model or the loss, such as the log of a zero, and "
+    "dropping them only hides it."
+)
 _AFTER_SKIPS = {
-    "nonfinite": "Check the data and the weights there. `drop_bad_samples=True` saves a step with a few bad rows.",
+    "nonfinite": "Check the data, the loss and the weights there.",
     "spike": "Look at the data of those steps. If it is sound, raise `spike_sigmas`.",
     "empty": "Check that `training_step` returns its loss, and that the batches have labels that count.",
 }
@@ -43,7 +49,7 @@ def findings(run: Run) -> list[Finding]:
 
 def _error(run: Run) -> Iterator[Finding]:
     if run.error:
-        yield Finding(f"The run ended with {run.error}", _after_error(run.error))
+        yield Finding(f"The run ended with {run.error.removesuffix('.')}.", _after_error(run.error))
 
 
 def _after_error(error: str) -> str:
@@ -55,9 +61,11 @@ def _after_error(error: str) -> str:
 def _rollbacks(run: Run) -> Iterator[Finding]:
     if rollbacks := run.stats.rollbacks:
         jumps = [f"from step {each['step']:,} to {each['restored_step']:,}" for each in rollbacks]
+        spans = [(each["restored_step"], each["step"]) for each in rollbacks]
+        causes = (after_rate_jump(run, suffix, *span) for span in spans for suffix in run.histories)
         yield Finding(
             f"The run was damaged and rolled back {truncate_list(jumps, 5)}.",
-            "Look at the data and the learning rate between those steps. If it recurs, set `lr_factor` below 1.",
+            next(filter(None, causes), "Look at the data between those steps. If it recurs, lower the learning rate."),
         )
 
 
@@ -65,9 +73,11 @@ def _bad_samples(run: Run) -> Iterator[Finding]:
     if count := run.stats.counts["bad_samples"]:
         indices = sorted({row["dataset_index"] for row in run.stats.bad_samples} - {None})
         among = f" Their indices in the dataset include {', '.join(map(str, indices[:8]))}." if indices else ""
+        is_data = all(blames_input(row["cause"]) for row in run.stats.bad_samples)
         yield Finding(
             f"Samples dropped for a non-finite loss or gradient: {count:,}.{among}",
-            "Fix or remove them in the dataset. `bad_samples.jsonl`, in the run's folder, lists them.",
+            f"{'Fix or remove them in the dataset.' if is_data else _IF_NO_NAN} `bad_samples.jsonl`, in the "
+            "run's folder, lists them.",
         )
 
 
@@ -77,7 +87,7 @@ def _incidents(run: Run) -> Iterator[Finding]:
         alike.setdefault(repr((incident["finding"], incident["obstacle"])), []).append(incident)
     for incident, *others in alike.values():
         steps = [str(step) for step in dict.fromkeys(each["step"] for each in others) if step != incident["step"]]
-        again = f" The same happened at step {truncate_list(steps)}." if steps else ""
+        again = f" Replays found the same at step {truncate_list(steps)}." if steps else ""
         remedy = _AFTER_INCIDENT.get((incident["finding"] or {}).get("phase", ""), _AFTER_ANY_INCIDENT)
         replay = " `replay_incident` runs the step again from its file." if incident["file"] else ""
         yield Finding(f"Step {incident['step']} was bad. {describe_incident(incident)}{again}", remedy + replay)
@@ -133,6 +143,7 @@ _OF_A_RUN = (
     _unreached,
 )
 _OF_AN_OPTIMIZER = (
+    symptoms.zero_rate,
     symptoms.growing_norm,
     symptoms.stalled_blocks,
     symptoms.vanishing_gradients,

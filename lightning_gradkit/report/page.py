@@ -149,7 +149,10 @@ def _events(run: Run) -> str:
 
 def _blocks(run: Run, history: History) -> str:
     latest = history.latest
-    columns = (run.model.sizes, history.recent_group_norms(), latest["weight_norm"], latest["update_ratio"])
+    # A block outside the optimizer is not measured, and 0 would say that it has no gradient.
+    idle = run.model.sizes.keys() - run.model.learning
+    norms = {group: norm for group, norm in history.recent_group_norms().items() if norm or group not in idle}
+    columns = (run.model.sizes, norms, latest["weight_norm"], latest["update_ratio"])
     header = ("Block", "Parameters", "Gradient norm (mean of the later half)", "Weight norm", "Update ratio")
     return _table(header, ([group, *(column.get(group) for column in columns)] for group in history.groups), "numbers")
 

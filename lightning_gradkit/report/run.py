@@ -28,18 +28,29 @@ class ModelFacts:
         sizes: The number of parameters in each group.
         unreached: The trainable parameters that never got a gradient; None if that is not known.
         learning: The groups that are meant to learn: an optimizer holds them, and backward has reached them.
+        left_out: The parameters that get a gradient, and that no optimizer holds.
+        frozen: The parameters that ask for no gradient.
     """
 
     name: str = ""
     sizes: dict[str, int] = field(default_factory=dict)
     unreached: list[str] | None = None
     learning: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    frozen: list[str] = field(default_factory=list)
 
 
 class Details:
     """What a checkpoint keeps for the report under `DETAILS_KEY`, a key that it need not have."""
 
-    _MODEL = {"name": str, "sizes": MapOf(str, int), "unreached": OrNone([str]), "learning": [str]}
+    _MODEL = {
+        "name": str,
+        "sizes": MapOf(str, int),
+        "unreached": OrNone([str]),
+        "learning": [str],
+        "left_out?": [str],
+        "frozen?": [str],
+    }
 
     def __init__(self) -> None:
         self.curves, self.model = Curves(), ModelFacts()
@@ -54,7 +65,8 @@ class Details:
         self.check(checkpoint)
         state = checkpoint.get(DETAILS_KEY, Details().state_dict())
         self.curves.load_state_dict(state["curves"])
-        self.model = ModelFacts(**{key: state["model"][key] for key in self._MODEL})
+        defaults = asdict(ModelFacts())
+        self.model = ModelFacts(**{key: state["model"].get(key, default) for key, default in defaults.items()})
 
     @classmethod
     def check(cls, checkpoint: Mapping[str, Any]) -> None:

@@ -61,6 +61,10 @@ class Series:
     def peaks(self) -> np.ndarray:
         return self.rows[:, _PEAK]
 
+    @property
+    def varies(self) -> bool:
+        return not np.allclose(self.means, self.peaks[0], rtol=1e-6, atol=0)
+
     def without(self, first: int, last: int) -> "Series":
         """A copy without the spans that hold any of these steps."""
         return Series(self.limit, self.width, self.rows[(self.steps + self.width <= first) | (self.steps > last)])
@@ -122,8 +126,8 @@ class Curves:
             raise damaged(what, "one of the curves' 'rows' has no step or no reading")
 
 
-# The kinds of series. A loss is named by its optimizer's suffix, and an event by its counter.
-LOSS, EVENT, UPDATE_RATIO = "loss", "event", "update_ratio"
+# The kinds of series. A loss or a rate is named by its optimizer's suffix, and an event by its counter.
+LOSS, RATE, EVENT, UPDATE_RATIO = "loss", "learning_rate", "event", "update_ratio"
 # The first loss is kept apart, since a wide span would mix it with a blow-up that follows.
 FIRST_LOSS = "first_loss"
 ACTIVATION = RMS, LARGEST, ZEROS, GRAD_RMS = "rms", "max", "zero_fraction", "grad_rms"
@@ -131,4 +135,4 @@ ACTIVATION = RMS, LARGEST, ZEROS, GRAD_RMS = "rms", "max", "zero_fraction", "gra
 
 def _limit(kind: str) -> int:
     """The kinds that have a series for each module or block get fewer spans."""
-    return 512 if kind in (LOSS, EVENT) else 128
+    return 512 if kind in (LOSS, RATE, EVENT) else 128

@@ -9,12 +9,13 @@ from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.core.records import StepRecord
 from lightning_gradkit.core.stage import Interval, Stage
 from lightning_gradkit.core.step import Step
-from lightning_gradkit.model.parameters import Grouping, UnusedParameters, parameters_of
+from lightning_gradkit.model.parameters import Grouping, ParameterIndex, UnusedParameters, parameters_of
 from lightning_gradkit.report.history import Histories
 from lightning_gradkit.report.losses import StepLoss
 from lightning_gradkit.report.metrics import by_group, update_ratios
+from lightning_gradkit.report.rates import highest_rate
 from lightning_gradkit.report.run import Details, ModelFacts, Run
-from lightning_gradkit.report.series import ACTIVATION, EVENT, FIRST_LOSS, LOSS, UPDATE_RATIO
+from lightning_gradkit.report.series import ACTIVATION, EVENT, FIRST_LOSS, LOSS, RATE, UPDATE_RATIO
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 
@@ -54,8 +55,8 @@ class ReportStage(Stage):
         self._counted = {name: stats.counts[name] for name in ("oom_events", *_MARKED_COUNTS)}
         self._parameters = backend.parameters
         self._unused = UnusedParameters(backend.parameters.by_name)
-        is_automatic = context.trainer.lightning_module.automatic_optimization
-        self._loss = StepLoss(backend.progress, context.control.size, is_automatic=is_automatic)
+        self._is_automatic = context.trainer.lightning_module.automatic_optimization
+        self._loss = StepLoss(backend.progress, context.control.size, is_automatic=self._is_automatic)
         sizes = backend.parameters.sizes(backend.sharding, backend.device)
         self._sizes = {group: sum(sizes[name] for name in names) for group, names in grouping.names.items()}
         self._refresh_seconds, self._refreshed = refresh_seconds, time.monotonic()
@@ -71,6 +72,8 @@ class ReportStage(Stage):
             step.watch_weights(update=self._measures_updates)
         if (loss := self._loss.of(step)) is not None:
             step.record.note(own_loss=loss)
+        if (rate := highest_rate(self._backend.parameter_groups(step.optimizer))) is not None:
+            step.record.note(learning_rate=rate)
 
     def after_step(self, step: Step) -> None:
         self._loss.clear()
@@ -84,6 +87,8 @@ class ReportStage(Stage):
             if record.suffix not in curves.of(FIRST_LOSS):
                 curves.add(FIRST_LOSS, record.suffix, record.step, metrics["own_loss"])
             curves.add(LOSS, record.suffix, record.step, metrics["own_loss"])
+        if "learning_rate" in metrics:
+            curves.add(RATE, record.suffix, record.step, metrics["learning_rate"])
         for key in metrics:
             if key.startswith(_ACTIVATION_PREFIX):
                 for kind, value in zip(ACTIVATION, metrics[key], strict=True):
@@ -140,7 +145,12 @@ class ReportStage(Stage):
         names = {name for name, p in self._parameters.by_name.items() if p.requires_grad and p in held}
         names.difference_update(self._unused.names(self._backend.optimizers) if unused is None else unused)
         learning = [group for group, members in self._grouping.names.items() if names.intersection(members)]
-        return ModelFacts(type(self._backend.model).__name__, self._sizes, unused, learning)
+        left_out = [name for name, p in self._unused.reached.items() if p.requires_grad and p not in held]
+        # In manual optimisation, `toggle_optimizer` freezes the other optimizers' parameters for a moment.
+        toggled = {} if self._is_automatic else self._unused.reached
+        own = ParameterIndex(self._backend.model).by_name  # not DeepSpeed's shards
+        frozen = [name for name, p in own.items() if not p.requires_grad and name not in toggled]
+        return ModelFacts(type(self._backend.model).__name__, self._sizes, unused, learning, left_out, frozen)
 
     def _run(self, unused: list[str] | None, error: str | None = None, *, is_live: bool = False) -> Run:
         model = self._model_facts(unused)

@@ -5,8 +5,11 @@ import numpy as np
 from lightning_gradkit.core.timer import PHASES
 from lightning_gradkit.report.findings import findings
 from lightning_gradkit.report.run import CAUSES, Run, label
-from lightning_gradkit.report.series import LOSS
+from lightning_gradkit.report.series import LOSS, RATE, Series
+from lightning_gradkit.report.symptoms import NO_BETTER
 from lightning_gradkit.utils.messages import truncate_list
+
+FEWEST_FOR_A_TREND = 100
 
 
 def rows(run: Run) -> list[tuple[str, str]]:
@@ -29,21 +32,36 @@ def rows(run: Run) -> list[tuple[str, str]]:
         first, last = run.first_loss(suffix), losses.means[-1]
         lowest = min(first, losses.means.min())
         table.append((f"Loss{label(suffix)}", f"first {first:.3g}, lowest {lowest:.3g}, last {last:.3g}"))
+        if len(run.curves.of(LOSS)) == 1 and _is_flat(losses, first) and not findings(run):
+            table.append(("Loss trend", "flat. If the model is new, try a learning rate 10 times lower, then higher"))
+    for suffix, rates in run.curves.of(RATE).items():
+        spread = f"first {rates.means[0]:.3g}, highest {rates.peaks.max():.3g}, last {rates.means[-1]:.3g}"
+        table.append((f"Learning rate{label(suffix)}", spread if rates.varies else f"{rates.peaks[0]:.3g}"))
     for suffix, history in run.histories.items():
         rate = run.stats.clip_rate(suffix)
         if rate or (rate is not None and np.isfinite(history.peak("limit")).any()):
             table.append((f"Clip rate{label(suffix)}", f"{rate:.1%}"))
         if history.percentile(50) is not None:
-            spread = [f"p{percent} {history.percentile(percent):.3g}" for percent in (10, 50, 90, 99)]
+            levels = [f"p{percent} {history.percentile(percent):.3g}" for percent in (10, 50, 90, 99)]
             table.append(
-                (f"Gradient norm{label(suffix)}", ", ".join([*spread, f"max {np.nanmax(history.peak('norm')):.3g}"]))
+                (f"Gradient norm{label(suffix)}", ", ".join([*levels, f"max {np.nanmax(history.peak('norm')):.3g}"]))
             )
     if seconds.get("steps"):
         times = [f"{phase} {1000 * seconds.get(phase, 0) / seconds['steps']:.3g} ms" for phase in PHASES]
         table.append(("Time per step", ", ".join(times)))
     if run.model.unreached is not None:
         table.append(("Never got a gradient", truncate_list(run.model.unreached) or "none"))
-    return table
+    untrained = {"In no optimizer": run.model.left_out, "Frozen": run.model.frozen}
+    return table + [(title, truncate_list(names)) for title, names in untrained.items() if names]
+
+
+def _is_flat(losses: Series, first: float) -> bool:
+    """That is no finding, since a model that is already trained has a flat loss too."""
+    if losses.counts.sum() < FEWEST_FOR_A_TREND:
+        return False
+    tenth = max(len(losses) // 10, 1)
+    early, late = np.median(losses.means[:tenth]), np.median(losses.means[-tenth:])
+    return bool(late > NO_BETTER * first > 0 and abs(late - early) < 0.05 * early)
 
 
 def as_text(run: Run) -> str:

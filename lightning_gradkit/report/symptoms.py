@@ -8,8 +8,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from lightning_gradkit.report.history import History
+from lightning_gradkit.report.rates import after_rate_jump
 from lightning_gradkit.report.run import Run, label
-from lightning_gradkit.report.series import LARGEST, LOSS, RMS, UPDATE_RATIO, ZEROS, Series
+from lightning_gradkit.report.series import LARGEST, LOSS, RATE, RMS, UPDATE_RATIO, ZEROS, Series
 from lightning_gradkit.utils.messages import truncate_list
 
 FEWEST_STEPS = 20
@@ -50,7 +51,9 @@ def blown_up_loss(run: Run) -> Iterator[Finding]:
         if values[-1] > 1e6 * first or values[-3:].min() > 1e3 * first:
             at, ending = np.flatnonzero(values <= 3 * first).max(initial=0), "has not come back below its start"
         elif has_peaked and len(high := _lasting_above(series, 10 * late)):
-            at, ending = max(high[0] - 1, 0), f"ends at {late:.3g}, so the model has learned little or nothing"
+            at, ending = max(high[0] - 1, 0), f"ends near {late:.3g}, so the model has learned little or nothing"
+            if at and (best := np.median(values[max(at - 10, 0) : at])) < first / 2:
+                ending = f"ends near {late:.3g}. It had been down to {best:.3g}, so what it learned is lost"
         else:
             continue
         step, remedy = int(series.steps[at]), "Lower the learning rate, by 10 times to begin with, or warm it up."
@@ -61,7 +64,7 @@ def blown_up_loss(run: Run) -> Iterator[Finding]:
         yield Finding(
             f"The run diverged at about step {step:,}: the loss{label(suffix)} began at {first:.3g}, reached "
             f"{series.peaks.max():.3g} and {ending}.",
-            remedy,
+            after_rate_jump(run, suffix, step, step + 2 * series.width) or remedy,
         )
 
 
@@ -93,11 +96,13 @@ def rising_loss(run: Run) -> Iterator[Finding]:
     is_large = rise > max(fall / 3, abs(best) / 2) or (late > 4 * best > 0 and rise > fall / 20)
     if is_large and rise > 3 * noise:
         step = int(series.steps[np.flatnonzero(levels <= best + rise / 10)[-1]])
+        ending = "." if run.stats.rollbacks else ", or add DivergenceRollback, which goes back by itself."
+        remedy = f"Look at the data after that step. {_CALM_DOWN}{ending}"
+        remedy = after_rate_jump(run, suffix, step, step + size * series.width) or remedy
         yield Finding(
             f"The loss{label(suffix)} was down to {best:.3g}, and after step {step:,} climbed to {late:.3g}. Unless "
             "the data got harder, the run has diverged.",
-            f"Resume from a checkpoint before that step, and look at the data after it. {_CALM_DOWN}"
-            + ("." if run.stats.rollbacks else ", or add DivergenceRollback, which goes back by itself."),
+            f"{remedy} Resume from a checkpoint before the climb.",
         )
 
 
@@ -136,6 +141,16 @@ def exploding_activations(run: Run) -> Iterator[Finding]:
 def _lasting(series: Series) -> float:
     """The lower of the last two readings, so that one odd batch is no finding."""
     return float(series.means[-2:].min())
+
+
+def zero_rate(run: Run, suffix: str, history: History) -> Iterator[Finding]:
+    rates = run.curves.of(RATE).get(suffix)
+    if rates is not None and rates.counts.sum() >= FEWEST_STEPS and not rates.peaks.any():
+        yield Finding(
+            f"Nothing has been learned{label(suffix)}: the learning rate has been 0 at every step.",
+            "Check the scheduler. Lightning steps it once an epoch, unless `configure_optimizers` gives it "
+            '`"interval": "step"`, so a warm-up from 0 can last for whole epochs.',
+        )
 
 
 def stalled_blocks(run: Run, suffix: str, history: History) -> Iterator[Finding]:

@@ -1,7 +1,7 @@
 """The Trainer as the engine's backend: the part that automatic and manual optimisation share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -80,6 +80,10 @@ class TrainerBackend(ABC):
 
     def gradients(self, optimizer: Optimizer) -> Gradients:
         return Gradients(*self.parameters.layout(optimizer), self.sharding, self.weight_of)
+
+    def parameter_groups(self, optimizer: Optimizer) -> Sequence[Mapping[str, object]]:
+        """Those that hold the optimizer's settings."""
+        return optimizer.param_groups
 
     def before_step(self, step: Step) -> None:
         # Lightning's method goes on to clip, which has to wait until the stages have had their turn.

@@ -38,6 +38,7 @@ from tests.helpers import (
     weights,
 )
 from tests.ranks import on_ranks
+from tests.report.pages import Page
 from tests.scripts import EXAMPLES, ROOT
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -229,6 +230,10 @@ def test_watching_changes_nothing_and_says_that_stock_accumulation_divides_twice
             with pack_warnings() as texts:
                 fit(model, TOKENS[0][rank:][:3], *callbacks, **options, **under(setup, precision))
             results.append(master_weights(model))
+        if not rank:
+            page = Page(watchers[-1].path)
+            assert page.after("Learning rate").startswith("first 0.01,")
+            assert not {"In no optimizer", "Frozen"} & set(page.texts)
         return rank, results, texts, [row for _, row in logger.rows if "grad/norm" in row]
 
     first = reference.Training(Tagger(), 0.1)

@@ -1,3 +1,4 @@
+import math
 import re
 from contextlib import suppress
 
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 import lightning_gradkit as kit
 from lightning_gradkit.core.stats import RunStats
 from lightning_gradkit.report import page
+from lightning_gradkit.report.checkpoints import load_run
 from lightning_gradkit.report.findings import findings
 from lightning_gradkit.report.run import Run
 from tests.helpers import Module, adamw, fit, pack_warnings, poisoned, sgd, short_at, stock_fp16
@@ -76,7 +78,7 @@ def test_a_run_that_diverges_under_clipping_is_found():
     burst = At(80, lambda _, optimizer: optimizer.param_groups[0].update(lr=1.0))
     found = found_in(Classifier().using(adamw()), labelled(120), burst, kit.GradientNormClipping(1.0))
     assert "the run has diverged" in found[0]
-    assert "DivergenceRollback" in found[0]
+    assert "the learning rate, which jumped from 0.01 to 1 at step 80." in found[0]
     assert 70 <= int(re.search(r"after step (\d+)", found[0])[1]) <= 80
 
 
@@ -87,6 +89,7 @@ def test_a_loss_that_climbs_back_is_found(start, best, end, steps):
     losses = best + (start - best) * np.exp(-10 * time) + (end - best) * np.clip(10 * time - 7, 0, 1)
     (finding,) = findings(with_losses(losses + np.random.default_rng(0).normal(0, 0.05, steps)))
     assert "diverged" in finding.text
+    assert "DivergenceRollback" in finding.remedy
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -179,14 +182,58 @@ def test_a_layer_whose_weights_do_not_move_has_stopped_learning():
     assert "Learning has stopped in first: there is a gradient, but the weights don't move" in finding
 
 
-@pytest.mark.parametrize(
-    "change",
-    [lambda model, _: model.first.requires_grad_(False), lambda _, optimizer: optimizer.param_groups[0].update(lr=0)],
-    ids=["frozen", "the schedule has ended"],
-)
 @pytest.mark.parametrize("step", [0, 20])
-def test_what_is_stopped_on_purpose_is_no_finding(change, step):
-    assert found_in(Classifier(), labelled(60), At(step, change)) == []
+def test_a_frozen_layer_is_named_and_is_no_finding(step):
+    report = kit.GradientReport(print_summary=False, update_ratio_every_n_steps=10)
+    fit(Classifier(), labelled(60), report, At(step, lambda model, _: model.first.requires_grad_(False)))
+    assert report.findings == []
+    assert Page(report.path).after("Frozen") == "first.weight, first.bias"
+
+
+def test_a_schedule_that_has_ended_is_no_finding():
+    assert (
+        found_in(Classifier(), labelled(60), At(20, lambda _, optimizer: optimizer.param_groups[0].update(lr=0))) == []
+    )
+
+
+def test_layers_that_no_optimizer_holds_are_named_but_not_a_teacher():
+    model, report = Classifier(), kit.GradientReport(print_summary=False)
+    model.using(lambda _: torch.optim.SGD([*model.second.parameters(), *model.head.parameters()], 0.1))
+    model.teacher = nn.Linear(8, 4)
+    trainer = fit(model, labelled(5), report)
+    assert report.findings == []  # it may be a linear probe
+    assert Page(report.path).after("In no optimizer") == "first.weight, first.bias"
+    texts = Page(report.path).texts
+    assert texts[texts.index("first") :][:3] == ["first", "288", "-"]
+    trainer.save_checkpoint("run.ckpt")
+    assert load_run("run.ckpt").model.left_out == ["first.weight", "first.bias"]
+
+
+@pytest.mark.parametrize(("value", "remedy"), [(math.nan, "Fix or remove them"), (0.0, "the model or the loss")])
+def test_dropped_samples_are_blamed_only_if_their_input_is_bad(value, remedy):
+    class Logarithm(Classifier):
+        def loss(self, batch):
+            return super().loss((batch[0].abs().log(), batch[1]))
+
+    batches = labelled(3)
+    batches[1][0][5, 0] = value
+    with pack_warnings() as said:
+        (finding,) = found_in(Logarithm(), batches, kit.GradientGuard(drop_bad_samples=True))
+    assert remedy in finding
+    assert ("the model or the loss" in said[0]) == (value == 0)
+
+
+@pytest.mark.parametrize(("fault", "advised"), [("input", True), ("loss", False)])
+def test_dropping_samples_is_advised_only_for_bad_input(fault, advised):
+    model, batches = Classifier(), labelled(3)
+    if fault == "input":
+        batches[1] = poisoned(batches[1])
+    else:
+        model.loss = lambda batch: Classifier.loss(model, batch) / (model.global_step != 1)
+    with pack_warnings():
+        found = found_in(model, batches, kit.GradientGuard())
+    assert "Steps skipped for non-finite gradient: 1." in found[1]
+    assert ("drop_bad_samples" in " ".join(found)) == advised
 
 
 def test_every_finding_says_what_to_try(monkeypatch):
@@ -211,6 +258,16 @@ def test_a_loss_that_shoots_up_and_falls_back_to_chance_is_a_divergence(steps):
     (finding,) = findings(run)
     assert finding.text.startswith("The run diverged at about step 0: the loss began at 1.13, reached 350")
     assert finding.remedy.startswith("Lower the learning rate")
+
+
+def test_a_late_collapse_says_what_was_lost():
+    run = with_losses(
+        np.concatenate([np.linspace(1.6, 0.1, 50), np.full(100, 0.1), [900, 4e3, 300], np.full(150, 1.6)])
+    )
+    run.curves.add("first_loss", "", 0, 1.6)
+    (finding,) = findings(run)
+    assert "It had been down to 0.1," in finding.text
+    assert "DivergenceRollback" in finding.remedy
 
 
 @pytest.mark.parametrize("steps", [200, 5000])

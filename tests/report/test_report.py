@@ -166,6 +166,12 @@ def test_several_optimizers_each_get_a_chart():
     assert {"The run (optimizer 0)", "Blocks (optimizer 1)"} <= set(Page(report.path).texts)
 
 
+def test_master_weights_count_as_held_by_the_optimizer():
+    report = kit.GradientReport(print_summary=False)
+    fit(Regressor(), regression(3), report, plugins=kit.GradKitPrecision("bf16-true"))
+    assert "In no optimizer" not in Page(report.path).texts
+
+
 @pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp2"])
 def test_rank_zero_reports_the_whole_model(kind):
     def run(rank):
@@ -177,6 +183,7 @@ def test_rank_zero_reports_the_whole_model(kind):
     assert (findings, other) == ([], None)
     texts = Page(path).texts
     assert texts[len(texts) - texts[::-1].index("middle")] == "72"
+    assert not {"In no optimizer", "Frozen"} & set(texts)
 
 
 @pytest.mark.parametrize(
@@ -187,5 +194,6 @@ def test_any_values_can_be_drawn(values):
     for step, value in enumerate(values):
         run.histories[""].add(StepRecord(step, step, "", False, (), None, {"norm": abs(value)}), {"a": abs(value)})
         run.curves.add("loss", "", step, value)
+        run.curves.add("learning_rate", "", step, abs(value))
         run.curves.add("rms", "a", step, abs(value))
     assert page.render([run, Run("Empty", RunStats(), {"": History([], 0)})]).count(b"<svg") == 3

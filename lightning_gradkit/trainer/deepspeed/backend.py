@@ -1,5 +1,6 @@
 """DeepSpeed as the engine's backend."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -82,6 +83,10 @@ class DeepSpeedBackend(AutomaticBackend):
             torch.get_device_module(self.device).synchronize(self.device)
         self.shards.attach()
         return self._unmeasured()
+
+    @override
+    def parameter_groups(self, optimizer: Optimizer) -> Sequence[Mapping[str, object]]:
+        return list(self._zero.param_groups)
 
     @override
     def before_step(self, step: Step) -> None:
