@@ -61,7 +61,13 @@ class CPUFSDPStrategy(FSDPStrategy):
             return recurse or isinstance(module, (nn.Linear, nn.Embedding))
 
         options = {"device_id": torch.device("cpu"), "auto_wrap_policy": wrap_each_layer, **self.kwargs}
-        return FullyShardedDataParallel(model, sharding_strategy=self.sharding_strategy, **options)
+        if self.cpu_offload.offload_params:
+            # Offloading asks for these two, which only an accelerator has. The rank is a process of its own.
+            torch.Tensor.pin_memory = lambda tensor: tensor.detach().clone()
+            torch.cpu.Stream.synchronize = lambda _: None
+        return FullyShardedDataParallel(
+            model, sharding_strategy=self.sharding_strategy, cpu_offload=self.cpu_offload, **options
+        )
 
 
 def parallel(kind, model=None, size=2, **options):

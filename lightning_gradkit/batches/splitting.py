@@ -67,6 +67,11 @@ class Splitter:
         except CannotSplitError:
             return []
 
+    @property
+    def has_ceiling(self) -> bool:
+        """Whether failures have come so often that large batches are cut up front."""
+        return self._ceiling < math.inf
+
     def parts_up_front(self, chunk: Chunk) -> list[Chunk]:
         """The parts of a chunk that is as large as one that has failed lately, and so is not worth trying whole."""
         limit = min(self._ceiling, self._failed_in_batch)

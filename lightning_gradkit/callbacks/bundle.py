@@ -1,6 +1,7 @@
 """The usual pieces as one callback."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +18,10 @@ from lightning_gradkit.callbacks.stats import GradientStatsLogger
 from lightning_gradkit.core.assembly import Plan, Splitting
 from lightning_gradkit.core.drops import MemoryLimit
 from lightning_gradkit.core.schedule import AsFramework
+from lightning_gradkit.distributed.control import NoGlooError
 from lightning_gradkit.trainer.attachment import attach
 from lightning_gradkit.trainer.piece import Piece
+from lightning_gradkit.trainer.wiring import gloo_ranks
 from lightning_gradkit.utils.messages import warn
 from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.versions import check_state, with_version
@@ -35,11 +38,12 @@ class GradKit(RecoversInEvaluation):
     """
 
     def __init__(self) -> None:
+        self._split = _Split()
         self._own: dict[str, GradKitCallback] = {
             "GradientHistogramLogger": GradientHistogramLogger(),
             "GradientStatsLogger": GradientStatsLogger(),
             "GradientGuard": GradientGuard(),
-            "OOMSplit": _Split(),
+            "OOMSplit": self._split,
             "GradientReport": GradientReport(),
         }
         self._active: list[GradKitCallback] = []
@@ -65,6 +69,11 @@ class GradKit(RecoversInEvaluation):
         self._check_state(state_dict)
         for name in state_dict.keys() & _STORED:
             self._own[name].load_state_dict(state_dict[name])
+
+    def _begin(self, trainer: Trainer, step_name: str) -> None:
+        with self._split.unless_without_gloo(trainer):
+            if self._split.has_gloo:
+                super()._begin(trainer, step_name)
 
     def _splitting(self) -> Splitting:
         return Splitting()
@@ -102,28 +111,44 @@ class GradKit(RecoversInEvaluation):
                 left_out[name] = obstacle
             else:
                 self._active.append(piece)
-        if left_out and trainer.is_global_zero:
-            _say_left_out(left_out)
+        if left_out:
+            _say_left_out(trainer, left_out)
         return [self, *self._active]
 
 
 class _Split(OOMSplit):
     """Leaves an epoch's short last window as stock Lightning has it, so that healthy runs match."""
 
+    has_gloo = True
+
+    @contextmanager
+    def unless_without_gloo(self, trainer: Trainer) -> Iterator[None]:
+        """Connecting may take long to fail, so it is not tried again."""
+        try:
+            yield
+        except NoGlooError as error:
+            self.has_gloo = False
+            _say_left_out(trainer, {"OOMSplit": error.reason})
+
     def _request(self, plan: Plan, trainer: Trainer) -> Plan:
         try:
-            return replace(super()._request(plan, trainer), default_policy=AsFramework)
+            wanted = replace(super()._request(plan, trainer), default_policy=AsFramework)
         except ValueError as refusal:  # some reasons show only once the model is wrapped
-            if trainer.is_global_zero:
-                _say_left_out({"OOMSplit": str(refusal)})
+            _say_left_out(trainer, {"OOMSplit": str(refusal)})
             return plan
+        with self.unless_without_gloo(trainer):
+            if self.has_gloo:
+                gloo_ranks(trainer, "OOMSplit")
+        return wanted if self.has_gloo else plan
 
 
 _Split.__name__ = "OOMSplit"  # for messages
 
 
-def _say_left_out(reasons: Mapping[str, str]) -> None:
-    warn(f"GradKit leaves out {', '.join(reasons)}, and training goes on. {' '.join(dict.fromkeys(reasons.values()))}")
+def _say_left_out(trainer: Trainer, reasons: Mapping[str, str]) -> None:
+    if trainer.is_global_zero:
+        why = " ".join(dict.fromkeys(reasons.values()))
+        warn(f"GradKit leaves out {', '.join(reasons)}, and training goes on. {why}")
 
 
 def _obstacle(piece: GradKitCallback, trainer: Trainer) -> str | None:

@@ -54,6 +54,10 @@ class Accumulator:
         """The factor on a loss that the user's code runs backward from."""
         return 1.0
 
+    def status_with(self, result: MicroBatchResult) -> RankStatus:
+        """What `add` will return for a micro-batch that has come through. Nothing changes yet."""
+        return result.status
+
     def add(self, batch: MicroBatch, result: MicroBatchResult) -> RankStatus:
         """Keep or drop the micro-batch on this rank."""
         if result.failed:

@@ -120,6 +120,7 @@ class MicroBatchResult:
         has_partial_grad: Whether it failed after part of its gradient had reached `.grad`.
         has_reduced: Whether this rank has averaged its gradients with the others in this micro-batch.
         abandoned: Whether it was given up because memory ran out on another rank.
+        statuses: Every rank's status, if the runner has exchanged them on its way. It has on all ranks, or on none.
     """
 
     samples: int = 0
@@ -128,6 +129,7 @@ class MicroBatchResult:
     has_partial_grad: bool = False
     has_reduced: bool = False
     abandoned: bool = False
+    statuses: Sequence[RankStatus] = ()
 
     @property
     def count(self) -> float:

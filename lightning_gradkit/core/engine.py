@@ -75,7 +75,7 @@ class Engine:
             self._accumulator.enter(batch)
             result = self._runner.run(batch)  # forward, backward, and for lack of memory split and retry
             status = self._accumulator.add(batch, result)
-            agreement = self._sync.reconcile(status)
+            agreement = self._sync.reconcile(status, result.statuses)
             if not self._runner.starts_over(batch, agreement.totals):
                 break
         dropped = self._accumulator.agree(result, agreement)

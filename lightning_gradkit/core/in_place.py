@@ -37,8 +37,6 @@ class _Kept:
 
     status: MicroBatchStatus
     samples: int
-    count: float
-    items: float
     losses: list[tuple[Tensor, float]]
 
 
@@ -169,16 +167,19 @@ class InPlaceAccumulator(Accumulator):
         return (loss.float() if loss.dtype in HALF_DTYPES and not self._equal_weights else loss) / divisor
 
     @override
+    def status_with(self, result: MicroBatchResult) -> RankStatus:
+        own = self._own_with(result)
+        return result.status._replace(count=own.count, items=own.items, batches=own.batches)
+
+    @override
     def add(self, batch: MicroBatch, result: MicroBatchResult) -> RankStatus:
         window = self._window
         self._dropped = DroppedData()
         share = self._share
         if count := result.count * share:
             losses = [(chunk.loss, chunk.weight.factor * share) for chunk in result.chunks if chunk.loss is not None]
-            items = count if not self._counting.reads_loss else self._own_size or result.samples
-            window.kept.append(_Kept(batch.status, result.samples, count, items, losses))
-            own = window.own
-            window.own = RankStatus(count=own.count + count, items=own.items + items, batches=own.batches + 1)
+            window.kept.append(_Kept(batch.status, result.samples, losses))
+            window.own = self._own_with(result)
             parts = [(chunk.samples, chunk.weight.count * share) for chunk in result.chunks if chunk.loss is not None]
             batch.status.keep(count if self._counting.summed else 1.0, parts)
         else:
@@ -187,6 +188,13 @@ class InPlaceAccumulator(Accumulator):
             if result.has_partial_grad and not result.has_reduced:
                 self._dropped += self.discard()
         return result.status._replace(count=window.own.count, items=window.own.items, batches=window.own.batches)
+
+    def _own_with(self, result: MicroBatchResult) -> RankStatus:
+        own, count = self._window.own, result.count * self._share
+        if not count:
+            return own
+        items = count if not self._counting.reads_loss else self._own_size or result.samples
+        return RankStatus(count=own.count + count, items=own.items + items, batches=own.batches + 1)
 
     @override
     def agree(self, result: MicroBatchResult, agreement: Agreement) -> DroppedData:

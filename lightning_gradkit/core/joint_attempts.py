@@ -8,16 +8,16 @@ from typing import TypeVar
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_gradkit.batches.trees import mapped
+from lightning_gradkit.batches.trees import cloned, mapped
 from lightning_gradkit.batches.weighing import Chunk, Weight
 from lightning_gradkit.core.accumulator import Accumulator
 from lightning_gradkit.core.backend import Backend
-from lightning_gradkit.core.batch import ChunkResult, Forward, MicroBatch
+from lightning_gradkit.core.batch import ChunkResult, Forward, MicroBatch, MicroBatchResult
 from lightning_gradkit.core.runner import ChunkRunner, Weigh
 from lightning_gradkit.core.timer import Phase
 from lightning_gradkit.distributed.lockstep import Abandoned, Lockstep, Outcome, WithdrawalError
 from lightning_gradkit.distributed.rollback import Rollback
-from lightning_gradkit.distributed.sync import GradSync
+from lightning_gradkit.distributed.sync import GradSync, RankStatus
 from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.snapshots import ModuleState
 from lightning_gradkit.ops.cuda_graphs import lasting, lasting_gradients
@@ -96,22 +96,27 @@ class JointAttempts:
         sync: The reducer.
         lockstep: Ends an attempt on all ranks.
         rollback: Keeps the window's gradient out of an attempt.
+
+    Attributes:
+        statuses: Every rank's status, if the micro-batch has come through whole at its first attempt.
     """
 
     def __init__(
         self, backend: Backend, accumulator: Accumulator, sync: GradSync, lockstep: Lockstep, rollback: Rollback
     ) -> None:
         self._backend, self._sync, self._lockstep, self._rollback = backend, sync, lockstep, rollback
+        self._accumulator = accumulator
         self._chunks = _JointChunks(backend, accumulator, sync, lockstep)
         self._state = ModuleState(backend.model)
         self._running: Chunk | None = None
         self._setbacks = 0
+        self.statuses: Sequence[RankStatus] = ()
 
     def begin(self) -> None:
         self._sync.begin(lambda: None)
         self._sync.skip_forward()
         self._chunks.begin()
-        self._setbacks = 0
+        self._setbacks, self.statuses = 0, ()
 
     def end(self, count: float | None) -> None:
         """Close the micro-batch. `count` stands for its weight if it never came through its forward pass."""
@@ -122,6 +127,9 @@ class JointAttempts:
         """Add the parts' gradients in so many passes. A rank with fewer parts repeats one at no weight."""
 
         def work() -> list[ChunkResult]:
+            if batch.is_filler:  # In a window that is run again, the other ranks may have data for it.
+                self._chunks.end_forward(None)
+                return []
             if not parts:
                 raise WithdrawalError
             if passes == 1:
@@ -133,9 +141,11 @@ class JointAttempts:
                 before.restore()
             return results
 
-        outcome = self._attempt(batch, work)
+        outcome = self._attempt(batch, work, self._status_of)
         if not isinstance(outcome, Setback):
             self._rollback.commit()
+            if passes == 1 and not self._setbacks:
+                self.statuses = self._lockstep.statuses
         return outcome
 
     def dry_run(
@@ -153,17 +163,20 @@ class JointAttempts:
                 padded = [*parts, *[_smallest(parts)] * (passes - len(parts))]
                 return [read(part, self._forward(batch, part)) for part in padded][: len(parts)]
 
-        outcome = self._attempt(batch, work)
+        outcome = self._attempt(batch, work, lambda _: RankStatus())
         if not isinstance(outcome, Setback):
             self._roll_back()  # A sharded model is still waiting for the backward pass.
         return outcome
 
-    def _attempt(self, batch: MicroBatch, work: Callable[[], T]) -> T | Setback:
+    def _status_of(self, chunks: list[ChunkResult]) -> RankStatus:
+        return self._accumulator.status_with(MicroBatchResult(sum(chunk.samples for chunk in chunks), chunks))
+
+    def _attempt(self, batch: MicroBatch, work: Callable[[], T], status_of: Callable[[T], RankStatus]) -> T | Setback:
         if not batch.opens_window:
             self._rollback.set_aside()
         before = self._state.snapshot()
         with self._sync.joint_passes():
-            outcome = self._lockstep.run(work)
+            outcome = self._lockstep.run(work, status_of)
         running, self._running = self._running, None
         if not isinstance(outcome, Abandoned):
             return outcome
@@ -202,4 +215,4 @@ def _smallest(parts: Sequence[Chunk]) -> Chunk:
 
 def _copy(chunk: Chunk) -> Chunk:
     """`training_step` may write into its batch, and the chunk may be needed again."""
-    return replace(chunk, data=mapped(chunk.data, lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf))
+    return replace(chunk, data=cloned(chunk.data))

@@ -36,16 +36,16 @@ class JointSkippingRunner(MicroBatchRunner):
     def run(self, batch: MicroBatch) -> MicroBatchResult:
         self._attempts.begin()
         whole = self._weigher.whole(batch.data) if batch.arguments else None
-        result = MicroBatchResult() if batch.is_filler else self._run(batch, whole)
+        result = self._run(batch, whole)
         self._attempts.end(None if whole is None else whole.samples if whole.count is None else whole.count)
-        return result
+        return replace(result, statuses=self._attempts.statuses)
 
     def _run(self, batch: MicroBatch, whole: Chunk | None) -> MicroBatchResult:
         outcome = self._attempts.run(batch, [whole] if whole else [], 1, self._weigher.weigh)
         if isinstance(outcome, Setback):
             outcome.abandoned.raise_fault()
             return _dropped(whole, outcome, _failure(whole, outcome))
-        return MicroBatchResult(outcome[0].samples, outcome)
+        return MicroBatchResult(whole.samples if whole else 0, outcome)
 
 
 class _FaultUpFrontError(Exception):
@@ -72,7 +72,7 @@ class JointSplittingRunner(JointSkippingRunner):
         self._splitter, self._control, self._notices, self._on_inexact = splitter, control, notices, on_inexact
         self._check = JointCheck(attempts, splitter, control)
         self._remedies = remedies
-        self._has_split = False
+        self._may_split_up_front = False
 
     def _run(self, batch: MicroBatch, whole: Chunk | None) -> MicroBatchResult:
         self._splitter.begin_batch()
@@ -87,7 +87,9 @@ class JointSplittingRunner(JointSkippingRunner):
         kept = KeptInput(whole) if whole else None
         outcome = self._attempts.run(batch, [whole] if whole else [], 1, self._weigher.weigh)
         if not isinstance(outcome, Setback):
-            return MicroBatchResult(outcome[0].samples, outcome, failure and replace(failure, recovered=True))
+            return MicroBatchResult(
+                whole.samples if whole else 0, outcome, failure and replace(failure, recovered=True)
+            )
         outcome.abandoned.raise_fault()
         failure = failure or _failure(whole, outcome)
         # A rank without a batch may have been stopped before it could withdraw.
@@ -101,10 +103,11 @@ class JointSplittingRunner(JointSkippingRunner):
 
     def _depth_up_front(self, whole: Chunk | None) -> int:
         """How often to halve a batch that is as large, on some rank, as one that has failed lately."""
-        if not self._has_split:
+        if not self._may_split_up_front:
             return 0
         depth = self._splitter.depth_up_front(whole) if whole else 0
-        deepest, any_has_none = self._control.max([depth, whole is None])
+        deepest, any_has_none, any_has_ceiling = self._control.max([depth, whole is None, self._splitter.has_ceiling])
+        self._may_split_up_front = bool(any_has_ceiling)
         return 0 if any_has_none else int(deepest)
 
     def _split(
@@ -136,7 +139,7 @@ class JointSplittingRunner(JointSkippingRunner):
                     whole.samples, failure=failure and not_split(failure, obstacle, last), abandoned=True
                 )
             if not isinstance(outcome, Setback):
-                self._has_split = True
+                self._may_split_up_front = True
                 self._splitter.note_recovery()
                 return MicroBatchResult(whole.samples, outcome, failure and replace(failure, recovered=True))
             setback = outcome

@@ -47,7 +47,14 @@ def operators() -> list[Operator]:
 
 
 def why_no_stand_ins(device: torch.device) -> str | None:
-    """torch 2.6 does not tell if a collective adds, averages or takes a maximum, and only gloo forgives a guess."""
+    """The reason, and its remedy, why a rank that has failed could not take part in its peers' collectives."""
+    group = dist.group.WORLD
+    if group is not None and type(group) is not dist.ProcessGroup:
+        return (
+            f"ranks wait for each other through {type(group).__name__}, a process group whose collectives bypass "
+            "torch's dispatcher and so can't be followed. Use a backend such as NCCL or gloo"
+        )
+    # torch 2.6 does not tell if a collective adds, averages or takes a maximum, and only gloo forgives a guess.
     if device.type == "cpu" or hasattr(torch.classes.c10d.ReduceOp(), "op"):
         return None
     return f"ranks that wait for each other on {device.type} need a newer torch than {torch.__version__}. Upgrade torch"

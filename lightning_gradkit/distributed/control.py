@@ -19,6 +19,14 @@ _CPU = torch.device("cpu")
 _DESCRIPTION = "lightning_gradkit"
 
 
+class NoGlooError(RuntimeError):
+    """The ranks could not make a gloo group. `reason` says why, and what to do."""
+
+    def __init__(self, reason: str, who: str) -> None:
+        super().__init__(f"{reason}, or remove {who}.")
+        self.reason = f"{reason}."
+
+
 class ControlGroup:
     """The ranks of a run. Every rank must make the same calls. With the defaults, it is one process alone.
 
@@ -47,9 +55,10 @@ class ControlGroup:
         try:
             group = next(known, None) or dist.new_group(backend="gloo", timeout=timeout, group_desc=_DESCRIPTION)
         except (RuntimeError, ValueError) as error:
-            raise RuntimeError(
+            raise NoGlooError(
                 f"{who} needs a gloo process group beside the main one, and gloo could not connect: {error}. Set "
-                f"GLOO_SOCKET_IFNAME to the network interface that joins your machines, or remove {who}."
+                "GLOO_SOCKET_IFNAME to the network interface that joins your machines",
+                who,
             ) from error
         return ControlGroup(self.size, self.rank, _CPU, group)
 

@@ -4,8 +4,8 @@ The tool is a dummy loss, whose backward pass visits parameters and adds nothing
 the reducer that they are ready, so it sends whatever their `.grad` holds.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -80,13 +80,13 @@ class DDPSync(GradSync):
         forget_gradients(self._ddp)
 
     @override
-    def reconcile(self, status: RankStatus) -> Agreement:
+    def reconcile(self, status: RankStatus, known: Sequence[RankStatus]) -> Agreement:
         if self._reduces and not self.has_reduced:
             self._reduce()
         # A rank that split after DDP had averaged holds the average plus its missing part. A second
         # round adds that part, divided by the number of ranks, on every rank.
         late = self.has_reduced and status.has_event and not status.dropped
-        agreement = super().reconcile(status._replace(needs_second_reduce=late, stuck=self.is_stuck))
+        agreement = super().reconcile(status._replace(needs_second_reduce=late, stuck=self.is_stuck), known)
         if agreement.totals.stuck:
             self._reset()
         elif agreement.action is Action.REDUCE_AGAIN:
@@ -146,6 +146,7 @@ class RecoveringDDPSync(DDPSync):
         self._unwatched = list(range(len(self._parameters)))
         self._on_forward: Callable[[], None] | None = None
         self._loss: Tensor | None = None
+        self._postponed = patches.enter_context(ExitStack())
         patches.wrap(ddp, "_run_ddp_forward", self._enter_module)
 
     @override
@@ -168,8 +169,11 @@ class RecoveringDDPSync(DDPSync):
         super().skip_forward()
 
     @override
-    def reconcile(self, status: RankStatus) -> Agreement:
-        return super().reconcile(status._replace(saw_collective=self._handshake.seen))
+    def reconcile(self, status: RankStatus, known: Sequence[RankStatus]) -> Agreement:
+        self._postponed.close()
+        self.end_forward()
+        # Statuses are known only in lockstep, where a collective is no news.
+        return super().reconcile(status._replace(saw_collective=self._handshake.seen and not known), known)
 
     @override
     def before_backward(self, loss: Tensor) -> None:
@@ -202,7 +206,11 @@ class RecoveringDDPSync(DDPSync):
             return original(*args, **kwargs)
         on_forward()
         with self.alone():
-            return original(*args, **kwargs)
+            output = original(*args, **kwargs)
+        if self._handshake.seen and self._reduces:
+            # The ranks may have to abandon this pass, so the reducer stays out of it, as it will in lockstep.
+            self._postponed.enter_context(self.joint_passes())
+        return output
 
     def _waiting(self, loss: Tensor) -> list[Tensor]:
         """The parameters that DDP still expects from a failed backward pass from `loss`."""

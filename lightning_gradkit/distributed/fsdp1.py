@@ -36,6 +36,43 @@ class FSDP1Sync(GradSync):
                 state._sync_gradients = syncs
 
 
+class OffloadedFSDP1Sync(FSDP1Sync):
+    """With CPU offload, each pass overwrites a unit's one gradient buffer. This adds up the passes of an attempt."""
+
+    def __init__(self, root: Any, control: ControlGroup) -> None:
+        super().__init__(root, control)
+        self._handles: list[Any] = [s._handle for s in self._states if s._handle and s._handle._offload_params]
+        self._reached: list[Any] = []
+        self._earlier: list[tuple[Any, Tensor]] = []
+
+    @override
+    @contextmanager
+    def joint_passes(self) -> Iterator[None]:
+        try:
+            with super().joint_passes():
+                yield
+        finally:
+            self._reached, self._earlier = [], []
+
+    @override
+    def before_backward(self, loss: Tensor) -> None:
+        self._earlier = [(handle, handle.flat_param._cpu_grad.clone()) for handle in self._reached]
+        for handle in self._handles:
+            _assign(handle, None)
+            handle.flat_param._cpu_grad.zero_()  # FSDP hands it out even for a unit that the pass leaves out
+
+    @override
+    def after_backward(self) -> None:
+        for handle in self._handles:
+            # A unit that was left out must keep None, or weight decay would act on it.
+            if handle._use_orig_params and all(parameter.grad is None for parameter in handle.flat_param._params):
+                _assign(handle, None)
+        earlier, self._earlier = self._earlier, []
+        for handle, gradient in earlier:
+            _assign(handle, handle.flat_param._cpu_grad.add_(gradient))
+        self._reached = [handle for handle in self._handles if handle.flat_param.grad is not None]
+
+
 class FSDP1Rollback:
     """A gradient belongs to a flat parameter. With `use_orig_params`, each parameter has a view of it."""
 
@@ -45,13 +82,21 @@ class FSDP1Rollback:
         self._root = root
         self._states: list[Any] = _traversal_utils._get_fsdp_states(root)
         self._handles: list[Any] = [state._handle for state in self._states if state._handle]
+        for handle in self._handles:
+            if handle._offload_params:
+                # `_lazy_init` has made a pinned copy of the shard. Edits before the first pass must go into the copy.
+                handle._use_sharded_flat_param()
         self._ignored = GradientRollback(lambda: list({p for s in self._states for p in s._ignored_params}))
         self._earlier: list[tuple[Any, Tensor]] = []
         self._passes = root._exec_order_data._iter
 
     def set_aside(self) -> None:
         self._ignored.set_aside()
-        self._earlier = [(h, gradient) for h in self._handles if (gradient := h.flat_param.grad) is not None]
+        self._earlier = [
+            (handle, gradient.clone() if handle._offload_params else gradient)
+            for handle in self._handles
+            if (gradient := handle.flat_param.grad) is not None
+        ]
         for handle, _ in self._earlier:
             _assign(handle, None)
 
@@ -97,6 +142,8 @@ def _reset(handle: Any) -> None:
     vars(flat).pop("_saved_grad_shard", None)
     flat._post_backward_called = False
     _assign(handle, None)
+    if handle._offload_params:
+        flat._cpu_grad.zero_()  # Resharding shows it as the parameters' gradients.
     handle.reshard(handle.uses_sharded_strategy)
     handle.post_reshard()
 
@@ -104,7 +151,7 @@ def _reset(handle: Any) -> None:
 def _assign(handle: Any, gradient: Tensor | None) -> None:
     flat = handle.flat_param
     if gradient is not None:
-        assign_gradient(flat, gradient)
+        assign_gradient(flat, flat._cpu_grad.copy_(gradient) if handle._offload_params else gradient)
         if handle._use_orig_params:
             handle._use_sharded_grad_views()
         return

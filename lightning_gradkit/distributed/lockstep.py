@@ -24,12 +24,14 @@ from lightning_gradkit.distributed.exchange import cut
 from lightning_gradkit.distributed.interception import interceptor
 from lightning_gradkit.distributed.journal import Journal
 from lightning_gradkit.distributed.stores import RankStores
+from lightning_gradkit.distributed.sync import RankStatus
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory, release_memory, synchronize
 from lightning_gradkit.utils.patches import Patches
 
 T = TypeVar("T")
 
 PATIENCE = timedelta(minutes=5)
+_NO_STATUS = RankStatus()
 
 
 class Outcome(IntEnum):
@@ -90,6 +92,9 @@ class Lockstep:
         device: Where this rank computes.
         patches: Closing it closes this rank's store and removes the kernels.
         patience: How long after a failure the ranks may take to agree, before the run ends on all of them.
+
+    Attributes:
+        statuses: After a pass that came through, what each rank's `status_of` made of it.
     """
 
     def __init__(
@@ -106,20 +111,21 @@ class Lockstep:
         self._outcomes: list[Outcome] | None = None
         self._unprotected: BaseException | None = None
         self._in_section = False
+        self.statuses: list[RankStatus] = []
 
     @property
     def stopped(self) -> bool:
         """Whether some rank has failed in the running section."""
         return self._in_section and self._journal.stopped
 
-    def run(self, work: Callable[[], T]) -> T | Abandoned:
+    def run(self, work: Callable[[], T], status_of: Callable[[T], RankStatus] = lambda _: _NO_STATUS) -> T | Abandoned:
         """The result of `work`, if it came through on all ranks.
 
         What `work` allocates must be reachable from its own frames alone, so that a failure frees it.
         """
         self._outcomes = self._unprotected = None
         try:
-            return self._whole(work)
+            return self._whole(work, status_of)
         except Exception as caught:
             if caught is self._unprotected:
                 raise
@@ -162,10 +168,10 @@ class Lockstep:
         finally:
             self._in_section = not in_section
 
-    def _whole(self, work: Callable[[], T]) -> T:
+    def _whole(self, work: Callable[[], T], status_of: Callable[[T], RankStatus]) -> T:
         with self._listening(in_section=True):
             result = work()
-        self._end_section()
+        self._end_section(status_of(result))
         return result
 
     def _on_collective(self, call: Call, issue: Callable[[], Any]) -> Any:
@@ -176,10 +182,10 @@ class Lockstep:
         self._issued[collective.group] += 1
         return result
 
-    def _end_section(self) -> None:
+    def _end_section(self, status: RankStatus = _NO_STATUS) -> None:
         if self._journal.stopped:
             raise StoppedError
-        outcomes = self._agree(Outcome.FINISHED)
+        outcomes = self._agree(Outcome.FINISHED, status)
         if any(outcomes):
             self._outcomes = outcomes
             raise StoppedError
@@ -189,8 +195,11 @@ class Lockstep:
         self._issued.clear()
         self._journal.next_section(after_stop=after_stop)
 
-    def _agree(self, outcome: Outcome) -> list[Outcome]:
-        return [Outcome(int(row[0])) for row in self._ranks.table([outcome])]
+    def _agree(self, outcome: Outcome, status: RankStatus = _NO_STATUS) -> list[Outcome]:
+        """Every row has a status, since a rank that has failed can't know which section its peers are ending."""
+        rows = self._ranks.table([outcome, *status])
+        self.statuses = [RankStatus(*row[1:]) for row in rows]
+        return [Outcome(int(row[0])) for row in rows]
 
     def _classify(self, error: Exception) -> Outcome:
         if isinstance(error, WithdrawalError):

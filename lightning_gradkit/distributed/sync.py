@@ -1,6 +1,6 @@
 """Bringing all ranks to the same gradient after a micro-batch that went differently on each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, auto
 from typing import NamedTuple
@@ -114,7 +114,8 @@ class GradSync:
     def forget_gradients(self) -> None:
         """All gradients have been set to None."""
 
-    def reconcile(self, status: RankStatus) -> Agreement:
-        """Exchange statuses, and finish any reduction that they call for. Every rank must call this."""
-        totals = RankStatus(*map(sum, zip(*self._control.table(status), strict=True)))
+    def reconcile(self, status: RankStatus, known: Sequence[RankStatus]) -> Agreement:
+        """Exchange statuses unless they are `known`, and finish any reduction they call for. All ranks call this."""
+        assert not known or known[self._control.rank] == status
+        totals = RankStatus(*map(sum, zip(*(known or self._control.table(status)), strict=True)))
         return Agreement(choose_action(totals), totals)

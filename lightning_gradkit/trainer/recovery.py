@@ -20,7 +20,7 @@ from lightning_gradkit.core.runner import MicroBatchRunner
 from lightning_gradkit.distributed.armed_reducer import ArmedReducer
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.ddp import DDPSync, RecoveringDDPSync
-from lightning_gradkit.distributed.fsdp1 import FSDP1Rollback, FSDP1Sync
+from lightning_gradkit.distributed.fsdp1 import FSDP1Rollback, FSDP1Sync, OffloadedFSDP1Sync
 from lightning_gradkit.distributed.fsdp2 import FSDP2Rollback
 from lightning_gradkit.distributed.handshake import Handshake
 from lightning_gradkit.distributed.interception import interceptor
@@ -84,7 +84,7 @@ class PassBuilder:
         # In lockstep, a rank without a loss makes all ranks drop the batch.
         needs_backward = None if self._in_lockstep else strategies.why_backward_is_needed(self._strategy)
         if self._in_lockstep and strategies.is_flat_sharded(self._strategy):
-            return FSDP1Sync(model, control)
+            return (OffloadedFSDP1Sync if self._strategy.cpu_offload.offload_params else FSDP1Sync)(model, control)
         if not isinstance(model, DistributedDataParallel):
             return GradSync(control, needs_backward)
         if self._plan.recovery is None or self._in_lockstep:

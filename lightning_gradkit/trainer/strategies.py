@@ -85,8 +85,6 @@ def why_unrecoverable(trainer: Trainer) -> str | None:
     options = getattr(strategy, "_ddp_kwargs", {})
     if any(hasattr(type(optimizer), "grad_samples") for optimizer in trainer.optimizers):
         return "Opacus keeps a gradient for each sample, which a failed pass would spoil. Use its BatchMemoryManager"
-    if is_flat_sharded(strategy) and strategy.cpu_offload.offload_params:  # type: ignore[attr-defined]
-        return "with CPU offload, FSDP1 can't add up the gradients of several passes. Turn `cpu_offload` off"
     if ranks_wait_in_pass(trainer) and (reason := why_no_stand_ins(strategy.root_device)):
         return reason
     if is_sharded(strategy):

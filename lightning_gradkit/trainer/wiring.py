@@ -54,7 +54,13 @@ def window_ranks(plan: Plan, context: RunContext) -> ControlGroup:
         return ControlGroup()
     who = "GradientAccumulation" if plan.accumulation else "GradientGuard"
     who = plan.recovery.who if plan.recovery else who
-    return context.control.on_cpu(getattr(context.trainer.strategy, "_timeout", None), who)
+    return gloo_ranks(context.trainer, who)
+
+
+def gloo_ranks(trainer: Trainer, who: str) -> ControlGroup:
+    """Every rank must call this. It raises `NoGlooError` if they can't connect."""
+    ranks = ControlGroup(trainer.world_size, trainer.global_rank)
+    return ranks.on_cpu(getattr(trainer.strategy, "_timeout", None), who)
 
 
 def route_backward(trainer: Trainer, engine: Engine, patches: Patches) -> None:

@@ -1,4 +1,5 @@
 import math
+import os
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from tests.helpers import (
     assert_same_training,
     fit,
     in_windows,
+    loader,
     pack_warnings,
     plain_torch,
     poisoned,
@@ -71,6 +73,28 @@ def test_what_cannot_work_is_left_out_with_one_warning():
     assert "leaves out OOMSplit" in text
     assert "static_graph" in text
     assert (same, other) == (True, ([], True))
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_without_a_second_gloo_group_it_leaves_out_splitting_in_training_and_validation(kind):
+    class Validating(Regressor):
+        def on_fit_start(self):
+            os.environ["GLOO_SOCKET_IFNAME"] = "no-such-interface"
+
+        def validation_step(self, batch):
+            return self.loss(batch)
+
+    def run(rank):
+        model, options = Validating(), {"val": loader(regression(1)), "num_sanity_val_steps": 1}
+        with pack_warnings() as texts:
+            fit(model, regression(3), kit.GradKit(), logger=MemoryLogger(), **options, **parallel(kind, model))
+        return texts, weights(model)
+
+    ((text,), trained), (others, _) = on_ranks(2, run)
+    assert "leaves out OOMSplit" in text
+    assert "GLOO_SOCKET_IFNAME" in text
+    assert others == []
+    assert_same_training(trained, plain_torch(Regressor(), in_windows(regression(3), 1)), Regressor())
 
 
 def test_it_stays_out_of_a_strategy_that_suits_no_piece_and_needs_no_logger():

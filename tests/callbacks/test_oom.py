@@ -430,7 +430,6 @@ def test_what_cannot_be_recovered_is_refused():
     def run(rank):
         cases = [
             (Tagger(), {"strategy": DDPStrategy(static_graph=True), "devices": 2}, "static_graph"),
-            (Tagger(), parallel("fsdp1", cpu_offload=True), "cpu_offload"),
             (TwoPlayers(), parallel("ddp", ddp_comm_hook=powerSGD_hook), "PowerSGD"),
         ]
         for model, options, reason in cases:
@@ -438,7 +437,7 @@ def test_what_cannot_be_recovered_is_refused():
                 fit(model, token_batches([4]), OOMSplit(), **options)
         return len(cases)
 
-    assert on_ranks(2, run) == [3, 3]
+    assert on_ranks(2, run) == [2, 2]
 
 
 @pytest.mark.parametrize("length", [2, 10])

@@ -141,3 +141,19 @@ def test_another_error_on_one_rank_ends_the_loop_on_all():
             make_trainer(kit.OOMSplit(), **parallel("fsdp2", model)).validate(model, data(rank, [3]))
 
     on_ranks(2, run)
+
+
+def test_under_ddp_a_step_with_a_collective_ends_the_run_on_all_ranks():
+    class Gathering(Evaluated):
+        def validation_step(self, batch):
+            if len(batch["tokens"]) > self.fits:
+                raise out_of_memory()
+            self.all_gather(torch.ones(()))
+
+    def run(rank):
+        trainer = make_trainer(kit.OOMSplit(), **parallel("ddp"))
+        with pytest.raises(RuntimeError) as ending:
+            trainer.validate(Gathering(fits=2 if rank else 99), loader(token_batches([9], rank)))
+        return str(ending.value)
+
+    assert "its step makes a collective call" in on_ranks(2, run)[1]

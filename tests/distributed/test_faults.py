@@ -113,7 +113,7 @@ class Faulty(Network):
             self.most_operators = max(self.fault.count, 40)
         strikes = self.rng.random() < self.chance and len(batch["tokens"]) >= self.least_rows
         number = self.rng.randint(1, self.most_operators) if strikes else None
-        self.fault = number and FailAt(number, spares_buckets=self.automatic_optimization)
+        self.fault = number and FailAt(number)
         with self.striking():
             loss = self.loss(batch)
         self.log("loss", loss, sync_dist=True, on_step=True, on_epoch=True, batch_size=len(batch["tokens"]))
@@ -129,15 +129,8 @@ class Faulty(Network):
         with self.striking():
             loss.backward()
 
-    def on_train_batch_start(self, batch, batch_idx):
-        self.step_before, self.has_stepped = self.global_step, False
-
-    def on_before_optimizer_step(self, optimizer):
-        self.has_stepped = True
-
     def on_train_batch_end(self, outputs, batch, batch_idx):
-        # Until DDP has met the collective, a rank that came through has outputs even if all drop the window.
-        if outputs and (self.has_stepped or self.global_step == self.step_before):
+        if outputs:
             self.counted.append(batch_idx)
 
 
@@ -186,6 +179,8 @@ SETUPS = {
     "fsdp2 offload": Setup("mesh", partial(shard_fully, offload_policy=CPUOffloadPolicy(pin_memory=False))),
     "fsdp1": Setup("fsdp1", options={"use_orig_params": True}),
     "fsdp1 flat": Setup("fsdp1", options={"use_orig_params": False, "sharding_strategy": "SHARD_GRAD_OP"}),
+    "fsdp1 offload": Setup("fsdp1", options={"use_orig_params": True, "cpu_offload": True}),
+    "fsdp1 flat offload": Setup("fsdp1", options={"use_orig_params": False, "cpu_offload": True}),
     "fsdp2 hybrid": Setup("mesh", shard_hybrid, sizes=(4,)),
     "tensor parallel": Setup("mesh", split_layers, copies=0),
     "fsdp2 and tensor parallel": Setup("mesh", split_and_shard, sizes=(4,), copies=2),
@@ -251,8 +246,7 @@ def one_run(setup, rank, size, seed):
     everyone = [None] * size
     dist.all_gather_object(everyone, (model.counted, model.failures))
     counted = [each for each, _ in everyone]
-    # Until DDP has met the collective, a rank may drop a batch alone.
-    assert all(each == counted[0] for each in counted) or setup.extra in ("gather", "unused"), (seed, counted)
+    assert all(each == counted[0] for each in counted), (seed, counted)
     if splits and model.least_rows > 1:
         assert counted == [list(range(BATCHES))] * size, (seed, counted)
     assert trainer.callback_metrics.get("grad/dropped_batches", 0) == size * BATCHES - sum(map(len, counted)), seed

@@ -1,26 +1,31 @@
 """`OOMSplit` and `OOMSkip` where ranks wait for each other inside a pass."""
 
-import os
-import signal
 import threading
 import time
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
-import torch.distributed as dist
-import torch.distributed.checkpoint as distributed_checkpoint
 from torch import nn
-from torch.distributed import _functional_collectives as functional
 from torch.nn import functional as F
 from torchmetrics import MeanMetric
 
-from lightning_gradkit import GradientGuard, GradientNormClipping, GradKitPrecision, OOMSkip, OOMSplit
-from tests.distributed.test_ddp import TINY_BUCKETS, windows_of
+from lightning_gradkit import (
+    GradientAccumulation,
+    GradientGuard,
+    GradientNormClipping,
+    GradKitPrecision,
+    OOMSkip,
+    OOMSplit,
+)
+from lightning_gradkit.distributed.control import ControlGroup
+from tests.distributed.test_ddp import windows_of
 from tests.helpers import (
     MemoryLogger,
     Regressor,
     Shortage,
+    Tagger,
     assert_same_training,
     fit,
     out_of_memory,
@@ -29,6 +34,7 @@ from tests.helpers import (
     regression,
     scheduler_steps,
     short_at,
+    token_batches,
     weights,
 )
 from tests.ranks import on_ranks, parallel, whole_weights
@@ -42,139 +48,6 @@ STEPS = windows_of(DATA, 1)
 def assert_all_learned(found, steps=STEPS, **options):
     for each in found:
         assert_same_training(each, plain_torch(Regressor(), steps, **options), Regressor())
-
-
-class Calling(Regressor):
-    """Makes a collective call, whose result it checks, from batch `first_at` on."""
-
-    def __init__(self, call=None, first_at=0):
-        super().__init__()
-        self.call, self.first_at, self.entered = call or self.gathered, first_at, 0
-
-    def gathered(self, one):
-        return self.all_gather(one).sum()
-
-    def training_step(self, batch, batch_idx):
-        self.entered += 1
-        hidden = self.first(batch[0])
-        if batch_idx >= self.first_at:
-            hidden = hidden * self.call(torch.ones(())) / 2
-        return F.mse_loss(self.last(torch.tanh(self.middle(torch.tanh(hidden)))), batch[1])
-
-
-def summed_functionally(one):
-    return functional.all_reduce(one, "sum", dist.group.WORLD)
-
-
-@pytest.mark.parametrize("phase", ["forward", "backward"])
-@pytest.mark.parametrize("kind", ["all_gather", "functional", "compiled"])
-def test_a_collective_in_training_step_and_failures_from_the_first_step(kind, phase):
-    def run(rank):
-        call = {"functional": summed_functionally, "compiled": torch.compile(summed_functionally, backend="aot_eager")}
-        model = Calling(call.get(kind))
-        short_at(model, {0: phase, 2: phase} if rank else {}, fits=4)
-        trainer = fit(model, DATA[rank], OOMSplit(), **parallel("ddp"))
-        assert trainer.callback_metrics["grad/oom_events"] == 2
-        return weights(model)
-
-    assert_all_learned(on_ranks(2, run))
-
-
-def test_a_healthy_run_with_a_collective_runs_each_batch_once():
-    def run(rank):
-        model = Calling(first_at=1)
-        fit(model, DATA[rank], OOMSplit(), **parallel("ddp"))
-        assert model.entered == 4
-        return weights(model)
-
-    assert_all_learned(on_ranks(2, run))
-
-
-@pytest.mark.parametrize("window", [1, 2])
-def test_a_failure_in_the_very_batch_that_first_makes_a_collective(window):
-    """In mid-window, that one batch is dropped."""
-
-    def run(rank):
-        model = Calling(first_at=1)
-        short_at(model, {1: "forward", 3: "backward"} if rank else {}, fits=4)
-        fit(model, DATA[rank], OOMSplit(), accumulate_grad_batches=window, **parallel("ddp"))
-        return weights(model)
-
-    assert_all_learned(on_ranks(2, run), STEPS if window == 1 else [STEPS[0], STEPS[2] + STEPS[3]])
-
-
-@pytest.mark.parametrize("at", [0, 2])
-def test_send_and_recv_end_the_run_on_all_ranks_with_the_cause(at):
-    def run(rank):
-        def passed_on(one):
-            dist.send(one, 0) if rank else dist.recv(one, 1)
-            return 2 * one
-
-        model = Calling(passed_on)
-        Shortage(model, model.first, lambda index, _: rank and index == at and not time.sleep(0.3) and "forward")
-        with pytest.raises(RuntimeError, match=r"(?i)out ?of ?memory.*`recv`"):
-            fit(model, DATA[rank], OOMSplit(), **parallel("ddp"))
-
-    on_ranks(2, run)
-
-
-@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
-def test_a_signal_handler_and_a_thread_may_make_collectives_during_a_pass(kind, tmp_path):
-    def run(rank):
-        side, handled = dist.new_group(backend="gloo"), []
-        signal.signal(signal.SIGUSR2, lambda *_: handled.append(dist.barrier()))
-
-        class Interrupted(Regressor):
-            def training_step(self, batch, batch_idx):
-                if batch_idx == 1:
-                    signal.raise_signal(signal.SIGUSR2)
-                    state = {"ones": torch.ones(3)}
-                    distributed_checkpoint.async_save(
-                        state, checkpoint_id=tmp_path / "saved", process_group=side
-                    ).result()
-                return self.loss(batch)
-
-        model = Interrupted()
-        short_at(model, {2: "forward"} if rank else {}, fits=4)
-        trainer = fit(model, DATA[rank], OOMSplit(), **parallel(kind, model))
-        assert len(handled) == 1
-        # Under DDP, neither was taken for the pass's own, so the rank that failed has split alone.
-        assert trainer.callback_metrics["grad/split_batches"] == (1 if kind == "ddp" else 2)
-        return weights(model)
-
-    assert_all_learned(on_ranks(2, run))
-    assert (tmp_path / "saved" / ".metadata").exists()
-
-
-def test_sigterm_inside_training_step_ends_the_run_as_it_does_without_the_callback():
-    def run(rank):
-        class Terminated(Regressor):
-            def training_step(self, batch, batch_idx):
-                if batch_idx == 1:
-                    os.kill(os.getpid(), signal.SIGTERM)
-                return self.loss(batch)
-
-        steps = []
-        for callbacks in ([], [OOMSplit()]):
-            model = Terminated()
-            with pytest.raises(SystemExit):
-                fit(model, DATA[rank], *callbacks, **parallel("ddp"))
-            steps.append(model.global_step)
-        return steps
-
-    assert on_ranks(2, run) == [[2, 2]] * 2
-
-
-def test_a_post_accumulate_hook_never_sees_a_missing_gradient():
-    def run(rank):
-        model, norms = Regressor(), []
-        for parameter in model.parameters():
-            parameter.register_post_accumulate_grad_hook(lambda p: norms.append(p.grad.norm()))
-        short_at(model, {0: "forward", 1: "backward", 3: "backward"} if rank else {}, layer=model.middle, fits=4)
-        fit(model, DATA[rank], OOMSplit(), **parallel("ddp", **TINY_BUCKETS))
-        return weights(model)
-
-    assert_all_learned(on_ranks(2, run))
 
 
 class Contrastive(Regressor):
@@ -264,6 +137,27 @@ def test_a_lasting_shortage_is_split_up_front_between_validations_and_beside_oth
         return whole_weights(trainer)
 
     assert_all_learned(on_ranks(2, run), windows_of(data, 2), max_norm=0.1)
+
+
+@pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
+@pytest.mark.parametrize("plan", [{}, {0: "forward"}], ids=["from the start", "after a split"])
+def test_a_healthy_micro_batch_takes_one_exchange_which_carries_the_counts(plan, kind):
+    data = [token_batches(counts, rank) for rank, counts in enumerate([[5, 9, 20, 3, 8, 14], [11, 2, 1, 17, 6, 4]])]
+
+    def counting(name):
+        return patch.object(ControlGroup, name, autospec=True, side_effect=getattr(ControlGroup, name))
+
+    def run(rank):
+        model, so_far = Tagger(), []
+        model.on_train_batch_end = lambda *_: so_far.append(tables.call_count + maxima.call_count)
+        short_at(model, plan if rank else {}, layer=model.head, fits=2)
+        with counting("table") as tables, counting("max") as maxima:
+            trainer = fit(model, data[rank], OOMSplit(), GradientAccumulation(2, "tokens"), **parallel(kind, model))
+        return whole_weights(trainer), [count - so_far[1] for count in so_far[1:]]
+
+    for found, exchanges in on_ranks(2, run):
+        assert exchanges == [0, 1, 2, 3, 4]
+        assert_same_training(found, plain_torch(Tagger(), windows_of(data, 2)), Tagger())
 
 
 def test_fp16_with_a_loss_scale_under_fsdp2():

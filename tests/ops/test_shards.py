@@ -17,6 +17,7 @@ import lightning_gradkit as kit
 from lightning_gradkit.histograms.histogram import histograms
 from lightning_gradkit.ops.gradients import Gradients
 from lightning_gradkit.ops.shards import Sharding
+from lightning_gradkit.ops.tensors import local
 from tests.callbacks.test_clipping import QUICK
 from tests.helpers import (
     VOCABULARY,
@@ -25,12 +26,15 @@ from tests.helpers import (
     assert_same_training,
     fit,
     flat,
+    joined,
+    pack_warnings,
     sgd,
     stock_fp16,
     token_batches,
     weights,
 )
 from tests.ranks import TIMEOUT, on_ranks
+from tests.report.test_findings import At
 
 # On torch 2.6, gloo takes no means and FSDP2 does not run on a CPU.
 NEW_TORCH = torch.__version__ >= "2.8"
@@ -152,14 +156,14 @@ def train(model, rule, **options):
     return weights(model), [value for tag in (*tags, "update_ratio/norm") for value in logger.values(tag)]
 
 
-@pytest.mark.parametrize(
-    ("kind", "data", "tensor"),
-    [
-        (TensorParallel, 1, 2),
-        pytest.param(HybridSharded, 4, 1, marks=needs_fsdp2),
-        pytest.param(TwoDimensional, 2, 2, marks=needs_fsdp2),
-    ],
-)
+MESHES = [
+    (TensorParallel, 1, 2),
+    pytest.param(HybridSharded, 4, 1, marks=needs_fsdp2),
+    pytest.param(TwoDimensional, 2, 2, marks=needs_fsdp2),
+]
+
+
+@pytest.mark.parametrize(("kind", "data", "tensor"), MESHES)
 def test_training_equals_that_of_one_process(kind, data, tensor):
     rules = ["norm", "value", "agc", "adagc"]
 
@@ -174,6 +178,33 @@ def test_training_equals_that_of_one_process(kind, data, tensor):
         assert_same_training(trained, wanted, Block(), 1e-4)
         assert len(figures) == 24
         assert figures == pytest.approx(wanted_figures, rel=1e-3), rule
+
+
+def train_with_the_rest(model, copies=1, **options):
+    """At step 4 a weight is damaged, which only a rollback can undo."""
+    logger, report = MemoryLogger(), kit.GradientReport(print_summary=False)
+    rules = QUICK["zclip"](), kit.AutoClip(groups=["up"]), kit.ActivationStatsLogger(1, ["up", "head"])
+    damage = At(4, lambda model, _: local(model.down.bias).fill_(math.nan))
+    healing = kit.DivergenceRollback(2), kit.ChunkedForward(["up", "head"], 2), damage
+    with pack_warnings():
+        batches = [joined([batch] * copies) for batch in token_batches([9, 14, 5, 12, 7, 8, 11, 6], width=4)]
+        fit(model, batches, kit.GradKit(), report, *rules, *healing, logger=logger, **options)
+    tags = "grad/norm", "grad/rollbacks", "activation_rms/up", "activation_grad_rms/up", "activation_grad_rms/head"
+    return weights(model), [value for tag in tags for value in logger.values(tag)], report.findings
+
+
+@pytest.mark.parametrize(("kind", "data", "tensor"), MESHES)
+def test_the_other_pieces_equal_those_of_one_process(kind, data, tensor):
+    def work(rank):
+        strategy = ModelParallelStrategy(data, tensor, timeout=TIMEOUT)
+        return train_with_the_rest(kind(), strategy=strategy, devices=data * tensor)
+
+    trained, figures, found = on_ranks(data * tensor, work)[0]
+    wanted, wanted_figures, wanted_findings = train_with_the_rest(Block(), copies=data)
+    assert_same_training(trained, wanted, Block(), 1e-4)
+    assert figures == pytest.approx(wanted_figures, rel=1e-3, nan_ok=True)
+    assert "rolled back" in found[0]
+    assert found[0] == wanted_findings[0]
 
 
 def test_fp16_under_tensor_parallelism():

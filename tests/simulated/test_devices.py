@@ -11,6 +11,7 @@ from torch import nn
 
 import lightning_gradkit as kit
 from tests.callbacks.test_clipping import QUICK
+from tests.diagnosis.test_bad_samples import spoiled
 from tests.helpers import (
     MemoryLogger,
     Module,
@@ -26,6 +27,7 @@ from tests.helpers import (
     token_batches,
     weights,
 )
+from tests.report.pages import curves_of
 from tests.simulated import device
 from tests.simulated.trainers import on_sim
 
@@ -100,6 +102,38 @@ def test_the_whole_pack_through_a_bad_step_and_a_lack_of_memory(layout, float64)
     exact = plain_torch(Regressor(), in_windows(batches, 2)[::2], max_norm=0.1)
     assert_same_training(weights(spread), exact, Regressor(), 1e-4)
     assert_same_figures(found, wanted)
+
+
+@pytest.mark.filterwarnings("ignore:GradientGuard dropped")
+@pytest.mark.parametrize(("layout", "float64"), [*((layout, True) for layout in LAYOUTS), ("one device", False)])
+def test_the_inner_loggers_chunks_and_dropped_samples_on_several_devices(layout, float64):
+    def pieces():
+        inner = kit.ActivationStatsLogger(1), kit.GradientNoiseScale(1), kit.ChunkedForward(["middle"], 2)
+        return *inner, kit.GradientGuard(drop_bad_samples=True), kit.GradientAccumulation(2), kit.GradKit(), quiet()
+
+    def quiet():
+        return kit.GradientReport(print_summary=False)
+
+    batches, clean = spoiled(regression(6), {2: [1, 5]})
+    spread, found, wanted = Spread(layout), MemoryLogger(), MemoryLogger()
+    with nullcontext() if float64 else device.without_float64():
+        fit(spread, batches, *pieces(), logger=found, **on_sim())
+    fit(Regressor(), batches, *pieces(), logger=wanted)
+    assert_same_training(weights(spread), plain_torch(Regressor(), in_windows(clean, 2)), Regressor(), 1e-4)
+    assert {"activation_grad_rms/middle", "grad/noise_scale"} <= set(wanted.tags)
+    assert_same_figures(found, wanted)
+
+
+@pytest.mark.parametrize("place", ["cpu", "sim:0"])
+def test_the_report_reads_a_learning_rate_that_is_a_tensor(place):
+    class WithTensorRate(torch.optim.Optimizer):
+        def step(self, closure):
+            return closure()
+
+    model = Regressor().using(lambda p: WithTensorRate(p, {"lr": torch.tensor(0.25, device=place)}))
+    with device.without_float64():
+        trainer = fit(model, regression(2), kit.GradientReport(print_summary=False), **on_sim())
+    assert curves_of(trainer, "learning_rate") == {"": {0: 0.25, 1: 0.25}}
 
 
 @expects_warnings

@@ -17,7 +17,7 @@ STOCK_PLUGINS = {
     "Stock 16-mixed": lambda: {"plugins": MixedPrecision("16-mixed", "sim", torch.amp.GradScaler("sim", 256.0))},
 }
 # Recovery of all ranks together follows collectives through torch's dispatcher. The simulated process group is
-# written in Python and bypasses that, so the ranks hang. docs/support.md lists these as not simulated.
+# written in Python and bypasses that, so they are refused. docs/support.md lists these as not simulated.
 BEYOND_THE_SIMULATION = {("`OOMSkip`", "Manual, DDP"), ("`OOMSplit`", "Manual, DDP")}
 
 

@@ -65,6 +65,18 @@ def without_gloo(rank, pieces):
     return weights(model), None
 
 
+def stepping_by_hand(rank):
+    model = Regressor()
+    model.automatic_optimization = False
+    with pytest.raises(ValueError, match="SimGroup") as refusal:
+        fit(model, regression(2), kit.OOMSkip(), **on_sim_ddp())
+    return str(refusal.value)
+
+
+def test_joint_recovery_is_refused_over_a_process_group_that_it_cannot_follow():
+    assert all("NCCL or gloo" in text for text in on_sim_ranks(stepping_by_hand))
+
+
 def test_watchers_clipping_and_the_guard_need_no_second_backend():
     exact = plain_torch(Regressor(), in_windows(regression(6), 2)[::2], max_norm=0.1)
     pieces = ["GradientReport", "GradientStatsLogger", "GradientHistogramLogger", "GradientGuard"]

@@ -17,7 +17,6 @@ from lightning_gradkit.batches.weighing import Chunk, Weigher
 from lightning_gradkit.core.assembly import Splitting
 from lightning_gradkit.core.drops import MemoryLimit
 from lightning_gradkit.distributed.collectives import why_no_stand_ins
-from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.data import batch_size
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs
@@ -27,6 +26,7 @@ from lightning_gradkit.trainer.evaluation.joint import JointRunner, Place
 from lightning_gradkit.trainer.evaluation.results import whole_calls, whole_output
 from lightning_gradkit.trainer.internals import keeping_forward
 from lightning_gradkit.trainer.recovery import make_lockstep, make_rollback
+from lightning_gradkit.trainer.wiring import gloo_ranks
 from lightning_gradkit.utils.classes import is_a
 from lightning_gradkit.utils.messages import Notices, announce, truncate_list, warn
 from lightning_gradkit.utils.patches import Patches
@@ -90,8 +90,7 @@ class Evaluation:
 
     def _joint_runner(self, patches: Patches) -> JointRunner:
         trainer, strategy = self._trainer, self._trainer.strategy
-        ranks = ControlGroup(trainer.world_size, trainer.global_rank)
-        ranks = ranks.on_cpu(getattr(strategy, "_timeout", None), self._limit.who)
+        ranks = gloo_ranks(trainer, self._limit.who)
         lockstep, rollback = make_lockstep(strategy, ranks, patches), make_rollback(strategy, list)
         runner = JointRunner(self._attempts, ranks, lockstep, rollback, strategy.root_device)
 
