@@ -13,10 +13,10 @@ def bundle():
     table("Cost of `GradKit()` and the inner loggers", "Case", "Step without", "Extra time")
     quiet = kit.GradKit, lambda: kit.GradientReport(print_summary=False)
     # 100 steps hold one step with histograms or activations.
-    report("`GradKit()`", race(dict, _with(*quiet), repeats=3, turns=100))
+    report("`GradKit()`", race(dict, _with(*quiet), repeats=6, turns=100))
     without = _with(*quiet, accumulate_grad_batches=2)
     loggers = _with(*quiet, kit.ActivationStatsLogger, kit.GradientNoiseScale, accumulate_grad_batches=2)
     report(
         "`ActivationStatsLogger()` and `GradientNoiseScale()`, added to `GradKit()`",
-        race(without, loggers, repeats=3, turns=100, batches=2, shape=(8, 24)),
+        race(without, loggers, repeats=6, turns=100, batches=2, shape=(8, 24)),
     )

@@ -31,4 +31,4 @@ def sharded():
     }
     for name, (make_strategy, model) in cases.items():
         stock, ours = _options(make_strategy), _options(make_strategy, kit.OOMSplit)
-        report(name, race(stock, ours, repeats=4, ranks=2, turns=20, model=model))
+        report(name, race(stock, ours, repeats=12, ranks=2, turns=40, model=model))
