@@ -43,7 +43,8 @@ test-deepspeed: .venv/has-test .venv/deepspeed
 	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/python -m pytest -q tests/deepspeed $(ARGS)
 
 soak: .venv/has-test
-	SOAK=$(SOAK) $(PYTEST) tests/test_properties.py tests/distributed/test_faults.py $(ARGS)
+	SOAK=$(SOAK) $(PYTEST) tests/test_properties.py tests/distributed/test_faults.py \
+		tests/distributed/test_chunked_shards.py $(ARGS)
 
 # Uses the machine's own Python, since a GPU machine has its own build of torch and may have no network.
 gpu:

@@ -95,3 +95,11 @@ def whole_weights(trainer):
         )
         return flat(torch.cat(parts) for parts in zip(*shards, strict=True))
     return weights(trainer.lightning_module)
+
+
+def all_weights(trainer):
+    """As `whole_weights`, and also for FSDP1's flat parameters."""
+    if not isinstance(trainer.strategy.model, FullyShardedDataParallel):
+        return weights(trainer.lightning_module)
+    with FullyShardedDataParallel.summon_full_params(trainer.strategy.model):
+        return weights(trainer.lightning_module)

@@ -1,8 +1,8 @@
 """Running a submodule on a few rows at a time, and computing its activations again in backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +11,16 @@ from torch.utils.checkpoint import checkpoint
 from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
 from lightning_gradkit.batches.merging import merged
 from lightning_gradkit.batches.trees import tensors_in
+from lightning_gradkit.ops.memory import is_out_of_memory
 from lightning_gradkit.utils.classes import is_a
+
+
+class Peers(Protocol):
+    """The ranks that must call a submodule equally often, since each call gathers weights from all of them."""
+
+    def max(self, values: Sequence[float]) -> list[float]: ...
+
+    def any(self, flag: bool) -> bool: ...
 
 
 class Chunker:
@@ -34,7 +43,9 @@ class Chunker:
         self.chunks *= 2
         return True
 
-    def forward(self, name: str, original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    def forward(
+        self, name: str, peers: Peers, original: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
         inputs: dict[Any, object] = dict((*enumerate(args), *kwargs.items()))
         if any(is_a(value, "Cache") for value in inputs.values()):
             raise ValueError(
@@ -46,33 +57,44 @@ class Chunker:
             return original(*(part[index] for index in range(len(args))), **{key: part[key] for key in kwargs})
 
         while True:
-            parts, sizes = self._cut(name, inputs)
+            parts, sizes, fewest_rows = self._cut(name, inputs, peers)
             if not parts:
                 return run(inputs)
             outputs = [_recomputed(run, part) if torch.is_grad_enabled() else run(part) for part in parts]
-            if len(parts) == 1 or max(sizes) > 1 or all(t.shape[:2] != (1, 1) for _, t in tensors_in(outputs[0])):
+            if not 1 < len(parts) == fewest_rows or not peers.any(max(sizes) == 1 and _hides_its_rows(outputs[0])):
                 return merged(outputs, sizes, sizes, parts)
             self._needs_a_pair.add(name)
 
-    def _cut(self, name: str, inputs: dict[Any, object]) -> tuple[list[Any], list[int]]:
-        """Chunks of different sizes show which dimension of an output holds the rows. An LSTM's state has them in 1."""
+    def _cut(self, name: str, inputs: dict[Any, object], peers: Peers) -> tuple[list[Any], list[int], int]:
+        """The chunks, their sizes, and the fewest rows that any of the peers has."""
         reader = BatchReader(collated=True)
         try:
             rows = reader.size(inputs)
-            count = min(self.chunks, rows)
-            edges = [rows * index // (count or 1) for index in range(count + 1)]
-            if 1 < count < rows and not rows % count:
-                edges[1] += 1
-            elif 1 < count == rows and name in self._needs_a_pair:
-                del edges[1]
-            parts = [reader.take(inputs, start, stop) for start, stop in pairwise(edges)]
+            chunks, fewest_rows = (-int(each) for each in peers.max([-self.chunks, -rows]))
+            most = fewest_rows - 1 if fewest_rows > 1 and name in self._needs_a_pair else fewest_rows
+            spans = list(pairwise(_edges(rows, min(chunks, most))))
+            parts = [reader.take(inputs, start, stop) for start, stop in spans]
         except UnknownLayoutError as error:
+            if error.__cause__ is not None and is_out_of_memory(error.__cause__):
+                raise error.__cause__ from None
             raise ValueError(
                 f"ChunkedForward can't cut the inputs of `{name}` along dimension 0: {error}. Name a submodule all of "
                 "whose inputs have a row for each sample."
             ) from None
-        self._most_rows = max(self._most_rows, rows)
-        return parts, [stop - start for start, stop in pairwise(edges)]
+        self._most_rows = max(self._most_rows, fewest_rows)
+        return parts, [stop - start for start, stop in spans], fewest_rows
+
+
+def _edges(rows: int, count: int) -> list[int]:
+    """Chunks of different sizes show which dimension of an output holds the rows. An LSTM's state has them in 1."""
+    edges = [rows * index // (count or 1) for index in range(count + 1)]
+    if 1 < count < rows and not rows % count:
+        edges[1] += 1
+    return edges
+
+
+def _hides_its_rows(output_of_one_row: object) -> bool:
+    return any(tensor.shape[:2] == (1, 1) for _, tensor in tensors_in(output_of_one_row))
 
 
 def _recomputed(run: Callable[[dict[Any, object]], object], part: dict[Any, object]) -> object:

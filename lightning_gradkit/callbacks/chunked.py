@@ -3,22 +3,26 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lightning_gradkit.batches.chunking import Chunker
+from lightning_gradkit.batches.chunking import Chunker, Peers
 from lightning_gradkit.callbacks.base import GradKitCallback, refuse_several
 from lightning_gradkit.core.assembly import Plan
 from lightning_gradkit.core.stage import Stage
+from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.model.groups import plain_name, suggest
-from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.piece import Piece
+from lightning_gradkit.utils.classes import is_a
 from lightning_gradkit.utils.messages import Notices, truncate_list
 from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.validation import check_int
+
+_UNITS = "FSDPModule", "FullyShardedDataParallel"
 
 
 class ChunkedForward(GradKitCallback):
@@ -45,13 +49,6 @@ class ChunkedForward(GradKitCallback):
         self.chunks = check_int("chunks", chunks)
         self._chunker = Chunker(self.chunks)
 
-    def _refuse_strategy(self, trainer: Trainer) -> None:
-        super()._refuse_strategy(trainer)
-        if strategies.is_flat_sharded(trainer.strategy):
-            raise ValueError(
-                "ChunkedForward is not known to be exact under FSDPStrategy. Use FSDP2 through ModelParallelStrategy."
-            )
-
     def _prepare(self, trainer: Trainer, pieces: Sequence[Piece], patches: Patches) -> None:
         refuse_several(pieces, ChunkedForward)
 
@@ -68,12 +65,15 @@ class ChunkedForward(GradKitCallback):
         for name, module in chosen.values():
             if outer := next((other for other in self.modules if name.startswith(f"{other}.")), None):
                 raise ValueError(f"`modules` names `{name}` and `{outer}`, which holds it. Keep one of them.")
-            context.patches.wrap(module, "forward", partial(self._forward, name, _norms_in(name, module), notices))
+            peers = context.control if _units_in(name, module) else ControlGroup()
+            forward = partial(self._forward, name, peers, _norms_in(name, module), notices)
+            context.patches.wrap(module, "forward", forward)
         return Stage()
 
     def _forward(
         self,
         name: str,
+        peers: Peers,
         norms: dict[str, _BatchNorm],
         notices: Notices,
         original: Callable[..., object],
@@ -83,13 +83,29 @@ class ChunkedForward(GradKitCallback):
     ) -> object:
         """A layer that was in eval mode at the start may be unfrozen later."""
         if not (coupled := _using_batch_statistics(norms)):
-            return self._chunker.forward(name, original, *args, **kwargs)
+            return self._chunker.forward(name, peers, original, *args, **kwargs)
         notices.warn_once(
             f"chunked_{name}",
             f"ChunkedForward runs `{name}` on the whole batch while {truncate_list(coupled, 3)} uses batch statistics, "
             "since chunks would change the result. To save memory, keep those layers in eval mode.",
         )
         return original(*args, **kwargs)
+
+
+def _units_in(name: str, module: nn.Module) -> dict[str, nn.Module]:
+    """FSDP gathers these weights in each chunk. It gathers the module's own once, around its `forward`."""
+    inner = {plain_name(f"{name}.{key}"): each for key, each in module.named_modules() if key and is_a(each, *_UNITS)}
+    if offloaded := [key for key, each in inner.items() if _is_flat_and_offloaded(each)]:
+        raise ValueError(
+            f"ChunkedForward can't run `{name}` in chunks: it holds units that FSDPStrategy offloads, and computing "
+            f"those again brings back the last step's gradient. Name the innermost units instead, among "
+            f"{truncate_list(offloaded, 3)}, or turn `cpu_offload` off."
+        )
+    return inner
+
+
+def _is_flat_and_offloaded(unit: Any) -> bool:
+    return is_a(unit, "FullyShardedDataParallel") and unit.cpu_offload.offload_params
 
 
 def _norms_in(name: str, module: nn.Module) -> dict[str, _BatchNorm]:

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import lightning_gradkit as kit
 from tests.helpers import Module, Shortage, assert_same_training, fit, in_windows, plain_torch, regression, weights
-from tests.ranks import on_ranks, parallel, whole_weights
+from tests.ranks import all_weights, on_ranks, parallel
 
 
 class Encoder(nn.Module):
@@ -61,13 +61,13 @@ def test_dropout_keeps_its_masks_for_backward():
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed.nn.functional.all_gather is deprecated")
-@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp2"])
 def test_it_is_exact_with_all_gather(kind):
     data = [regression(3, seed=rank) for rank in range(2)]
 
     def run(rank):
         model = Contrastive()
-        return whole_weights(fit(model, data[rank], chunked(), **parallel(kind, model)))
+        return all_weights(fit(model, data[rank], chunked(), **parallel(kind, model)))
 
     wanted = plain_torch(Contrastive(), [list(pair) for pair in zip(*data, strict=True)])
     for found in on_ranks(2, run):

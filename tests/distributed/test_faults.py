@@ -18,7 +18,7 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.nn import functional as with_gradients
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional as F
@@ -27,8 +27,8 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_gradkit import GradientAccumulation, OOMSkip, OOMSplit
 from tests.distributed.faults import FailAt
-from tests.helpers import VOCABULARY, Module, fit, flat, in_windows, joined, relative_error, token_batches, weights
-from tests.ranks import TIMEOUT, on_ranks, parallel
+from tests.helpers import VOCABULARY, Module, fit, in_windows, joined, relative_error, token_batches, weights
+from tests.ranks import TIMEOUT, all_weights, on_ranks, parallel
 
 # Some runs split single rows without a label.
 pytestmark = pytest.mark.filterwarnings(
@@ -190,13 +190,6 @@ SETUPS = {
     "manual ddp": Setup("ddp", extra="gather", options=TINY_BUCKETS, manual=True),
     "manual fsdp2": Setup("mesh", shard_fully, manual=True),
 }
-
-
-def all_weights(trainer):
-    if not isinstance(trainer.strategy.model, FullyShardedDataParallel):
-        return weights(trainer.lightning_module)
-    with FullyShardedDataParallel.summon_full_params(trainer.strategy.model):
-        return flat(trainer.lightning_module.parameters())
 
 
 def plain_training(extra, windows, by_tokens):
