@@ -1,6 +1,6 @@
 """Seeded random failures under each way of training on several ranks, against plain torch in float64.
 
-A failure strikes any operator of a pass, on any rank or on several. With `SOAK=n`, the cases together
+A failure strikes any operator of a pass, on any rank or on several. With `SOAK=n`, the cases on 2 and 3 ranks
 inject at least n failures, in many small cases that pytest-xdist can spread over its workers.
 """
 
@@ -254,7 +254,7 @@ def one_run(setup, rank, size, seed):
     return sum(failures for _, failures in everyone)
 
 
-CASES = math.ceil(SOAK / FAILURES_A_CASE / len(SETUPS)) or 1
+CASES = math.ceil(SOAK / FAILURES_A_CASE / sum(max(each.sizes) <= 3 for each in SETUPS.values())) or 1
 
 
 @pytest.mark.parametrize("case", range(CASES))
