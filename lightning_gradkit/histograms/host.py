@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_gradkit.histograms.grid import SINGLE, Grid
-from lightning_gradkit.histograms.threads import MOST_THREADS, PACK, ThreadPool
+from lightning_gradkit.histograms.threads import PACK, ThreadPool
 from lightning_gradkit.ops.foreach import packs
 from lightning_gradkit.ops.tensors import HALF_DTYPES
 
@@ -67,15 +67,12 @@ def _count_packs(
 
 
 def _count(pieces: _Pieces, scratch: np.ndarray, grid: Grid) -> np.ndarray:
-    """torch's `bincount` is the faster and takes narrow indices, but starts a team of threads inside each of ours."""
-    in_numpy = torch.get_num_threads() > MOST_THREADS
-    indices, end = scratch.view(np.intp if in_numpy else np.int16 if grid is SINGLE else np.int32), 0
+    """torch's `bincount` is faster than NumPy's, and takes narrow indices."""
+    indices, end = scratch.view(np.int16 if grid is SINGLE else np.int32), 0
     for piece in pieces:
         values = _values(piece, grid)
         start, end = end, end + len(values)
         np.right_shift(values.view(f"u{values.itemsize}"), grid.shift, out=indices[start:end], casting="unsafe")
-    if in_numpy:
-        return np.bincount(indices[:end], minlength=grid.size)
     return torch.bincount(torch.from_numpy(indices[:end]), minlength=grid.size).numpy()
 
 

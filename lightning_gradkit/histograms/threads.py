@@ -1,7 +1,9 @@
 """A few threads for host work that uses one core at a time and releases the GIL."""
 
+import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
@@ -9,7 +11,7 @@ import numpy as np
 import torch
 
 MOST_THREADS = 4
-# The values that a thread works on at a time. Their fp32 indices take 1 MB of its scratch, or 4 MB as `intp`.
+# The values that a thread works on at a time. Their indices take 1 MB of its scratch, or 2 MB for fp64.
 PACK = 1 << 19
 
 Item = TypeVar("Item")
@@ -32,12 +34,35 @@ class ThreadPool:
     def share(self, work: Callable[[Iterable[Item], np.ndarray], Result], items: Sequence[Item]) -> list[Result]:
         """Run `work(items, scratch)` in each thread, this one included. Whichever is free takes the next item."""
         threads = max(1, min(torch.get_num_threads(), MOST_THREADS, len(items) // 2))
-        self._scratch += [np.empty(PACK, np.int64) for _ in range(len(self._scratch), threads)]
+        self._scratch += [np.empty(PACK, np.int32) for _ in range(len(self._scratch), threads)]
         waiting: SimpleQueue[Item] = SimpleQueue()
         for item in items:
             waiting.put(item)
-        others = [self._pool.submit(work, _drain(waiting), scratch) for scratch in self._scratch[1:threads]]
-        return [work(_drain(waiting), self._scratch[0]), *(other.result() for other in others)]
+        others = [self._pool.submit(_alone, work, _drain(waiting), scratch) for scratch in self._scratch[1:threads]]
+        return [_alone(work, _drain(waiting), self._scratch[0]), *(other.result() for other in others)]
+
+
+def _alone(work: Callable[..., Result], *arguments: object) -> Result:
+    """Run `work` with torch's operators kept to this thread, or each of our threads would start a team of its own.
+
+    OpenMP holds that number for each thread. `torch.set_num_threads` would change the whole process.
+    """
+    if (openmp := _openmp()) is None:
+        return work(*arguments)
+    torch.get_num_threads()  # torch sets a thread's number at its first call
+    before = openmp.omp_get_max_threads()
+    openmp.omp_set_num_threads(1)
+    try:
+        return work(*arguments)
+    finally:
+        openmp.omp_set_num_threads(before)
+
+
+@cache
+def _openmp() -> ctypes.CDLL | None:
+    """torch's own library, where its OpenMP runtime can be reached through it. On Windows it can't."""
+    library = ctypes.CDLL(torch._C.__file__)
+    return library if hasattr(library, "omp_set_num_threads") else None
 
 
 def _drain(waiting: SimpleQueue[Item]) -> Iterator[Item]:

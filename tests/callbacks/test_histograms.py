@@ -1,5 +1,7 @@
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -91,6 +93,26 @@ def test_many_chunks_on_threads_with_bad_values_among_them(seed, threads, dtype,
     histogram, values = metric.compute(), flat(tensors)
     assert (histogram.nan, histogram.inf) == (2, 3)
     assert_counts(histogram.edges, histogram.counts, values[values.isfinite()].numpy())
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_counting_leaves_the_number_of_threads_as_it_was(fails, monkeypatch):
+    def bincount(*args, real=torch.bincount, **kwargs):
+        if fails:
+            raise MemoryError
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(torch, "bincount", bincount)
+
+    def run(rank):
+        torch.set_num_threads(3)
+        with pytest.raises(MemoryError) if fails else nullcontext():
+            histogram_of(torch.ones(4_000_000))
+        with ThreadPoolExecutor(1) as fresh:
+            return torch.get_num_threads(), fresh.submit(torch.get_num_threads).result()
+
+    # In a process of its own, because this one must have no team of threads when it forks ranks.
+    assert on_ranks(1, run) == [(3, 3)]
 
 
 def test_complex_values_magnitudes_and_quantiles():
