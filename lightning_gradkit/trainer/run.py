@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gradkit.core.accumulator import Accumulator
 from lightning_gradkit.core.assembly import Plan, make_policy, make_weigher
 from lightning_gradkit.core.audit import Audit
 from lightning_gradkit.core.buffered import BufferedAccumulator
+from lightning_gradkit.core.compression import CompressionReset
 from lightning_gradkit.core.drops import DropLog
 from lightning_gradkit.core.engine import Engine
 from lightning_gradkit.core.in_place import InPlaceAccumulator
@@ -35,6 +37,9 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     backend = kind(trainer, patches, weight_of, retries=plan.recovery is not None)
     context = make_context(trainer, backend, state, patches)
     stages = [*(piece._build_stage(context) for piece in pieces), Audit(backend, state.stats.notices, patches)]
+    modifies_training = any(piece._modifies_training for piece in pieces)
+    if modifies_training and isinstance(trainer.strategy.model, DistributedDataParallel):
+        stages.append(CompressionReset(trainer.strategy.model, state.stats))
 
     control = window_ranks(plan, context)
     passes = PassBuilder(plan, context, control)
@@ -56,7 +61,7 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
         sync,
         DropLog(state.stats, control, backend.progress, plan.recovery, is_manual=kind is ManualBackend),
         make_timer(pieces, backend.device),
-        modifies_training=any(piece._modifies_training for piece in pieces),
+        modifies_training=modifies_training,
     )
     _hook_into_loop(plan, context, engine, accumulator)
     return engine
