@@ -1,0 +1,61 @@
+"""Finds a loss that pools the rows of a batch and then bends the result, as Dice, RMSE and a correlation do.
+
+No weights make such losses of the parts add up to that of the whole. Only the arithmetic at the end of the graph is
+read, since inside a model a first dimension as long as the batch may be anything.
+"""
+
+from itertools import takewhile
+
+from torch import Tensor
+
+from lightning_gradkit.ops.nodes import SUMS, TRANSPARENT, Value, ignores_batch, reduced_dims
+
+_LINEAR_POOLS = SUMS | {"Mean"}
+_BENT_POOLS = frozenset({"LinalgVectorNorm", "Logsumexp", "Std", "Var"})
+_LINEAR = TRANSPARENT | {"Add", "Cat", "Expand", "Index", "Rsub", "Select", "Stack", "Sub", "Unbind", "Where"}
+_BENT = frozenset(
+    {"Abs", "Clamp", "ClampMin", "Exp", "Log", "Log10", "Log1P", "Log2", "Pow", "Reciprocal", "Relu", "Rsqrt", "Sqrt"}
+)
+
+
+def bends_pooled_rows(loss: Tensor, samples: int) -> bool:
+    if loss.grad_fn is None or samples < 1:
+        return False
+    pending, seen = [(Value(loss.grad_fn, loss.output_nr), False)], set()
+    while pending:
+        value, bent = pending.pop()
+        if (key := (value.node, value.output, bent)) in seen:
+            continue
+        seen.add(key)
+        bent = bent or value.op in _BENT or value.op in _BENT_POOLS or _is_bent_product(value)
+        is_pool = value.op in _LINEAR_POOLS or value.op in _BENT_POOLS
+        is_reduced_loss = hasattr(value.node, "_saved_reduction") and not value.shape
+        if bent and (is_pool or is_reduced_loss) and _pools_rows(value, samples):
+            return True
+        if is_pool or value.op in _LINEAR or value.op in _BENT or value.op in ("Mul", "Div"):
+            pending += [(each, bent) for each in value.inputs]
+    return False
+
+
+def _is_bent_product(value: Value) -> bool:
+    """A learned weight or a constant keeps a product linear in the batch."""
+    if value.op == "Mul":
+        return len(value.inputs) == 2 and not any(map(ignores_batch, value.inputs))
+    if value.op == "Div" and len(edges := value.node.next_functions) == 2 and edges[1][0] is not None:
+        return not ignores_batch(value.inputs[-1])
+    return False
+
+
+def _pools_rows(pool: Value, samples: int) -> bool:
+    source = pool.inputs[0]
+    # The same values in earlier arrangements, one of which has the rows first.
+    earlier = list(takewhile(lambda each: each.size == source.size, source.chain()))
+    if not any(each.shape[:1] == (samples,) for each in earlier) or any(map(_picks_a_row, earlier)):
+        return False
+    dims = reduced_dims(pool.node, len(source.shape))
+    takes_first = 0 in dims and source.shape[0] == samples and samples not in pool.shape
+    return (takes_first or not pool.shape or pool.size % samples > 0) and not ignores_batch(source)
+
+
+def _picks_a_row(value: Value) -> bool:
+    return value.op in ("Select", "Unbind") and value.node._saved_dim == 0
