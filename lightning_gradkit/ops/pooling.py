@@ -53,7 +53,8 @@ def _pools_rows(pool: Value, samples: int) -> bool:
     if not any(each.shape[:1] == (samples,) for each in earlier) or any(map(_picks_a_row, earlier)):
         return False
     dims = reduced_dims(pool.node, len(source.shape))
-    takes_first = 0 in dims and source.shape[0] == samples and samples not in pool.shape
+    # A mean over the first dimension alone that leaves as many rows may be one over an ensemble.
+    takes_first = 0 in dims and source.shape[0] == samples and (len(dims) > 1 or samples not in pool.shape)
     return (takes_first or not pool.shape or pool.size % samples > 0) and not ignores_batch(source)
 
 

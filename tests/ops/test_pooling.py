@@ -64,7 +64,7 @@ def verdict_and_truth(loss_of, rows):
     return verdict, not torch.allclose(parts, whole, rtol=1e-9, atol=1e-12)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 4, 5])
+@pytest.mark.parametrize("rows", [1, 2, CLASSES, 4, 5])
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_verdict_is_the_truth(name, rows):
     verdict, truth = verdict_and_truth(LOSSES[name], rows)
@@ -73,12 +73,6 @@ def test_the_verdict_is_the_truth(name, rows):
 
 def test_classes_may_come_first():
     assert verdict_and_truth(lambda p, y, m: dice(by_class(p), by_class(y), 1).mean(), 2) == (True, True)
-
-
-@pytest.mark.parametrize("name", LOSSES)
-def test_as_many_rows_as_classes_raise_no_false_alarm(name):
-    verdict, truth = verdict_and_truth(LOSSES[name], CLASSES)
-    assert truth or not verdict
 
 
 @pytest.mark.parametrize(("dim", "count"), [(0, 1), (1, 0)])
