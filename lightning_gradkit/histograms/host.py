@@ -1,7 +1,7 @@
 """Counting CPU tensors into buckets, on a few threads."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain, groupby
 from operator import attrgetter
@@ -40,16 +40,19 @@ def count_on_host(
         for row, tensors in enumerate(groups)
         for pack in packs(tensors, PACK)
     ]
-    counts, lows = np.zeros((len(groups), grid.size), np.int64), np.full(len(groups), math.inf)
-    highs = -lows
+    counts = np.zeros((len(groups), grid.size), np.int64)
     # All groups are one job, so that no thread waits for the others at the end of each.
     found = pool.share(partial(_count_packs, grid=grid, totals=counts, lock=Lock()), work)
-    for row, members in groupby(sorted(chain(*found), key=attrgetter("row")), key=attrgetter("row")):
+    # Only a pack that reaches an outermost bucket can hold an extreme, so few are read a second time.
+    searches: list[tuple[_Reach, bool]] = []
+    for _, members in groupby(sorted(chain(*found), key=attrgetter("row")), key=attrgetter("row")):
         reaches = list(members)
-        # Only a pack that reaches an outermost bucket can hold an extreme, so few are read a second time.
         bottom, top = min(reach.bottom for reach in reaches), max(reach.top for reach in reaches)
-        lows[row] = _extreme(np.min, math.inf, [reach for reach in reaches if reach.bottom == bottom], grid)
-        highs[row] = _extreme(np.max, -math.inf, [reach for reach in reaches if reach.top == top], grid)
+        searches += [(reach, False) for reach in reaches if reach.bottom == bottom]
+        searches += [(reach, True) for reach in reaches if reach.top == top]
+    lows, highs = np.full(len(groups), math.inf), np.full(len(groups), -math.inf)
+    for row, value in chain(*pool.share(lambda each, _: [_extreme(*search, grid) for search in each], searches)):
+        lows[row], highs[row] = min(lows[row], value), max(highs[row], value)
     return counts, lows, highs
 
 
@@ -76,13 +79,15 @@ def _count(pieces: _Pieces, scratch: np.ndarray, grid: Grid) -> np.ndarray:
     return torch.bincount(torch.from_numpy(indices[:end]), minlength=grid.size).numpy()
 
 
-def _extreme(reduce: Callable[..., float], nothing: float, reaches: list[_Reach], grid: Grid) -> float:
+def _extreme(reach: _Reach, greatest: bool, grid: Grid) -> tuple[int, float]:
+    """The pack's group, and its greatest or its least finite value."""
+    reduce, nothing = (np.max, -math.inf) if greatest else (np.min, math.inf)
     found = []
-    for piece in (piece for reach in reaches for piece in reach.pieces):
+    for piece in reach.pieces:
         values = _values(piece, grid)
         extreme = reduce(values)
         found.append(extreme if math.isfinite(extreme) else reduce(values[np.isfinite(values)], initial=nothing))
-    return float(reduce(found))
+    return reach.row, float(reduce(found))
 
 
 def _values(piece: Tensor | np.ndarray, grid: Grid) -> np.ndarray:

@@ -28,23 +28,39 @@ def _prefixed(logger: Any, tag: str) -> str:
 
 
 def _tensorboard(logger: Any, histograms: Histograms, step: int) -> None:
+    """All go into one event. The writer opens its file for each event, and makes the run wait when 10 are queued."""
+    from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary  # type: ignore[import-untyped]
+    from torch.utils.tensorboard import SummaryWriter
+
+    writer = logger.experiment
+    fields = {
+        _prefixed(logger, tag): _proto_fields(histogram, logarithmic=tag.startswith("gradients_log10/"))
+        for tag, histogram in histograms.items()
+    }
+    if getattr(writer.add_histogram_raw, "__func__", None) is SummaryWriter.add_histogram_raw:
+        values = [Summary.Value(tag=tag, histo=HistogramProto(**each)) for tag, each in fields.items()]
+        writer._get_file_writer().add_summary(Summary(value=values), step)
+        return
+    for tag, each in fields.items():  # a writer of the user's own
+        limits, counts = each.pop("bucket_limit"), each.pop("bucket")
+        writer.add_histogram_raw(tag, **each, bucket_limits=limits, bucket_counts=counts, global_step=step)
+
+
+def _proto_fields(histogram: Histogram, *, logarithmic: bool) -> dict[str, Any]:
     """The sums come from the buckets' centres. TensorBoard draws neither."""
-    for tag, histogram in histograms.items():
-        centers, counts = histogram.centers, histogram.counts
-        with np.errstate(over="ignore", invalid="ignore"):
-            total, squares = float((centers * counts).sum()), float((centers * centers * counts).sum())
-        edges, counts = _paired(histogram, logarithmic=tag.startswith("gradients_log10/"))
-        logger.experiment.add_histogram_raw(
-            _prefixed(logger, tag),
-            min=float(histogram.edges[0]),
-            max=float(histogram.edges[-1]),
-            num=histogram.count,
-            sum=total,
-            sum_squares=squares,
-            bucket_limits=edges[1:].tolist(),
-            bucket_counts=counts.tolist(),
-            global_step=step,
-        )
+    centers, counts = histogram.centers, histogram.counts
+    with np.errstate(over="ignore", invalid="ignore"):
+        total, squares = float((centers * counts).sum()), float((centers * centers * counts).sum())
+    edges, counts = _paired(histogram, logarithmic=logarithmic)
+    return {
+        "min": float(edges[0]),
+        "max": float(edges[-1]),
+        "num": histogram.count,
+        "sum": total,
+        "sum_squares": squares,
+        "bucket_limit": edges[1:].tolist(),
+        "bucket": counts.astype(float).tolist(),
+    }
 
 
 def _paired(histogram: Histogram, *, logarithmic: bool) -> tuple[np.ndarray, np.ndarray]:

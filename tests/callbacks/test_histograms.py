@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.distributed.fsdp import ShardingStrategy
+from torch.utils.tensorboard import SummaryWriter
 
 from lightning_gradkit import (
     GradientHistogramLogger,
@@ -161,6 +162,20 @@ def test_tensorboard_gets_each_blocks_gradients_and_weights():
         parameters = list(wanted.get_submodule(group).parameters())
         assert_event(events.Histograms(f"gradients/{group}")[0], flat(p.grad for p in parameters))
         assert_event(events.Histograms(f"weights/{group}")[0], flat(parameters))
+
+
+def test_a_writer_of_the_users_own_gets_each_histogram():
+    class Renaming(SummaryWriter):
+        def add_histogram_raw(self, tag, *args, **kwargs):
+            super().add_histogram_raw(f"own/{tag}", *args, **kwargs)
+
+    class OwnLogger(TensorBoardLogger):
+        experiment = Renaming("own")
+
+    values = torch.randn(500)
+    fit(Given(500), rows(values.tolist()), GradientHistogramLogger(), logger=OwnLogger("logs"))
+    OwnLogger.experiment.close()
+    assert_event(read_events("own").Histograms("own/gradients/weight")[0], values.double())
 
 
 def test_tensorboard_gets_log10_magnitudes_to_within_10_percent():
