@@ -29,7 +29,7 @@ def _prefixed(logger: Any, tag: str) -> str:
 
 def _tensorboard(logger: Any, histograms: Histograms, step: int) -> None:
     """All go into one event. The writer opens its file for each event, and makes the run wait when 10 are queued."""
-    from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary  # type: ignore[import-untyped]
+    from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
     from torch.utils.tensorboard import SummaryWriter
 
     writer = logger.experiment
