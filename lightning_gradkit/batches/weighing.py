@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_gradkit.batches.counting import Counting, samples_in
 from lightning_gradkit.batches.layout import BatchReader
-from lightning_gradkit.ops.coupling import needs_other_rows
+from lightning_gradkit.ops.coupling import POOLED, needs_other_rows
 from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
 from lightning_gradkit.ops.tensors import is_cpu
 from lightning_gradkit.utils.messages import Notices
@@ -77,6 +77,7 @@ class Weigher:
         self._weighed = 0
         self._by_samples = False
         self._inspection_due = accumulates
+        self._pooled_slot: int | None = None
         # One of each for every backward pass of a batch, since manual optimisation may have several losses.
         self._denominators: dict[int, DenominatorReader] = defaultdict(DenominatorReader)
         self._ratios: dict[int, float] = {}
@@ -118,7 +119,7 @@ class Weigher:
             count = chunk.count or chunk.samples
         elif self.counting.reads_loss:
             if self._inspection_due:
-                self._inspect(loss, chunk.samples)
+                self._inspect(loss, chunk.samples, slot)
             count = self.count_of(self.denominator(loss, chunk.samples, slot), chunk.samples, slot)
         else:
             count = self.counting.of_output(output) if chunk.count is None else chunk.count
@@ -136,7 +137,10 @@ class Weigher:
         if found.mixed:
             self._say_mixed()
         if found.count is None:
-            self._say_unknown("is a sum" if found.reduction is Reduction.SUM else "does not show what it averages over")
+            if found.reduction is Reduction.SUM:
+                self._say_unknown("is a sum")
+            elif slot != self._pooled_slot:  # a pooled loss has had its warning, and no count would make it exact
+                self._say_unknown("does not show what it averages over")
             return samples
         if found.reduction is Reduction.SCALED_SUM and found.count:
             return self._count_of_divisor(found.count, samples, slot)
@@ -176,11 +180,13 @@ class Weigher:
                 "not that of one big batch. Leave `weight_by` at 'auto', unless you want these weights.",
             )
 
-    def _inspect(self, loss: Tensor, samples: int) -> None:
+    def _inspect(self, loss: Tensor, samples: int, slot: int) -> None:
         """No weights make up for rows that affect each other. This walks the whole graph, so it is done once."""
         self._inspection_due, cause = False, None
         with suppress(RuntimeError, AttributeError, IndexError):  # some nodes have no plain shape to give
             cause = needs_other_rows(loss, samples)
+        if cause == POOLED:
+            self._pooled_slot = slot
         if cause:
             self._notices.warn_once(
                 "coupled_rows",

@@ -9,6 +9,7 @@ from lightning_gradkit.ops.pooling import bends_pooled_rows
 BATCH_NORM = "BatchNorm in training mode normalizes each chunk by that chunk's own statistics"
 ROOT = "the loss takes a root or a logarithm of a mean over the batch, which is not a mean over rows"
 PAIRS = "the loss compares the rows of a batch with each other, and a chunk of one row has none to compare"
+POOLED = "the loss takes a ratio, root or power of sums over each micro-batch's rows, as Dice and RMSE do"
 
 
 def coupling(loss: Tensor, *, single_row: bool) -> str | None:
@@ -32,9 +33,7 @@ def needs_other_rows(loss: Tensor, samples: int) -> str | None:
             return "BatchNorm in training mode normalizes each micro-batch by its own statistics"
         if value.op == "Pdist" or (samples > 1 and any(_is_table_of_pairs(value, n * samples) for n in (1, 2))):
             return "the loss compares each row with the others of its own micro-batch only, as a contrastive loss does"
-    if bends_pooled_rows(loss, samples):
-        return "the loss takes a ratio, root or power of sums over each micro-batch's rows, as Dice and RMSE do"
-    return None
+    return POOLED if bends_pooled_rows(loss, samples) else None
 
 
 def _is_table_of_pairs(value: Value, rows: int) -> bool:

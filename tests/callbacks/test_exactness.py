@@ -206,13 +206,30 @@ def test_manual_optimisation_follows_the_loss():
     assert_exact(Manual(masked), uneven(), kit.GradientAccumulation(3))
 
 
-def test_a_loss_that_hides_its_denominator_is_weighted_by_samples_and_says_so_once():
-    model = Net(root)
+class FusedMean(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        ctx.shape = values.shape
+        return values.mean()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.expand(ctx.shape) / ctx.shape.numel()
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "cause"),
+    [(root, "as Dice and RMSE do"), (lambda *both: FusedMean.apply(errors(*both)), "does not show what it averages")],
+    ids=["root", "fused"],
+)
+def test_a_loss_that_hides_its_denominator_is_weighted_by_samples_and_says_so_once(loss_of, cause):
+    model = Net(loss_of)
     gradients, _, said = run(model, uneven() * 2, kit.GradientAccumulation(3))
     wanted = sum(len(batch["x"]) * big_batch(model, [batch])[0] for batch in uneven()) / 9
     assert relative_error(gradients[0], wanted) < 1e-5
     assert len(said) == 1
     assert "samples" in said[0]
+    assert cause in said[0]
 
 
 def test_terms_with_different_denominators_follow_the_main_one_and_say_so_once():
