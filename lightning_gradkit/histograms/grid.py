@@ -2,6 +2,7 @@
 
 A float's sign, exponent and top four mantissa bits are its bucket, at most 6.25% wide. That needs
 no range, sort or concatenation, gives NaN and inf buckets of their own, and adds up across shards.
+A signalling NaN, which no arithmetic gives, counts as inf if those four bits are zero.
 """
 
 from collections.abc import Iterable
@@ -47,6 +48,12 @@ class Grid:
         """The counts between the `signed_bounds`."""
         positive, negative = counts.reshape(2, -1)[:, : self.inf]
         return np.concatenate([negative[:0:-1], positive[:1] + negative[:1], positive[1:]])
+
+    def places(self, buckets: np.ndarray) -> np.ndarray:
+        """For the finite ones among these buckets, numbers that are in the order of their values."""
+        half = self.size // 2
+        places = np.where(buckets < half, buckets, half - buckets)
+        return places[np.abs(places) < self.inf]
 
 
 SINGLE = Grid(torch.float32, torch.int32, 19, 1 << 13)

@@ -1,11 +1,9 @@
 """Counting CPU tensors into buckets, on a few threads."""
 
 import math
-from collections.abc import Iterable, Sequence
-from functools import partial
-from itertools import chain, groupby
-from operator import attrgetter
-from threading import Lock
+import sys
+from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -17,17 +15,19 @@ from lightning_gradkit.histograms.threads import PACK, ThreadPool
 from lightning_gradkit.ops.foreach import packs
 from lightning_gradkit.ops.tensors import HALF_DTYPES
 
+# From this many values on, the time of a pass over them outweighs that of a call.
+LONG = 1 << 15
+
 _Pieces = list[Tensor | np.ndarray]
-_Work = tuple[int, _Pieces]
 
 
-class _Reach(NamedTuple):
-    """A pack, its group, and the lowest and highest of the finite buckets that it has values in."""
+class _Counted(NamedTuple):
+    """A pack, its group, the buckets that it has values in, and their counts."""
 
     row: int
     pieces: _Pieces
-    bottom: int
-    top: int
+    buckets: np.ndarray
+    counts: np.ndarray
 
 
 def count_on_host(
@@ -40,54 +40,59 @@ def count_on_host(
         for row, tensors in enumerate(groups)
         for pack in packs(tensors, PACK)
     ]
-    counts = np.zeros((len(groups), grid.size), np.int64)
     # All groups are one job, so that no thread waits for the others at the end of each.
-    found = pool.share(partial(_count_packs, grid=grid, totals=counts, lock=Lock()), work)
+    found = pool.share(lambda own, scratch: [_count(*each, scratch, grid) for each in own], work)
+    counts = np.zeros((len(groups), grid.size), np.int64)
+    reaches: list[list[tuple[_Counted, int, int]]] = [[] for _ in groups]
+    for pack in chain(*found):
+        counts[pack.row][pack.buckets] += pack.counts
+        if len(places := grid.places(pack.buckets)):
+            reaches[pack.row].append((pack, places.min(), places.max()))
     # Only a pack that reaches an outermost bucket can hold an extreme, so few are read a second time.
-    searches: list[tuple[_Reach, bool]] = []
-    for _, members in groupby(sorted(chain(*found), key=attrgetter("row")), key=attrgetter("row")):
-        reaches = list(members)
-        bottom, top = min(reach.bottom for reach in reaches), max(reach.top for reach in reaches)
-        searches += [(reach, False) for reach in reaches if reach.bottom == bottom]
-        searches += [(reach, True) for reach in reaches if reach.top == top]
+    searches: list[tuple[_Counted, bool]] = []
+    for members in filter(None, reaches):
+        bottom, top = min(low for _, low, _ in members), max(high for _, _, high in members)
+        searches += [(pack, False) for pack, low, _ in members if low == bottom]
+        searches += [(pack, True) for pack, _, high in members if high == top]
     lows, highs = np.full(len(groups), math.inf), np.full(len(groups), -math.inf)
-    for row, value in chain(*pool.share(lambda each, _: [_extreme(*search, grid) for search in each], searches)):
+    for row, value in chain(*pool.share(lambda own, _: [_extreme(*each, grid) for each in own], searches)):
         lows[row], highs[row] = min(lows[row], value), max(highs[row], value)
     return counts, lows, highs
 
 
-def _count_packs(
-    work: Iterable[_Work], scratch: np.ndarray, grid: Grid, totals: np.ndarray, lock: Lock
-) -> list[_Reach]:
-    reaches = []
-    for row, pieces in work:
-        counts = _count(pieces, scratch, grid)
-        with lock:
-            totals[row] += counts
-        if len(filled := np.flatnonzero(grid.ascending(counts) > 0)):
-            reaches.append(_Reach(row, pieces, filled[0], filled[-1]))
-    return reaches
-
-
-def _count(pieces: _Pieces, scratch: np.ndarray, grid: Grid) -> np.ndarray:
+def _count(row: int, pieces: _Pieces, scratch: np.ndarray, grid: Grid) -> _Counted:
     """torch's `bincount` is faster than NumPy's, and takes narrow indices."""
     indices, end = scratch.view(np.int16 if grid is SINGLE else np.int32), 0
     for piece in pieces:
         values = _values(piece, grid)
         start, end = end, end + len(values)
-        np.right_shift(values.view(f"u{values.itemsize}"), grid.shift, out=indices[start:end], casting="unsafe")
-    return torch.bincount(torch.from_numpy(indices[:end]), minlength=grid.size).numpy()
+        _write_buckets(values, indices[start:end], grid)
+    counts = torch.bincount(torch.from_numpy(indices[:end])).numpy()
+    buckets = np.flatnonzero(counts > 0)
+    return _Counted(row, pieces, buckets, counts[buckets])
 
 
-def _extreme(reach: _Reach, greatest: bool, grid: Grid) -> tuple[int, float]:
+def _write_buckets(values: np.ndarray, out: np.ndarray, grid: Grid) -> None:
+    if grid is not SINGLE or len(values) < LONG or sys.byteorder != "little":
+        np.right_shift(values.view(f"u{values.itemsize}"), grid.shift, out=out, casting="unsafe")
+        return
+    # A word that is read two bytes late has the float's upper half as its lower one, which a narrowing copy keeps.
+    # That takes a third less time than a shift with a cast, which goes through a buffer.
+    upper = out.view(np.uint16)
+    np.copyto(upper[:-1], values.view(np.uint16)[1:-1].view(np.uint32), casting="unsafe")
+    upper[-1] = values.view(np.uint16)[-1]
+    np.right_shift(upper, grid.shift - 16, out=upper)
+
+
+def _extreme(pack: _Counted, greatest: bool, grid: Grid) -> tuple[int, float]:
     """The pack's group, and its greatest or its least finite value."""
     reduce, nothing = (np.max, -math.inf) if greatest else (np.min, math.inf)
     found = []
-    for piece in reach.pieces:
+    for piece in pack.pieces:
         values = _values(piece, grid)
         extreme = reduce(values)
         found.append(extreme if math.isfinite(extreme) else reduce(values[np.isfinite(values)], initial=nothing))
-    return reach.row, float(reduce(found))
+    return pack.row, float(reduce(found))
 
 
 def _values(piece: Tensor | np.ndarray, grid: Grid) -> np.ndarray:

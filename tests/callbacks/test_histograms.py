@@ -17,6 +17,8 @@ from lightning_gradkit import (
     GradientStatsLogger,
     TensorHistogram,
 )
+from lightning_gradkit.histograms.host import LONG
+from lightning_gradkit.histograms.threads import PACK
 from tests.helpers import (
     Given,
     MemoryLogger,
@@ -94,6 +96,19 @@ def test_many_chunks_on_threads_with_bad_values_among_them(seed, threads, dtype,
     histogram, values = metric.compute(), flat(tensors)
     assert (histogram.nan, histogram.inf) == (2, 3)
     assert_counts(histogram.edges, histogram.counts, values[values.isfinite()].numpy())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("length", [LONG - 1, LONG, LONG + 1, PACK + LONG + 3])
+def test_random_bits_are_counted_up_to_both_ends_of_a_long_view(dtype, length):
+    torch.manual_seed(length)
+    values = torch.randint(256, (dtype.itemsize * (length + 2),), dtype=torch.uint8).view(dtype)[1:-1]
+    values[0], values[-1] = torch.finfo(dtype).max, torch.finfo(dtype).min
+    values[values.isnan()] = math.nan  # quiet ones, as arithmetic gives
+    values[values.abs() < torch.finfo(dtype).tiny] = 0  # the metric places a subnormal only roughly
+    histogram = histogram_of(values)
+    assert (histogram.nan, histogram.inf) == (values.isnan().sum(), values.isinf().sum())
+    assert_counts(histogram.edges, histogram.counts, values[values.isfinite()].double().numpy())
 
 
 @pytest.mark.parametrize("fails", [False, True])
