@@ -86,14 +86,19 @@ class Scaling:
         optimizer = plain_optimizer(optimizer)
         if id(optimizer) not in self._unscaled_here or self._state(optimizer)["stage"] is not OptState.UNSCALED:
             self._unscaled_here.discard(id(optimizer))
+            _start(self._scaler, self._device)  # this rank may have scaled no loss yet, and hold only others' gradients
             original(optimizer)
 
 
 def current_scale(scaler: Any, device: torch.device) -> Tensor:
     """A copy of the scale, which stays on the device."""
+    _start(scaler, device)
+    return scaler._scale.to(device, copy=True).reshape(())  # type: ignore[no-any-return]
+
+
+def _start(scaler: Any, device: torch.device) -> None:
     if scaler._scale is None:
         scaler._lazy_init_scale_growth_tracker(device)
-    return scaler._scale.to(device, copy=True).reshape(())  # type: ignore[no-any-return]
 
 
 def plain_optimizer(optimizer: Any) -> Optimizer:
