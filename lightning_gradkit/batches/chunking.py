@@ -20,8 +20,6 @@ class Peers(Protocol):
 
     def max(self, values: Sequence[float]) -> list[float]: ...
 
-    def any(self, flag: bool) -> bool: ...
-
 
 class Chunker:
     """Wraps the `forward` of any number of submodules.
@@ -61,7 +59,8 @@ class Chunker:
             if not parts:
                 return run(inputs)
             outputs = [_recomputed(run, part) if torch.is_grad_enabled() else run(part) for part in parts]
-            if not 1 < len(parts) == fewest_rows or not peers.any(max(sizes) == 1 and _hides_its_rows(outputs[0])):
+            is_unclear = max(sizes) == 1 and _hides_its_rows(outputs[0])
+            if not 1 < len(parts) == fewest_rows or not peers.max([is_unclear])[0]:
                 return merged(outputs, sizes, sizes, parts)
             self._needs_a_pair.add(name)
 
@@ -70,8 +69,9 @@ class Chunker:
         reader = BatchReader(collated=True)
         try:
             rows = reader.size(inputs)
-            chunks, fewest_rows = (-int(each) for each in peers.max([-self.chunks, -rows]))
-            most = fewest_rows - 1 if fewest_rows > 1 and name in self._needs_a_pair else fewest_rows
+            *negated, needs_a_pair = peers.max([-self.chunks, -rows, name in self._needs_a_pair])
+            chunks, fewest_rows = (-int(each) for each in negated)
+            most = fewest_rows - 1 if fewest_rows > 1 and needs_a_pair else fewest_rows
             spans = list(pairwise(_edges(rows, min(chunks, most))))
             parts = [reader.take(inputs, start, stop) for start, stop in spans]
         except UnknownLayoutError as error:

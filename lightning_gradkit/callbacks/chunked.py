@@ -14,6 +14,7 @@ from lightning_gradkit.callbacks.base import GradKitCallback, refuse_several
 from lightning_gradkit.core.assembly import Plan
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.distributed.control import ControlGroup
+from lightning_gradkit.distributed.unit_peers import UnitPeers
 from lightning_gradkit.model.groups import plain_name, suggest
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.piece import Piece
@@ -65,7 +66,9 @@ class ChunkedForward(GradKitCallback):
         for name, module in chosen.values():
             if outer := next((other for other in self.modules if name.startswith(f"{other}.")), None):
                 raise ValueError(f"`modules` names `{name}` and `{outer}`, which holds it. Keep one of them.")
-            peers = context.control if _units_in(name, module) else ControlGroup()
+            peers: Peers = ControlGroup()
+            if units := _units_in(name, module):
+                peers = UnitPeers(units.values(), context.control, lambda: context.trainer.training)
             forward = partial(self._forward, name, peers, _norms_in(name, module), notices)
             context.patches.wrap(module, "forward", forward)
         return Stage()

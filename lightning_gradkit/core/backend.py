@@ -58,6 +58,9 @@ class LossScaling(Protocol):
     def unscale(self, optimizer: Optimizer) -> Tensor:
         """Unscale, unless that is done. The result is above zero if a gradient overflowed."""
 
+    def is_unscaled(self, optimizer: Optimizer) -> bool:
+        """Whether its `.grad` is free of the scale already."""
+
     def set_overflow(self, optimizer: Optimizer, overflow: Tensor | bool) -> None:
         """Overrule the scaler's finding."""
 

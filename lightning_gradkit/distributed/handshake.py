@@ -1,6 +1,6 @@
 """Noticing that a DDP pass makes collectives of its own, without risk in the pass that first does so.
 
-Under plain DDP, a rank recovers alone, and a healthy pass pays nothing for that. So the first collective
+Under plain DDP, a rank recovers alone, and the ranks make no plan before a pass. So the first collective
 inside a pass finds the ranks unprepared. It is issued only once all its members have reached it. From
 the next batch on, the ranks run in lockstep.
 """

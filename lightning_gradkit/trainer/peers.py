@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
-from torch.amp.grad_scaler import OptState
 
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.trainer.context import RunContext
@@ -26,7 +25,7 @@ class Peers:
     """
 
     def __init__(self, context: RunContext) -> None:
-        self._backend, self._plugin = context.backend, context.trainer.precision_plugin
+        self._backend = context.backend
         self._stepped: set[int] = set()
         self.round = 0
 
@@ -42,25 +41,19 @@ class Peers:
 
     def waiting(self, step: Step, p: float) -> Iterator[PeerNorms]:
         """The optimizers that have yet to step in this round. A parameter that several hold counts once."""
-        seen = set(map(id, step.gradients.parameters))
+        seen, scaling = set(map(id, step.gradients.parameters)), self._backend.scaling
         for index, optimizer in enumerate(self._backend.optimizers):
             if index in self._stepped:
                 continue
             gradients = self._backend.gradients(optimizer)
-            scale = step.record.metrics["scale"] if self._is_scaled(optimizer) else None
+            # They can't be unscaled now: torch's scaler forgets that it has, once another optimizer steps.
+            scale = None if scaling is None or scaling.is_unscaled(optimizer) else step.record.metrics["scale"]
             values = [
                 None if id(each) in seen else step.preview(index, each, _unscaled(each.grad, scale))
                 for each in gradients.parameters
             ]
             seen.update(map(id, gradients.parameters))
             yield PeerNorms(index, gradients.names, gradients.norms_of(values, p).to(step.gradients.device))
-
-    def _is_scaled(self, optimizer: object) -> bool:
-        """They can't be unscaled now: torch's scaler forgets that it has, once another optimizer steps."""
-        if self._backend.scaling is None:
-            return False
-        state = self._plugin.scaler._per_optimizer_states.get(id(optimizer))  # type: ignore[attr-defined]
-        return state is None or state["stage"] is not OptState.UNSCALED
 
 
 def _unscaled(gradient: Tensor | None, scale: Tensor | None) -> Tensor | None:

@@ -61,6 +61,10 @@ class Scaling:
             self.set_overflow(optimizer, all_reduce_(overflow, dist.ReduceOp.MAX))
         return overflow
 
+    def is_unscaled(self, optimizer: Optimizer) -> bool:
+        state = self._scaler._per_optimizer_states.get(id(optimizer))
+        return state is not None and state["stage"] is OptState.UNSCALED
+
     def set_overflow(self, optimizer: Optimizer, overflow: Tensor | bool) -> None:
         """Overrule the scaler's finding. Given as a bool, it also spares the scaler its own read of the device."""
         shape = self._scaler._scale.shape

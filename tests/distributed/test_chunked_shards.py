@@ -8,12 +8,13 @@ import pytest
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import BackwardPrefetch, CPUOffloadPolicy, fully_shard
 from torch.nn import functional as F
 
 import lightning_gradkit as kit
 from tests.distributed.faults import FailAt
-from tests.helpers import Module, Shortage, assert_same_training, fit, in_windows, joined, regression, weights
+from tests.helpers import Module, Shortage, assert_same_training, fit, in_windows, joined, loader, regression, weights
 from tests.ranks import TIMEOUT, all_weights, on_ranks, parallel
 
 pytestmark = pytest.mark.filterwarnings("ignore:Out of memory at step")
@@ -177,3 +178,31 @@ def test_offloaded_fsdp1_units_must_be_named_themselves():
 
     for found in on_ranks(2, run):
         assert_same_training(found, plain_training(Network(0), list(zip(*data, strict=True))), Network(0))
+
+
+@pytest.mark.parametrize("beside", [(), (kit.OOMSplit,)])
+@pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
+def test_replicas_of_a_hybrid_sharding_may_have_different_numbers_of_validation_batches(kind, beside):
+    class Validated(Network):
+        def validation_step(self, batch):
+            self.losses.append(self.loss(batch).item())
+
+    data = [regression(2, 4 + rank, seed=rank) for rank in range(4)]
+    held_out = [regression(1 + 2 * (rank // 2), 2 + rank, seed=9) for rank in range(4)]
+
+    def run(rank):
+        model, mesh = Validated(0), init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
+        model.losses = []
+        if kind == "fsdp1":
+            groups = mesh.get_group("shards"), mesh.get_group("replicas")
+            options = parallel("fsdp1", size=4, sharding_strategy="HYBRID_SHARD", process_group=groups)
+        else:
+            model.shard = lambda: [fully_shard(m, mesh=mesh) for m in (*model.encoder.layers, model.stem, model.head)]
+            options = {"strategy": ModelParallelStrategy(4, 1, timeout=TIMEOUT), "devices": 4}
+        callbacks = kit.ChunkedForward("encoder", 4), *(make() for make in beside)
+        fit(model, data[rank], *callbacks, val=loader(held_out[rank]), **options)
+        return model.losses
+
+    plain_training(plain := Network(0), list(zip(*data, strict=True)))
+    for found, batches in zip(on_ranks(4, run), held_out, strict=True):
+        assert found == pytest.approx([plain.loss(joined([batch])).item() for batch in batches], rel=1e-4)

@@ -40,6 +40,10 @@ class ZeroScaling:
         self._shards.make_copies(float(self._zero.loss_scale))
         return self._measure().norm().isfinite().logical_not().float()
 
+    def is_unscaled(self, optimizer: Optimizer) -> bool:
+        """Only the copies that `unscale` makes ever are."""
+        return False
+
     def set_overflow(self, optimizer: Optimizer, overflow: Tensor | bool) -> None:
         """The gradients of a skipped step stay as they are, so DeepSpeed comes to the same finding."""
 
