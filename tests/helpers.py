@@ -54,6 +54,10 @@ def stock_fp16(scale=65536.0, **options):
     return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale, **options))
 
 
+def scale_of(trainer):
+    return trainer.precision_plugin.scaler.get_scale()
+
+
 def sgd(lr=0.1, **options):
     return lambda parameters: torch.optim.SGD(parameters, lr=lr, **options)
 

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence, unpack_sequence
 
 from lightning_gradkit import OOMSplit
 from lightning_gradkit.batches.merging import merged, weighted_mean
-from tests.batches.test_layout import Pair, Plain, Record, nested
+from tests.batches.collation import Pair, Plain, Record, nested
 from tests.helpers import Regressor, fit, regression, short_at
 
 CLASSES = 10

@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_gradkit.batches.trees import DEEPEST, children, mapped, shapes, spare_copy, tensors_in
 from lightning_gradkit.diagnosis.packing import pack, unpack
-from tests.batches.test_layout import (
+from tests.batches.collation import (
     COLLATE,
     TOOLS,
     AttributeDict,

@@ -1,7 +1,4 @@
-import enum
 import math
-from collections import deque
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,13 +9,13 @@ from lightning_gradkit import (
     AdaGC,
     AdaptiveGradientClipping,
     AutoClip,
-    GradientClipping,
     GradientGuard,
     GradientNormClipping,
     GradientValueClipping,
     GradKitPrecision,
     ZClip,
 )
+from tests.callbacks.rules import QUICK
 from tests.helpers import (
     Applied,
     Given,
@@ -140,18 +137,6 @@ RULES = {
     "autoclip-bounded": (lambda: AutoClip(history_size=40), lambda steps: autoclip(steps, 40)),
     "zclip": (ZClip, zclip),
     "adagc": (AdaGC, adagc),
-}
-
-# Settings that make each rule act within a few steps of a real model.
-QUICK = {
-    "norm": lambda: GradientNormClipping(0.1),
-    "norm-3": lambda: GradientNormClipping(0.05, 3),
-    "norm-inf": lambda: GradientNormClipping(0.02, math.inf),
-    "value": lambda: GradientValueClipping(0.01),
-    "agc": lambda: AdaptiveGradientClipping(0.01),
-    "autoclip": AutoClip,
-    "zclip": lambda: ZClip(warmup_steps=2, z_threshold=0.5, max_norm=0.4),
-    "adagc": lambda: AdaGC(warmup_steps=2, max_norm=0.2),
 }
 
 
@@ -302,67 +287,6 @@ def test_adagc_is_not_pinned_by_a_zero_norm_or_a_late_tensor():
     applied = Applied()
     fit(Late(), batches, AdaGC(warmup_steps=3), applied)
     assert applied.gradients[-1].tolist() == pytest.approx([0.1] * 26)
-
-
-class Level(enum.Enum):
-    LOW = 0.5
-
-
-class Median(GradientClipping):
-    """A user's rule with the kinds of state that break a stock checkpoint."""
-
-    def __init__(self, window=3):
-        super().__init__()
-        self.window = window
-
-    def threshold(self, norm, state):
-        state.setdefault("norms", deque(maxlen=self.window)).append(float(norm))
-        state.update(median=np.median(state["norms"]), level=Level.LOW, path=Path("a"), all=np.array(state["norms"]))
-        return 0.5 * state["median"]
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: [QUICK["autoclip"]()],
-        lambda: [QUICK["zclip"]()],
-        lambda: [QUICK["adagc"]()],
-        lambda: [Median(2), Median(5)],
-        lambda: [AutoClip(groups="head"), AutoClip(groups="layers"), AutoClip(90)],
-    ],
-)
-def test_a_resumed_run_is_bit_identical(make):
-    batches, whole, resumed = token_batches([9, 3, 20, 1]), Tagger(), Tagger()
-    fit(whole, batches, *make(), max_epochs=3)
-    fit(Tagger(), batches, *make()).save_checkpoint("a.ckpt")
-    assert len(torch.load("a.ckpt", weights_only=True)["callbacks"]) == len(make())
-    fit(resumed, batches, *make(), max_epochs=3, ckpt_path="a.ckpt")
-    assert torch.equal(weights(whole), weights(resumed))
-
-
-def test_a_users_rule_never_sees_a_non_finite_gradient():
-    class Sign(GradientClipping):
-        def clip(self, gradients, state):
-            state["calls"] = state.get("calls", 0) + 1
-            for parameter in gradients.parameters:
-                parameter.grad.sign_()
-
-    applied, rule = Applied(), Sign()
-    fit(Given(), rows(-5, 7, math.nan), rule, applied)
-    assert applied.values[:2] == [-1, 1]
-    assert rule.state_dict()["states"] == {"0/": {"calls": 2}}
-
-
-def test_a_rule_that_cannot_work_fails_in_the_first_step():
-    class Unsavable(GradientClipping):
-        def threshold(self, norm, state):
-            state["thing"] = object()
-            return 1.0
-
-    with pytest.raises(TypeError, match="holds a object"):
-        fit(Given(), rows(1), Unsavable())
-    with pytest.raises(TypeError, match="Override `threshold` or `clip`"):
-        fit(Given(), rows(1), GradientClipping())
 
 
 @pytest.mark.usefixtures("accelerator_paths")

@@ -1,80 +1,20 @@
 """With nothing configured, a run gives the big batch's gradient, or says why it can't."""
 
-import copy
-import random
-
 import lightning.pytorch as pl
 import pytest
 import torch
-from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
 from torch.nn import functional as F
 
 import lightning_gradkit as kit
-from tests.helpers import (
-    Applied,
-    MemoryLogger,
-    Module,
-    fit,
-    flat,
-    joined,
-    out_of_memory,
-    pack_warnings,
-    relative_error,
-    sgd,
-)
+from tests.callbacks.losses import CLASSES, Net, assert_exact, batch_of, big_batch, errors, root, run, tokens
+from tests.helpers import relative_error, sgd
 from tests.ranks import TIMEOUT, on_ranks, parallel
-
-WIDTH, CLASSES = 24, 6
-
-
-class Net(Module):
-    """Its loss is `loss_of(outputs, labels)`. It runs out of memory above `fits` rows."""
-
-    def __init__(self, loss_of, fits=None, middle=None):
-        super().__init__()
-        torch.manual_seed(0)
-        self.layers = nn.Sequential(nn.Linear(3, 8), middle or nn.Tanh(), nn.Linear(8, CLASSES))
-        self.loss_of, self.fits = loss_of, fits
-        self.calls = Calls()
-
-    def loss(self, batch):
-        return self.loss_of(self.layers(batch["x"].to(self.dtype)), batch["labels"])
-
-    def training_step(self, batch, batch_idx):
-        self.calls.sizes += (len(batch["x"]),)
-        if self.fits and len(batch["x"]) > self.fits:
-            raise out_of_memory()
-        loss = self.loss(batch)
-        self.log("loss", loss)
-        return loss
-
-
-class Calls:
-    """Out of reach of the snapshots that undo a pass."""
-
-    sizes = ()
-
-
-def batch_of(*counts, seed=0):
-    """A row for each count, whose last `count` places have a label."""
-    generator = torch.Generator().manual_seed(seed)
-    x = torch.randn(len(counts), WIDTH, 3, generator=generator)
-    labels = torch.randint(CLASSES, (len(counts), WIDTH), generator=generator)
-    return {"x": x, "labels": labels.masked_fill(torch.arange(WIDTH) < WIDTH - torch.tensor(counts)[:, None], -100)}
 
 
 def uneven():
     return [batch_of(22, 20, 9, 1, seed=1), batch_of(4, 2, seed=2), batch_of(3, 24, 7, seed=3)]
-
-
-def tokens(out, labels, **options):
-    return F.cross_entropy(out.flatten(0, 1), labels.flatten(), **options)
-
-
-def errors(out, labels):
-    return (out[..., 0] - labels.clamp(min=0)).pow(2)
 
 
 def masked(out, labels):
@@ -83,23 +23,6 @@ def masked(out, labels):
 
 def summed(out, labels):
     return tokens(out, labels, reduction="sum")
-
-
-def root(out, labels):
-    return errors(out, labels).mean().sqrt()
-
-
-def preference(out, labels):
-    chosen, rejected = out.mean((1, 2)).chunk(2)
-    return -F.logsigmoid(chosen - rejected).mean()
-
-
-def all_pairs(out, labels):
-    return (out[:, None, 0] - out[None, :, 0]).pow(2).mean()
-
-
-def contrastive(out, labels):
-    return F.cross_entropy(out[:, 0] @ out[:, 1].T, torch.arange(len(out)))
 
 
 MEANS = {
@@ -115,31 +38,6 @@ MEANS = {
     "loop over rows": lambda out, labels: sum(map(F.cross_entropy, out, labels)) / len(out),
     "terms in proportion": lambda out, labels: errors(out, labels).mean() + 0.1 * out.pow(2).sum(-1).mean(),
 }
-
-
-def big_batch(model, batches):
-    """The gradient and the loss of all rows at once, in float64."""
-    model = copy.deepcopy(model).double()
-    loss = model.loss(joined(batches))
-    return flat(torch.autograd.grad(loss, list(model.parameters()))), loss.item()
-
-
-def run(model, batches, *callbacks, **options):
-    """The applied gradients, the logger, and what the run said other than that memory was short."""
-    applied, logger = Applied(), MemoryLogger()
-    with pack_warnings() as said:
-        fit(copy.deepcopy(model), batches, applied, *callbacks, logger=logger, **options)
-    return applied.gradients, logger, [text for text in said if not text.startswith("Out of memory")]
-
-
-def assert_exact(model, batches, *callbacks, **options):
-    (gradient,), logger, said = run(model, batches, *callbacks, **options)
-    assert relative_error(gradient, big_batch(model, batches)[0]) < 1e-5
-    assert not said
-    return logger
-
-
-# Weights
 
 
 @pytest.mark.parametrize("fits", [None, 2, 1])
@@ -361,112 +259,3 @@ def test_a_fresh_zero_from_one_rank_drops_its_batch(make):
     for (gradient,), _ in results:
         assert relative_error(gradient, big_batch(Net(tokens), uneven()[:1])[0]) < 1e-5
     assert results[0][1] == [1]
-
-
-# The check of a split
-
-COUPLED = {
-    "preference": (lambda: Net(preference, 4), "paired"),
-    "all pairs in single rows": (lambda: Net(all_pairs, 1), "each other"),
-    "contrastive": (lambda: Net(contrastive, 4), "contrastive"),
-    "contrastive in single rows": (lambda: Net(contrastive, 1), "each other"),
-    "root": (lambda: Net(root, 4), "root"),
-    "batch norm": (lambda: Net(tokens, 4, nn.BatchNorm1d(WIDTH)), "BatchNorm"),
-}
-
-
-def full(count=3, rows=8):
-    return [batch_of(*[WIDTH] * rows, seed=seed) for seed in range(count)]
-
-
-@pytest.mark.parametrize("name", ["contrastive", "batch norm"])
-def test_accumulation_says_once_that_rows_affect_each_other(name):
-    make, cause = COUPLED[name]
-    (warning,) = run(make(), full(4, rows=4), kit.GradientAccumulation(2))[2]
-    assert cause in warning
-    for accepted in (kit.GradientAccumulation(1), kit.GradientAccumulation(2, "samples")):
-        assert not run(make(), full(2, rows=4), accepted)[2]
-
-
-@pytest.mark.parametrize("name", COUPLED)
-def test_an_inexact_split_is_said_once_with_its_cause(name):
-    make, cause = COUPLED[name]
-    gradients, _, said = run(make(), full(), kit.OOMSplit())
-    (warning,) = [text for text in said if "on_inexact" in text]
-    assert cause in warning
-    assert len(gradients) == 3
-
-
-@pytest.mark.parametrize("name", COUPLED)
-def test_an_inexact_split_can_raise(name):
-    make, cause = COUPLED[name]
-    with pytest.raises(RuntimeError, match=cause):
-        run(make(), full(), kit.OOMSplit(on_inexact="raise"))
-
-
-@pytest.mark.parametrize("name", ["preference", "batch norm"])
-def test_an_inexact_split_can_be_skipped_without_a_trace(name):
-    model, batches = COUPLED[name][0](), [*full(2), *full(1, rows=4)]
-    (gradient,), logger, _ = run(model, batches, kit.OOMSplit(on_inexact="skip"))
-    assert relative_error(gradient, big_batch(model, batches[2:])[0]) < 1e-5
-    assert logger.values("grad/dropped_batches")[-1] == 2
-
-
-def test_a_split_that_cannot_be_judged_says_so_once():
-    def noisy(out, labels):
-        return tokens(out + torch.tensor([random.gauss(0, 1) for _ in out.flatten()]).view_as(out), labels)
-
-    gradients, _, said = run(Net(noisy, 4), full(), kit.OOMSplit())
-    assert len(gradients) == 3
-    assert len(said) == 1
-    assert "each time" in said[0]
-
-
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
-@pytest.mark.parametrize("fits", [4, 1])
-def test_dropout_raises_no_alarm(fits, precision):
-    model = Net(lambda out, labels: tokens(out.float(), labels), fits, nn.Dropout())
-    gradients, _, said = run(model, full(), kit.OOMSplit(on_inexact="raise"), precision=precision)
-    assert (len(gradients), said) == (3, [])
-
-
-def test_the_check_costs_nothing_until_a_batch_is_split_and_runs_once():
-    model = Net(tokens, 4)
-    with pack_warnings():
-        fit(model, [*full(2, rows=4), *full(3)], kit.OOMSplit())
-    assert model.calls.sizes[:3] == (4, 4, 8)
-    assert model.calls.sizes.count(2) == 2
-
-
-def test_groups_of_rows_are_caught_when_a_later_split_cuts_into_them():
-    def ranking(out, labels):
-        scores = out.mean((1, 2)).view(-1, min(len(out), 4))
-        return -scores.log_softmax(1)[:, 0].mean()
-
-    class Tightening(Net):
-        def on_train_batch_start(self, batch, batch_idx):
-            self.fits = 8 if batch_idx == 0 else 2
-
-    assert_exact(Tightening(ranking), full(1, rows=16), kit.OOMSplit())
-    _, _, said = run(Tightening(ranking), full(2, rows=16), kit.OOMSplit())
-    assert [text for text in said if "on_inexact" in text]
-
-
-def test_a_model_that_needs_its_longest_row_is_dropped_with_the_cause():
-    def trimmed(out, labels):
-        lengths = (labels >= 0).sum(1)
-        mask = torch.arange(int(lengths.max())) < lengths[:, None]
-        return (errors(out, labels) * mask).sum() / mask.sum()
-
-    model, batches = Net(trimmed, 2), [batch_of(24, 20, 4, 2), batch_of(24, 3)]
-    applied = Applied()
-    with pack_warnings() as said:
-        fit(model, batches, applied, kit.OOMSplit())
-    (gradient,) = applied.gradients
-    assert relative_error(gradient, big_batch(Net(trimmed), batches[1:])[0]) < 1e-5
-    assert any("dropped" in text and "must match" in text for text in said)
-
-
-def test_an_unknown_choice_is_refused():
-    with pytest.raises(ValueError, match="on_inexact"):
-        kit.OOMSplit(on_inexact="ignore")

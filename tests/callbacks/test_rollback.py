@@ -1,8 +1,6 @@
 import copy
-import errno
 import functools
 import math
-import shutil
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -14,6 +12,7 @@ from torchmetrics import SumMetric
 import lightning_gradkit as kit
 from lightning_gradkit import DivergenceRollback
 from lightning_gradkit.diagnosis.rollback import alarm
+from tests.callbacks.rollbacks import run
 from tests.callbacks.test_manual_accumulation import GAN
 from tests.healing import Classifier, Damage, States, accuracy, blobs, changed, shifted
 from tests.helpers import (
@@ -31,18 +30,6 @@ from tests.helpers import (
     weights,
 )
 from tests.ranks import on_ranks, parallel
-
-
-def run(model, batches, *callbacks, rollback=None, **options):
-    """The rollbacks of a run, each checked to have restored the very bits of its snapshot, and the warnings."""
-    rollback, states = rollback or DivergenceRollback(20), States()
-    with pack_warnings() as texts:
-        fit(model, batches, *callbacks, rollback, states, **options)
-    events = list(rollback._run_state.stats.rollbacks)
-    for event in events:
-        if event["restored_step"] in states.at:
-            states.assert_restored(event)
-    return [(event["step"], event["restored_step"]) for event in events], texts
 
 
 @functools.cache
@@ -302,58 +289,6 @@ def test_it_stops_at_the_limit_with_good_weights(most):
     assert not list(Path("kept").iterdir())
 
 
-@pytest.mark.parametrize("keep", [1, 3])
-def test_snapshots_on_disk(keep):
-    seen = []
-
-    def look(*_):
-        seen.append(sorted(torch.load(path, weights_only=True)["step"] for path in Path("kept").glob("*/*.pt")))
-
-    rollback = DivergenceRollback(20, keep, dirpath=Path("kept"))
-    callbacks = Damage(70, finite=True), LambdaCallback(on_train_batch_start=look)
-    ((_, restored),), _ = run(Classifier(norm=True), blobs(85), *callbacks, rollback=rollback)
-    assert restored == 60
-    assert seen[65] == [20, 40, 60][-keep:]
-    assert not list(Path("kept").iterdir())
-
-
-def fill_disk(patch, steps):
-    """The write of those steps' snapshots fails part of the way."""
-    save = torch.save
-
-    class Full:
-        def __init__(self, file):
-            self.file, self.flush = file, file.flush
-
-        def write(self, data):
-            if self.file.tell() > 500:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return self.file.write(data)
-
-    def failing(content, file):
-        save(content, Full(file) if isinstance(content, dict) and content.get("step") in steps else file)
-
-    patch.setattr(torch, "save", failing)
-
-
-@pytest.mark.parametrize("keep", [1, 2])
-def test_a_full_disk_costs_a_snapshot_and_a_warning(keep, monkeypatch):
-    fill_disk(monkeypatch, [40])
-    events, texts = run(Classifier(), blobs(50), Damage(45), rollback=DivergenceRollback(20, keep, dirpath="kept"))
-    assert events == [(46, 20)]
-    assert "snapshot of step 40 could not be kept on rank 0: OSError: [Errno 28] No space" in texts[0]
-
-
-def test_without_any_snapshot_a_healthy_run_goes_on_and_a_nan_stops_it():
-    Path("file").touch()
-    events, texts = run(Classifier(), blobs(5), rollback=DivergenceRollback(dirpath="file/kept"))
-    assert (events, len(texts)) == ([], 1)
-    remove = LambdaCallback(on_train_batch_start=lambda *_: shutil.rmtree("kept", ignore_errors=True))
-    with pack_warnings() as texts, pytest.raises(RuntimeError, match="no snapshot to go back to"):
-        fit(Classifier(), blobs(5), Damage(2), remove, DivergenceRollback(dirpath="kept"))
-    assert "could not be read" in texts[0]
-
-
 def test_a_healthy_step_does_not_read_the_device(accelerator_paths):
     def reads(*callbacks):
         fit(Classifier().using(sgd()), blobs(30), meter := ReadsPerBatch(), *callbacks, log_every_n_steps=1000)
@@ -391,17 +326,6 @@ def test_all_ranks_go_back_together(kind):
     assert [restored for _, restored in events] == [20, 46]
     assert (other_events, len(texts), other_texts) == (events, 2, [])
     assert torch.equal(found, other)
-
-
-def test_one_ranks_full_disk_costs_all_ranks_the_snapshot():
-    def rank_run(rank):
-        fill_disk(pytest.MonkeyPatch(), [40] * rank)
-        rollback = DivergenceRollback(20, dirpath="kept")
-        return run(Classifier(), blobs(50, rank), Damage(45), rollback=rollback, **parallel("ddp"))
-
-    (events, texts), (other, _) = on_ranks(2, rank_run)
-    assert events == other == [(46, 20)]
-    assert "could not be kept on rank 1" in texts[0]
 
 
 def test_what_cannot_work_is_refused_before_the_first_step():

@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch.callbacks import ModelPruning
 from torch import nn
 
-from tests.callbacks.test_rollback import run
+from tests.callbacks.rollbacks import run
 from tests.helpers import Module, fit, weights
 
 

@@ -1,4 +1,3 @@
-import json
 import math
 import random
 from pathlib import Path
@@ -7,10 +6,11 @@ import pytest
 import torch
 import torchmetrics
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader
 
 from lightning_gradkit import GradientAccumulation, GradientGuard, GradKitPrecision, OOMSplit
 from lightning_gradkit.diagnosis.search import find_bad_rows
+from tests.diagnosis.marked import MARK, dataset, dropping, lines, spoiled
 from tests.helpers import (
     MemoryLogger,
     ReadsPerBatch,
@@ -34,12 +34,6 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:GradientGuard dropped [0-9]+ bad sample", "ignore:Out of memory at step"
 )
 
-MARK = 77.0
-
-
-def dropping(**options):
-    return GradientGuard(drop_bad_samples=True, **options)
-
 
 class Marked(Regressor):
     """A row whose first target is the mark has a finite loss, and a gradient that is not."""
@@ -52,23 +46,6 @@ class Marked(Regressor):
         output = self(x).to(y.dtype)
         trap = (output[:, 0] - output[:, 0].detach() + (y[:, 0] != MARK)).sqrt()
         return nn.functional.mse_loss(output + 0 * trap[:, None], y)
-
-
-def spoiled(batches, plan, phase="input"):
-    """The batches with the rows in `plan` made bad, and the batches without those rows."""
-    bad, clean = [], []
-    for index, (x, y) in enumerate(batches):
-        rows = plan.get(index, [])
-        kept = [row for row in range(len(x)) if row not in rows]
-        clean.append((x[kept], y[kept]))
-        x, y = x.clone(), y.clone()
-        (x if phase == "input" else y)[rows, 0] = math.nan if phase == "input" else MARK
-        bad.append((x, y))
-    return bad, clean
-
-
-def lines():
-    return [json.loads(line) for line in Path("bad_samples.jsonl").read_text().splitlines()]
 
 
 PLAN = {0: [3], 2: [0, 1, 7], 3: [5], 5: [2]}
@@ -221,53 +198,6 @@ def test_buffers_logs_metrics_and_clipping_are_as_if_the_rows_had_never_been_the
     torch.testing.assert_close(run(bad, dropping()), run(clean))
 
 
-def dataset(bad=(3, 17, 18, 40)):
-    ((x, y),) = regression(1, 48)
-    x[list(bad), 1] = math.nan
-    return TensorDataset(x, y)
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True, "prefetch_factor": 4}]
-)
-def test_lines_have_the_index_in_the_dataset(options):
-    loader = DataLoader(dataset(), 10, shuffle=True, **options)
-    before = set(vars(loader))
-    fit(Regressor(), loader, dropping(), GradientAccumulation(2), max_epochs=2)
-    assert sorted(line["dataset_index"] for line in lines()) == [3, 3, 17, 17, 18, 18, 40, 40]
-    assert list(lines()[0]) == ["step", "rank", "batch_index", "row", "dataset_index", "cause"]
-    assert set(vars(loader)) == before
-
-
-def test_indices_under_a_distributed_sampler():
-    def run(rank):
-        loader = DataLoader(dataset(), 8, shuffle=True)
-        fit(Regressor(), loader, dropping(), use_distributed_sampler=True, max_epochs=2, **parallel("ddp"))
-
-    on_ranks(2, run)
-    assert sorted(line["dataset_index"] for line in lines()) == [3, 3, 17, 17, 18, 18, 40, 40]
-
-
-def test_indices_with_a_sampler_of_no_length():
-    class Backwards:
-        def __iter__(self):
-            return iter(range(47, -1, -1))
-
-    fit(Regressor(), DataLoader(dataset(), 8, sampler=Backwards()), dropping())
-    assert [line["dataset_index"] for line in lines()] == [40, 18, 17, 3]
-
-
-def test_an_iterable_dataset_has_no_indices():
-    class Stream(IterableDataset):
-        def __iter__(self):
-            return zip(*dataset().tensors, strict=True)
-
-    fit(Regressor(), DataLoader(Stream(), 8), dropping(), GradientAccumulation(4))
-    assert [(line["batch_index"] * 8 + line["row"], line["dataset_index"]) for line in lines()] == [
-        (index, None) for index in (3, 17, 18, 40)
-    ]
-
-
 @pytest.mark.usefixtures("both_paths")
 def test_a_healthy_run_is_the_same_and_waits_no_more():
     def run(guard):
@@ -356,14 +286,6 @@ def test_an_optimizer_that_evaluates_again_gets_the_good_rows_and_their_loss():
     fit(model, bad, dropping())
     fit(wanted, clean)
     assert_same_training(weights(model), weights(wanted), Regressor(), 1e-3)
-
-
-def test_a_file_that_cannot_be_written_does_not_end_the_run():
-    Path("bad_samples.jsonl").mkdir()
-    with pack_warnings() as texts:
-        trainer = fit(Regressor(), spoiled(regression(2), {0: [1]})[0], dropping())
-    assert "could not write" in texts[0]
-    assert trainer.callback_metrics["grad/bad_samples"] == 1
 
 
 def test_manual_optimisation_and_fsdp_are_refused():

@@ -1,7 +1,5 @@
 import math
 import random
-from collections import UserDict, namedtuple
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,57 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_gradkit import GradientAccumulation, GradientGuard, GradKitPrecision, replay_incident
-from tests.helpers import MemoryLogger, Module, Regressor, fit, pack_warnings, poisoned, regression, weights
+from tests.diagnosis.traps import WHERE, Block, Trapped, diagnosed, planted
+from tests.helpers import MemoryLogger, Regressor, fit, pack_warnings, regression
 from tests.ranks import on_ranks, parallel
-
-FORWARD, BACKWARD = 101.0, 102.0
-
-
-class Trap(nn.Module):
-    """Harmless, unless the batch's first target is one of the two marks."""
-
-    def forward(self, x, mark):
-        if mark == FORWARD:
-            return (-1 - x.abs()).log()
-        return x + (x - x.detach()).abs().sqrt() if mark == BACKWARD else x
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear, self.trap = nn.Linear(4, 4), Trap()
-
-    def forward(self, x, mark):
-        return torch.tanh(self.trap(self.linear(x), mark))
-
-
-class Trapped(Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.blocks, self.head = nn.ModuleList(Block() for _ in range(3)), nn.Linear(4, 2)
-
-    def loss(self, batch):
-        x, y = batch
-        for index, block in enumerate(self.blocks):
-            x = block(x, y[0, 0] if index == 1 else 0)
-        return (self.head(x).float() - y.clamp(-3, 3)).square().mean()
-
-
-def planted(phase, count=6, at=4):
-    batches = regression(count)
-    if phase == "input":
-        batches[at][0][2, 1] = math.nan
-    else:
-        batches[at][1][0, 0] = {"forward": FORWARD, "backward": BACKWARD}[phase]
-    return batches
-
-
-WHERE = {
-    "input": ("the fault is in the input: batch[0] holds NaN", "blocks.0.linear"),
-    "forward": ("the fault arose in forward, in `blocks.1.trap`", "blocks.1.trap"),
-    "backward": ("the fault arose in backward, in `blocks.1.trap`", "blocks.1.trap"),
-}
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -96,12 +46,6 @@ def test_a_planted_fault_is_traced_and_its_file_replays(phase, fp16, ranks):
     assert torch.load(path, weights_only=True)["format_version"] == 1
     finding = replay_incident(path, Trapped())
     assert (finding.phase, finding.module) == (phase, WHERE[phase][1])
-
-
-def diagnosed(model, batches, **options):
-    with pack_warnings() as texts:
-        fit(model, batches, GradientGuard(**options))
-    return texts[0]
 
 
 def test_a_fault_in_the_loss_or_between_modules_goes_to_the_owner():
@@ -224,64 +168,6 @@ def test_a_collective_in_the_step_cannot_hang_the_replay():
     assert "could not be replayed" in on_ranks(2, run)[0][0]
 
 
-def test_files_are_capped_and_a_failed_write_does_not_end_the_run(tmp_path):
-    bad = [poisoned(regression(1)[0])] * 6
-    diagnosed(Regressor(), bad, max_incidents=2, incident_dir=tmp_path / "here")
-    assert sorted(path.name for path in (tmp_path / "here").iterdir()) == ["step0-rank0.pt", "step1-rank0.pt"]
-    Path("file").touch()
-    assert "No file was written" in diagnosed(Regressor(), bad, incident_dir="file/below")
-
-
-def test_saved_weights_are_used_for_the_replay_and_then_put_back():
-    broken, fresh = Regressor(), Regressor()
-    broken.middle.weight.data[0, 0] = math.nan
-    assert "its `weight` is not finite" in diagnosed(broken, regression(1), save_weights=True)
-    assert replay_incident("incidents/step0-rank0.pt", fresh).module == "middle"
-    assert torch.equal(weights(fresh), weights(Regressor()))
-    assert all(parameter.grad is None for parameter in fresh.parameters())
-
-
-Named = namedtuple("Named", "x y")
-
-
-@dataclass
-class Fields:
-    x: torch.Tensor
-    y: np.ndarray
-
-
-class Wrapped(UserDict):
-    def __getattr__(self, name):
-        if name not in ("x", "y"):
-            raise AttributeError(name)
-        return self[name]
-
-
-@pytest.mark.parametrize("kind", [Named, Fields, Wrapped])
-def test_batches_of_any_container_come_back_from_the_file(kind):
-    class ByField(Trapped):
-        def training_step(self, batch):
-            assert type(batch) is kind
-            return self.loss((batch.x, torch.from_numpy(batch.y)))
-
-    x, y = planted("backward")[4]
-    diagnosed(ByField(), [kind(x=x, y=y.numpy())])
-    assert replay_incident("incidents/step0-rank0.pt", ByField()).module == "blocks.1.trap"
-
-
-def test_a_bad_file_or_another_model_gets_a_clear_error():
-    diagnosed(Trapped(), planted("forward"))
-    path = Path("incidents/step4-rank0.pt")
-    with pytest.raises(ValueError, match=r"another model, a Trapped.*blocks\.0\.linear\.weight"):
-        replay_incident(path, Regressor())
-    torch.save({**torch.load(path), "format_version": 7}, "later.pt")
-    torch.save({"state_dict": {}}, "other.pt")
-    Path("cut.pt").write_bytes(path.read_bytes()[:2000])
-    for name, message in [("later.pt", "Upgrade"), ("other.pt", "not an incident file"), ("cut.pt", "damaged")]:
-        with pytest.raises(ValueError, match=message):
-            replay_incident(name, Trapped())
-
-
 def test_masked_nan_labels_are_not_blamed_for_a_fault_in_backward():
     class Masking(Trapped):
         def loss(self, batch):
@@ -290,52 +176,6 @@ def test_masked_nan_labels_are_not_blamed_for_a_fault_in_backward():
     x, y = planted("backward")[4]
     y[3, 1] = math.nan
     assert WHERE["backward"][0] in diagnosed(Masking(), [(x, y)])
-
-
-class Callable:
-    def __init__(self, x, y):
-        self.x, self.y = x, y
-
-    def __call__(self):
-        return self.x, self.y
-
-
-@pytest.mark.parametrize("phase", ["input", "backward"])
-def test_a_module_that_reads_its_trainer_replays_a_callable_batch(phase):
-    class Reading(Trapped):
-        def training_step(self, batch, batch_idx):
-            assert self.trainer.global_step == batch_idx
-            return self.loss(batch()) * self.optimizers().param_groups[0]["lr"] / self.trainer.world_size
-
-    assert f"in {'the input: batch.x' if phase == 'input' else phase}" in diagnosed(
-        Reading(), [Callable(*batch) for batch in planted(phase)]
-    )
-    model = Reading()
-    finding = replay_incident("incidents/step4-rank0.pt", model)
-    assert (finding.phase, finding.module) == (phase, WHERE[phase][1])
-    assert model._trainer is None
-
-
-def test_a_batch_that_cannot_be_replayed_gives_the_finding_of_the_run():
-    class NeedsItsData(Trapped):
-        def training_step(self, batch):
-            return self.loss(batch) / len(self.trainer.train_dataloader)
-
-    diagnosed(NeedsItsData(), planted("forward"))
-    with pack_warnings() as texts:
-        assert replay_incident("incidents/step4-rank0.pt", NeedsItsData()).module == "blocks.1.trap"
-    assert "The finding is that of the run" in texts[0]
-
-
-def test_under_fsdp_the_batch_with_the_bad_loss_is_saved():
-    def run(rank):
-        model = Trapped()
-        with pack_warnings() as texts:
-            fit(model, planted("forward") if rank else regression(6), GradientGuard(), **parallel("fsdp2", model))
-        return texts
-
-    assert "(batch 4) on rank 1" in on_ranks(2, run)[0][0]
-    assert replay_incident("incidents/step4-rank1.pt", Trapped()).module == "blocks.1.trap"
 
 
 @pytest.mark.parametrize(("kind", "norm"), [(None, False), (None, True), ("ddp", False), ("fsdp2", False)])

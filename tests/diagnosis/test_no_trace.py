@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 
 from lightning_gradkit import GradientAccumulation, GradientGuard, GradientNormClipping, GradKitPrecision
-from tests.diagnosis.test_bad_samples import spoiled
+from tests.diagnosis.marked import spoiled
 from tests.helpers import (
     Given,
     Regressor,

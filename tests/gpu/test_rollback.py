@@ -3,7 +3,7 @@
 import pytest
 
 import lightning_gradkit as kit
-from tests.callbacks.test_rollback import run
+from tests.callbacks.rollbacks import run
 from tests.gpu import ON_DEVICE
 from tests.gpu.test_training import Waits
 from tests.healing import Classifier, Damage, blobs

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import lightning_gradkit as kit
-from tests.callbacks.test_clipping import QUICK
+from tests.callbacks.rules import QUICK
 from tests.gpu import DEVICE, ON_DEVICE
 from tests.helpers import (
     Applied,

@@ -18,7 +18,7 @@ from lightning_gradkit.histograms.histogram import histograms
 from lightning_gradkit.ops.gradients import Gradients
 from lightning_gradkit.ops.shards import Sharding
 from lightning_gradkit.ops.tensors import local
-from tests.callbacks.test_clipping import QUICK
+from tests.callbacks.rules import QUICK
 from tests.helpers import (
     VOCABULARY,
     MemoryLogger,

@@ -9,7 +9,7 @@ from torch import nn
 from torchmetrics import MeanMetric
 
 import lightning_gradkit as kit
-from tests.callbacks.test_clipping import QUICK
+from tests.callbacks.rules import QUICK
 from tests.helpers import MemoryLogger, Module, Tagger, fit, regression, sgd, token_batches
 from tests.simulated import device
 from tests.simulated.trainers import on_sim

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import lightning_gradkit as kit
-from tests.callbacks.test_clipping import QUICK
-from tests.diagnosis.test_bad_samples import spoiled
+from tests.callbacks.rules import QUICK
+from tests.diagnosis.marked import spoiled
 from tests.helpers import (
     MemoryLogger,
     Module,

@@ -3,7 +3,7 @@
 import pytest
 
 import lightning_gradkit as kit
-from tests.callbacks.test_rollback import run
+from tests.callbacks.rollbacks import run
 from tests.healing import Classifier, Damage, blobs
 from tests.helpers import fit
 from tests.simulated import device
