@@ -16,6 +16,10 @@ from lightning_gradkit.utils.messages import Notices
 from lightning_gradkit.utils.patches import Patches
 
 _UNSEEN = "lightning_gradkit can't log, guard, clip or accumulate what is applied"
+_USE_LIGHTNINGS = (
+    "Return every optimizer from `configure_optimizers`, and step those that `self.optimizers()` gives, not the raw "
+    "ones."
+)
 # A run whose steps have had no gradient is called out after this many batches, or at the end of a shorter epoch.
 PATIENCE = 50
 # After this many steps, only the 8th, 16th and so on are checked for a replaced gradient.
@@ -34,7 +38,7 @@ class Audit(Stage):
     def __init__(self, backend: Backend, notices: Notices, patches: Patches) -> None:
         self._backend, self._notices = backend, notices
         self._stepping: Optimizer | None = None
-        self._has_seen_gradient = self._has_trained = self._wants_step = False
+        self._has_seen_gradient = self._has_seen_other_step = self._has_trained = self._wants_step = False
         self._batches = self._steps = 0
         self._final: list[tuple[Tensor, Tensor | None]] = []
         self._examined: WeakSet[Optimizer] = WeakSet()
@@ -49,7 +53,9 @@ class Audit(Stage):
         self._steps += 1
 
     def before_unscale(self, step: Step) -> None:
-        self._has_seen_gradient = self._has_seen_gradient or step.has_gradients
+        if not self._has_seen_gradient and step.has_gradients:
+            self._has_seen_gradient = True
+            self._notices.withdraw("no_gradient")
 
     def finalize(self, step: Step) -> None:
         if self._steps <= FIRST_CHECKS or self._steps.bit_count() == 1:
@@ -75,8 +81,14 @@ class Audit(Stage):
             self.after_epoch()
 
     def after_epoch(self) -> None:
-        if self._has_trained and not self._has_seen_gradient and any(map(parameters_of, self._backend.optimizers)):
-            self._say_unseen("No optimizer step with a gradient has gone through Lightning")
+        is_explained = self._has_seen_gradient or self._has_seen_other_step
+        if self._has_trained and not is_explained and any(map(parameters_of, self._backend.optimizers)):
+            self._notices.warn_once(
+                "no_gradient",
+                f"No optimizer step with a gradient has gone through Lightning, so {_UNSEEN}. Check that "
+                "`training_step` returns its loss, that the optimizer holds the module's own parameters, and that "
+                f"nothing clears the gradients between backward and the step. {_USE_LIGHTNINGS}",
+            )
 
     def _before_any_step(self, optimizer: Optimizer, *_: object) -> None:
         stepping = None if in_backward() else self._stepping
@@ -88,11 +100,9 @@ class Audit(Stage):
         unseen = set(map(id, self._backend.model.parameters())) - seen
         if any(id(parameter) in unseen for parameter in parameters_of(optimizer)):
             where = "inside backward" if in_backward() else "outside Lightning"
-            self._say_unseen(f"An optimizer, {type(optimizer).__name__}, steps the module's parameters {where}")
-
-    def _say_unseen(self, what: str) -> None:
-        self._notices.warn_once(
-            "unseen_step",
-            f"{what}, so {_UNSEEN}. Return every optimizer from `configure_optimizers`, and step those that "
-            "`self.optimizers()` gives, not the raw ones.",
-        )
+            self._has_seen_other_step = True
+            self._notices.warn_once(
+                "unseen_step",
+                f"An optimizer, {type(optimizer).__name__}, steps the module's parameters {where}, so {_UNSEEN}. "
+                f"{_USE_LIGHTNINGS}",
+            )

@@ -136,6 +136,7 @@ def _unreached(run: Run) -> Iterator[Finding]:
 # The gravest come first.
 _OF_A_RUN = (
     _bad_samples,
+    symptoms.nonfinite_loss,
     _notices,
     symptoms.exploding_activations,
     symptoms.dead_activations,

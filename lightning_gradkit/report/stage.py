@@ -1,5 +1,6 @@
 """Following a run for its report."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -15,7 +16,7 @@ from lightning_gradkit.report.losses import StepLoss
 from lightning_gradkit.report.metrics import by_group, update_ratios
 from lightning_gradkit.report.rates import highest_rate
 from lightning_gradkit.report.run import Details, ModelFacts, Run
-from lightning_gradkit.report.series import ACTIVATION, EVENT, FIRST_LOSS, LOSS, RATE, UPDATE_RATIO
+from lightning_gradkit.report.series import ACTIVATION, BAD_LOSS, EVENT, FIRST_LOSS, LOSS, RATE, UPDATE_RATIO
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 
@@ -87,6 +88,8 @@ class ReportStage(Stage):
             if record.suffix not in curves.of(FIRST_LOSS):
                 curves.add(FIRST_LOSS, record.suffix, record.step, metrics["own_loss"])
             curves.add(LOSS, record.suffix, record.step, metrics["own_loss"])
+            if not (math.isfinite(metrics["own_loss"]) or record.skip_reason):
+                curves.add(BAD_LOSS, record.suffix, record.step, record.step)
         if "learning_rate" in metrics:
             curves.add(RATE, record.suffix, record.step, metrics["learning_rate"])
         for key in metrics:
@@ -145,7 +148,9 @@ class ReportStage(Stage):
         names = {name for name, p in self._parameters.by_name.items() if p.requires_grad and p in held}
         names.difference_update(self._unused.names(self._backend.optimizers) if unused is None else unused)
         learning = [group for group, members in self._grouping.names.items() if names.intersection(members)]
-        left_out = [name for name, p in self._unused.reached.items() if p.requires_grad and p not in held]
+        present = self._parameters.by_name  # a layer may have been replaced
+        reached = (name for name, p in self._unused.reached.items() if present.get(name) is p)
+        left_out = [name for name in reached if present[name].requires_grad and present[name] not in held]
         # In manual optimisation, `toggle_optimizer` freezes the other optimizers' parameters for a moment.
         toggled = {} if self._is_automatic else self._unused.reached
         own = ParameterIndex(self._backend.model).by_name  # not DeepSpeed's shards

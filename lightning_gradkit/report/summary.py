@@ -1,11 +1,13 @@
 """A run in a few rows: what the console and the page both show."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from lightning_gradkit.core.timer import PHASES
 from lightning_gradkit.report.findings import findings
 from lightning_gradkit.report.run import CAUSES, Run, label
-from lightning_gradkit.report.series import LOSS, RATE, Series
+from lightning_gradkit.report.series import BAD_LOSS, LOSS, RATE, Series
 from lightning_gradkit.report.symptoms import NO_BETTER
 from lightning_gradkit.utils.messages import truncate_list
 
@@ -28,12 +30,7 @@ def rows(run: Run) -> list[tuple[str, str]]:
         "rollbacks": "Rollbacks",
     }
     table += [(name, f"{counts[key]:,}") for key, name in optional.items() if counts[key]]
-    for suffix, losses in run.curves.of(LOSS).items():
-        first, last = run.first_loss(suffix), losses.means[-1]
-        lowest = min(first, losses.means.min())
-        table.append((f"Loss{label(suffix)}", f"first {first:.3g}, lowest {lowest:.3g}, last {last:.3g}"))
-        if len(run.curves.of(LOSS)) == 1 and _is_flat(losses, first) and not findings(run):
-            table.append(("Loss trend", "flat. If the model is new, try a learning rate 10 times lower, then higher"))
+    table += _loss_rows(run)
     for suffix, rates in run.curves.of(RATE).items():
         spread = f"first {rates.means[0]:.3g}, highest {rates.peaks.max():.3g}, last {rates.means[-1]:.3g}"
         table.append((f"Learning rate{label(suffix)}", spread if rates.varies else f"{rates.peaks[0]:.3g}"))
@@ -53,6 +50,27 @@ def rows(run: Run) -> list[tuple[str, str]]:
         table.append(("Never got a gradient", truncate_list(run.model.unreached) or "none"))
     untrained = {"In no optimizer": run.model.left_out, "Frozen": run.model.frozen}
     return table + [(title, truncate_list(names)) for title, names in untrained.items() if names]
+
+
+def _loss_rows(run: Run) -> Iterator[tuple[str, str]]:
+    not_finite = run.curves.of(BAD_LOSS)
+    for suffix, losses in run.curves.of(LOSS).items():
+        first, last = run.first_loss(suffix), f"{losses.means[-1]:.3g}"
+        if suffix in not_finite and not_finite[suffix].peaks[-1] >= losses.steps[-1] + losses.counts[-1]:
+            last = "not finite"
+        yield f"Loss{label(suffix)}", f"first {first:.3g}, lowest {min(first, losses.means.min()):.3g}, last {last}"
+        if len(run.curves.of(LOSS)) == 1 and _is_flat(losses, first) and not findings(run):
+            yield "Loss trend", f"flat. {_after_flat_loss(run.curves.of(RATE).get(suffix))}"
+    for suffix, bad in not_finite.items():
+        span = f"from step {int(bad.steps[0]):,} to {int(bad.peaks[-1]):,}"
+        yield f"Loss not finite{label(suffix)}", f"in {int(bad.counts.sum()):,} applied steps, {span}"
+
+
+def _after_flat_loss(rates: Series | None) -> str:
+    if rates is not None and rates.peaks.any() and not rates.peaks[len(rates) // 2 :].any():
+        since = int(rates.steps[np.flatnonzero(rates.peaks)[-1] + 1])
+        return f"The learning rate has been 0 since step {since:,}: check the scheduler's length and `interval`"
+    return "If the model is new, try a learning rate 10 times lower, then higher"
 
 
 def _is_flat(losses: Series, first: float) -> bool:

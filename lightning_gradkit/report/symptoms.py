@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from lightning_gradkit.report.history import History
 from lightning_gradkit.report.rates import after_rate_jump
 from lightning_gradkit.report.run import Run, label
-from lightning_gradkit.report.series import LARGEST, LOSS, RATE, RMS, UPDATE_RATIO, ZEROS, Series
+from lightning_gradkit.report.series import BAD_LOSS, LARGEST, LOSS, RATE, RMS, UPDATE_RATIO, ZEROS, Series
 from lightning_gradkit.utils.messages import truncate_list
 
 FEWEST_STEPS = 20
@@ -23,6 +23,7 @@ NEARLY_ALWAYS = 0.95
 # Trained ReLU layers can be 99% zeros and healthy.
 DEAD = 0.995
 HUGE_RMS = 1e4
+LEAST_MASK = 1e4
 FP16_LARGEST = 65504
 # Update ratios. The first is far below what float32 can add to a weight.
 STILL, MOVING = 1e-10, 1e-6
@@ -106,6 +107,18 @@ def rising_loss(run: Run) -> Iterator[Finding]:
         )
 
 
+def nonfinite_loss(run: Run) -> Iterator[Finding]:
+    """The gradient of such a step can be finite, and then nothing else notices."""
+    for suffix, bad in run.standing(BAD_LOSS).items():
+        if (count := int(bad.counts.sum())) > run.stats.counts[f"nonfinite_applied{suffix}"]:
+            yield Finding(
+                f"The loss{label(suffix)} was NaN or inf in {count:,} steps that were applied, the first at step "
+                f"{int(bad.steps[0]):,}.",
+                "Look for a mean over nothing, as in a batch whose labels are all ignored or whose mask is empty. "
+                "Its gradient is zero, so the step learns nothing from that term.",
+            )
+
+
 def dead_activations(run: Run) -> Iterator[Finding]:
     # Some layers start at zero by design, so the first steps don't count.
     shares = {name: series.without(0, FEWEST_STEPS - 1).means[-2:] for name, series in run.standing(ZEROS).items()}
@@ -120,6 +133,7 @@ def exploding_activations(run: Run) -> Iterator[Finding]:
     sizes = {name: (series.means[0], _lasting(series)) for name, series in run.standing(RMS).items()}
     # Growth alone says little, since a healthy residual stream starts near zero.
     grown = [name for name, (first, late) in sizes.items() if late > min(EXPLODING * max(first, 1), HUGE_RMS)]
+    grown = [name for name in grown if not _is_mask(run.standing(LARGEST).get(name))]
     if grown:
         first, late = sizes[grown[0]]
         yield Finding(
@@ -138,6 +152,11 @@ def exploding_activations(run: Run) -> Iterator[Finding]:
         )
 
 
+def _is_mask(largest: Series | None) -> bool:
+    """Whether a module's largest magnitude is a constant, such as the -1e9 of a masked score."""
+    return largest is not None and largest.peaks[0] >= LEAST_MASK and not largest.varies
+
+
 def _lasting(series: Series) -> float:
     """The lower of the last two readings, so that one odd batch is no finding."""
     return float(series.means[-2:].min())
@@ -154,8 +173,14 @@ def zero_rate(run: Run, suffix: str, history: History) -> Iterator[Finding]:
 
 
 def stalled_blocks(run: Run, suffix: str, history: History) -> Iterator[Finding]:
-    starved = _without_gradient(run, history)
-    if starved:
+    if _has_died(run, suffix, history):
+        yield Finding(
+            f"Learning has stopped{label(suffix)}: the whole gradient has been exactly zero lately, and the loss has "
+            "hardly fallen.",
+            "Look for a ReLU, `clamp`, `round` or `argmax` on the way to the loss, which passes no gradient. Remove a "
+            "ReLU after the last layer. If the gradient was there at first, lower the learning rate.",
+        )
+    if starved := _without_gradient(run, history):
         yield Finding(
             f"Learning has stopped in {truncate_list(starved)}: the gradient there has been exactly zero lately, "
             "unlike that of other blocks.",
@@ -172,6 +197,13 @@ def stalled_blocks(run: Run, suffix: str, history: History) -> Iterator[Finding]
             "Check the learning rate of that parameter group. If the weights are 16-bit, small updates are rounded "
             "away: use mixed precision, or GradKitPrecision, which keeps float32 master weights.",
         )
+
+
+def _has_died(run: Run, suffix: str, history: History) -> bool:
+    norms, losses = history.late_group_norms(FEWEST_STEPS), run.standing(LOSS).get(suffix)
+    if not norms or any(norms.values()) or losses is None or suffix in run.standing(BAD_LOSS):
+        return False
+    return bool(np.median(losses.means[-FEWEST_STEPS:]) > NO_BETTER * run.first_loss(suffix) > 0)
 
 
 def _without_gradient(run: Run, history: History) -> list[str]:

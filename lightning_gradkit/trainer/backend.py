@@ -95,13 +95,16 @@ class TrainerBackend(ABC):
 
     def clip(self, step: Step) -> None:
         held, self._clipping = self._clipping, []
-        for clip in held:
-            clip()
         limit = self._trainer.gradient_clip_val
-        if limit or self._module_clips:
-            step.gradients.forget_norms()
         if limit and self._trainer.gradient_clip_algorithm in (None, "norm"):
             step.gradients.set_limit(float(limit))
+        with Patches() as patches:
+            if self._module_clips:
+                patches.wrap(self._plugin, "clip_grad_by_norm", partial(_noting_limit, step.gradients))
+            for clip in held:
+                clip()
+        if limit or self._module_clips:
+            step.gradients.forget_norms()
 
     def skips_on_device(self, step: Step) -> bool:
         has_scheduler = any(config.interval == "step" for config in self._trainer.lr_scheduler_configs)
@@ -142,3 +145,8 @@ class TrainerBackend(ABC):
             yield
         finally:
             self.model._current_fx_name = name
+
+
+def _noting_limit(gradients: Gradients, clip: Callable[..., None], optimizer: Optimizer, clip_val: float) -> None:
+    gradients.set_limit(float(clip_val))
+    clip(optimizer, clip_val)

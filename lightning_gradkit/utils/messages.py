@@ -42,6 +42,10 @@ class Notices:
         """Take over those of an earlier run. A cause that is still there is warned of again."""
         self.messages = {topic: _EARLIER + text.removeprefix(_EARLIER) for topic, text in messages.items()}
 
+    def withdraw(self, topic: str) -> None:
+        """What was said has turned out to be no fault, and stays out of the report."""
+        self.messages.pop(topic, None)
+
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._given:
             self._given.add(topic)
