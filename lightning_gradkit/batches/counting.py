@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lightning_gradkit.batches.errors import TimeMajorError
 from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
 from lightning_gradkit.batches.trees import children, tensors_in
 from lightning_gradkit.ops.origins import on_host_if_known
@@ -86,8 +87,9 @@ def samples_in(batch: object, size: Callable[[Any], int]) -> int:
     """The number of samples, where a guess will do: an unclear batch counts by its first tensor, or as one."""
     try:
         return int(size(batch))
-    except UnknownLayoutError:
-        return next((tensor.size(0) for _, tensor in tensors_in(batch) if tensor.dim()), 1)
+    except UnknownLayoutError as error:
+        dim = int(isinstance(error, TimeMajorError))
+        return next((tensor.size(dim) for _, tensor in tensors_in(batch) if tensor.dim() > dim), 1)
 
 
 def _checked(value: Any, source: str) -> float:

@@ -3,3 +3,7 @@
 
 class UnknownLayoutError(ValueError):
     """The batch does not show where one sample ends and the next begins."""
+
+
+class TimeMajorError(UnknownLayoutError):
+    """The batch has its samples along dimension 1."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_gradkit.batches.columns import DENSE
 from lightning_gradkit.batches.containers import GRAPH, container_for
 from lightning_gradkit.batches.cutting import Cut
-from lightning_gradkit.batches.errors import UnknownLayoutError
+from lightning_gradkit.batches.errors import TimeMajorError, UnknownLayoutError
 from lightning_gradkit.batches.fields import Field, Inventory, Path, Surveyor, is_setting, may_be_shared
 from lightning_gradkit.batches.forecasts import without_spare_padding
 from lightning_gradkit.batches.history import History
@@ -101,7 +101,7 @@ class BatchReader:
             self._anchors = {each.path for each in full if not is_setting(each)}
         size = self._count(found, markers)
         if not markers and self._is_time_major(found, size, first):
-            raise UnknownLayoutError("its samples seem to lie along dimension 1, and not along dimension 0")
+            raise TimeMajorError("its samples seem to lie along dimension 1, and not along dimension 0")
         self._history.note(found.columns, size)
         return found, markers, size
 

@@ -22,12 +22,14 @@ from lightning_gradkit.ops.passes import in_backward
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.seams import wrap_seam
-from lightning_gradkit.utils.messages import warn
+from lightning_gradkit.utils.messages import truncate_list, warn
 from lightning_gradkit.utils.patches import Hook, Patches
 from lightning_gradkit.utils.validation import check_int
 
 # In the order of the vector that a step's record has for each module, under "activation/<module>".
 _TAGS = ("activation_rms", "activation_max", "activation_zero_fraction", "activation_grad_rms")
+# After this many logged steps without a figure for a module, the user is told.
+PATIENCE = 3
 
 _Readings = list[tuple[int, Reading]]
 
@@ -52,15 +54,22 @@ class ActivationStatsLogger(Watcher):
 
     def _watch(self, context: RunContext) -> Stage:
         modules = choose_modules(context.backend.model, self.modules, "modules")
-        return _ActivationStage(context, modules, self.every_n_steps) if modules else Stage()
+        if not modules:
+            return Stage()
+        return _ActivationStage(context, modules, self.every_n_steps, were_named=self.modules is not None)
 
 
 class _ActivationStage(Stage):
     """Readings count once a backward pass has completed, which leaves out failed attempts and trial passes."""
 
-    def __init__(self, context: RunContext, modules: dict[str, list[nn.Module]], every: int) -> None:
+    def __init__(
+        self, context: RunContext, modules: dict[str, list[nn.Module]], every: int, *, were_named: bool
+    ) -> None:
         self._trainer, self._backend, self._control = context.trainer, context.backend, context.control
-        self._modules = modules
+        paths = {id(module): path for path, module in context.backend.model.named_modules()}
+        # By path, since a module may be replaced in mid-run.
+        self._modules = {name: [paths[id(module)] for module in members] for name, members in modules.items()}
+        self._unread, self._were_named, self._readings = list(modules), were_named, 0
         replicas = context.control.size // strategies.batch_copies(context.trainer.strategy)
         self._sampler: PassSampler[tuple[_Readings, _Readings]] = PassSampler(context.backend, every, replicas)
         self._hooks = context.patches.enter_context(Patches())
@@ -74,9 +83,10 @@ class _ActivationStage(Stage):
             wrap_seam(self._hooks, self._trainer, "training_step", self._begin_pass)
             # Compiled code does not notice a new hook.
             self._hooks.enter_context(torch.compiler.set_stance("force_eager"))
-            for index, modules in enumerate(self._modules.values()):
-                for module in modules:
-                    self._hooks.enter_context(module.register_forward_hook(Hook(self._on_output, index)))
+            present = dict(self._backend.model.named_modules(remove_duplicate=False))
+            for index, paths in enumerate(self._modules.values()):
+                for path in filter(present.__contains__, paths):
+                    self._hooks.enter_context(present[path].register_forward_hook(Hook(self._on_output, index)))
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
         self._gradients = [] if self._sampler.is_due else None
@@ -108,10 +118,23 @@ class _ActivationStage(Stage):
         self._backend.log(metrics, record.log_step)
         if not record.skip_reason:
             self._backend.publish(metrics)
+            self._note_unread(record)
 
     def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
         self._hooks.close()
         self._outputs, self._gradients = [], None
+
+    def _note_unread(self, record: StepRecord) -> None:
+        """A block that is never called is no news, unless the user asked for it or all are like that."""
+        self._unread = [name for name in self._unread if math.isnan(record.metrics[f"activation/{name}"][0])]
+        self._readings += 1
+        is_news = bool(self._unread) and (self._were_named or len(self._unread) == len(self._modules))
+        if is_news and self._readings == PATIENCE and self._control.rank == 0:
+            warn(
+                f"In {PATIENCE} logged steps, ActivationStatsLogger has read nothing from {truncate_list(self._unread)}"
+                ". Call a module as `module(...)` and not through `.forward`, and run backward through Lightning, as "
+                "`manual_backward` does."
+            )
 
     def _begin_pass(self, original: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
         self._outputs, self._gradients = [], None

@@ -1,7 +1,8 @@
 """How noisy the gradient is, as a batch size."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from lightning_gradkit.ops.norms import quick_norm
 from lightning_gradkit.ops.tensors import stored_values
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
-from lightning_gradkit.trainer.internals import anyone_overrides
+from lightning_gradkit.trainer.internals import anyone_overrides, overriders
 from lightning_gradkit.utils.devices import to_device, wide_dtype
 from lightning_gradkit.utils.messages import warn
 from lightning_gradkit.utils.patches import Patches
@@ -102,9 +103,15 @@ class _NoiseStage(Stage):
         self._has_spoken = False
         self._hooks_may_edit = anyone_overrides(context.trainer, "on_before_optimizer_step")
         self._early_norm: Tensor | None = None
+        self._edits: list[Tensor] = []
+        self._notices = context.stats.notices
+        for owner in overriders(context.trainer, "on_after_backward"):
+            context.patches.wrap(owner, "on_after_backward", self._notice_edit)
 
     def before_forward(self, batch: MicroBatch) -> None:
         self._sampler.begin_batch(batch)
+        if batch.opens_window:
+            self._edits = []
         if self._sampler.is_due:
             self._samples = samples_in(batch.data, self._reader.size)
 
@@ -136,7 +143,15 @@ class _NoiseStage(Stage):
     def on_record(self, record: StepRecord) -> None:
         if self not in record.readers or record.skip_reason:
             return
-        passes, *sums = record.metrics["noise_sums"]
+        passes, *sums, edits = record.metrics["noise_sums"]
+        if edits:
+            if self._control.rank == 0:
+                self._notices.warn_once(
+                    "noise_edited",
+                    "GradientNoiseScale leaves out the steps in which `on_after_backward` changes the gradient, since "
+                    "it is then no mean of the micro-batches. Make that change in `on_before_optimizer_step`.",
+                )
+            return
         if passes < 2:
             self._lone_batches += 1
             if self._lone_batches == PATIENCE:
@@ -164,12 +179,26 @@ class _NoiseStage(Stage):
         if self._norms is not None and gradient is not None:
             self._norms.append(to_device(quick_norm(stored_values(gradient.detach())), self._backend.device))
 
+    def _notice_edit(self, hook: Callable[..., object], *args: object, **kwargs: object) -> object:
+        if not self._sampler.is_due:
+            return hook(*args, **kwargs)
+        before, result, after = self._norms_now(), hook(*args, **kwargs), self._norms_now()
+        if before is not None and after is not None:
+            self._edits.append(~after.isclose(before, rtol=1e-6, atol=0, equal_nan=True).all())
+        return result
+
+    def _norms_now(self) -> Tensor | None:
+        # This runs inside the user's pass, which it must not end. `measure` meets the same fault, and reports it.
+        with suppress(Exception):
+            return self._backend.gradients(self._backend.optimizers[0]).norms()
+        return None
+
     def _end_pass(self) -> None:
         self._hooks.close()
         self._norms = None
 
     def _sums(self, passes: list[SampledPass[tuple[list[Tensor], int]]]) -> Tensor:
-        """This rank's number of passes, and its part of the arguments of `NoiseEstimate.update`."""
+        """This rank's number of passes, its part of the arguments of `NoiseEstimate.update`, and its edits."""
         # A micro-batch that the engine ran knows its chunks. Otherwise each weighs the same.
         statuses = {id(each.status): each for each in passes}.values()
         parts = [
@@ -179,8 +208,10 @@ class _NoiseStage(Stage):
         ]
         weights = [sum(w for _, w in parts), sum(w * w for _, w in parts), sum(w * w / max(n, 1) for n, w in parts)]
         device = self._backend.device
-        sums = to_device(torch.tensor([len(parts), 0.0, *weights], dtype=wide_dtype(device)), device)
+        sums = to_device(torch.tensor([len(parts), 0.0, *weights, 0.0], dtype=wide_dtype(device)), device)
         for each in passes:
             if norms := each.found[0]:
                 sums[1] += (torch.stack(norms).to(sums.dtype) * each.factor).square().sum()
+        for edit in self._edits:
+            sums[-1] += to_device(edit, device)
         return sums

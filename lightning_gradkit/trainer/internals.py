@@ -28,9 +28,13 @@ def callbacks_of(trainer: Trainer) -> list[object]:
 
 def anyone_overrides(trainer: Trainer, *hooks: str) -> bool:
     """Whether the module or a callback has code of its own in one of these hooks."""
-    owners = trainer.lightning_module, *callbacks_of(trainer)
-    methods = (getattr(owner, hook, None) for owner in owners for hook in hooks)
-    return any(getattr(method, "__module__", None) not in _HOOK_MODULES for method in filter(None, methods))
+    return any(overriders(trainer, hook) for hook in hooks)
+
+
+def overriders(trainer: Trainer, hook: str) -> list[object]:
+    """Those of the module and the callbacks that do."""
+    methods = ((owner, getattr(owner, hook, None)) for owner in (trainer.lightning_module, *callbacks_of(trainer)))
+    return [owner for owner, method in methods if method and getattr(method, "__module__", None) not in _HOOK_MODULES]
 
 
 def close_on_exception(trainer: Trainer, close: Callable[[], None], patches: Patches) -> None:

@@ -12,6 +12,7 @@ from tests.helpers import (
     Tagger,
     fit,
     joined,
+    pack_warnings,
     regression,
     sgd,
     short_at,
@@ -173,3 +174,31 @@ def test_a_frozen_module_has_no_gradient_figure_and_nan_shows_as_inf():
     assert "activation_grad_rms/embed" not in found
     assert math.isfinite(found["activation_rms/embed"])
     assert found["activation_rms/head"] == found["activation_max/head"] == math.inf
+
+
+def test_a_module_that_is_replaced_in_mid_run_is_followed():
+    class Replacing(Regressor):
+        def on_train_epoch_end(self):
+            self.last = nn.Linear(self.last.in_features, 2)
+            nn.init.zeros_(self.last.weight), nn.init.constant_(self.last.bias, 7)
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
+    logger = MemoryLogger()
+    fit(Replacing(), regression(2), kit.ActivationStatsLogger(1), logger=logger, max_epochs=2)
+    assert logger.series("activation_rms/last")[2] == pytest.approx(7)
+
+
+@pytest.mark.parametrize(("modules", "backward"), [(None, "own"), (["first", "last"], "Lightning's"), (None, None)])
+def test_modules_that_are_never_read_are_named_once(modules, backward):
+    class Bypassing(Regressor):
+        def training_step(self, batch):
+            loss = self.last(self.middle(self.first.forward(batch[0]))).sum()
+            loss.backward() if backward == "own" else self.manual_backward(loss)
+            self.optimizers().step()
+
+    model = Bypassing().using(sgd(0.0))
+    model.automatic_optimization = False
+    with pack_warnings() as texts:
+        fit(model, regression(8), kit.ActivationStatsLogger(1, modules), logger=MemoryLogger())
+    wanted = {"own": ["first, middle, last"], "Lightning's": ["first"], None: []}[backward]
+    assert [text.partition("from ")[2].partition(". ")[0] for text in texts] == wanted

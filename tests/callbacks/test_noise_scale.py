@@ -43,6 +43,33 @@ def test_uneven_and_split_micro_batches_find_the_true_scale(splits):
     assert found[-1] == pytest.approx(DEVIATION**2, rel=0.07)
 
 
+@pytest.mark.parametrize("beside", [(), (kit.OOMSplit,)])
+@pytest.mark.parametrize("limit", [1.0, 1e9])
+def test_steps_that_on_after_backward_has_changed_are_left_out_with_one_warning(limit, beside):
+    class Clipping(Given):
+        def on_after_backward(self):
+            self.weight.grad.data.clamp_(-limit, limit)
+
+    batches, model = noisy([8] * 8), Clipping(WIDTH)
+    with pack_warnings() as texts:
+        found = scales(batches, *(make() for make in beside), model=model, accumulate_grad_batches=2)
+    assert found == ([] if limit == 1 else pytest.approx(scales(batches, accumulate_grad_batches=2)))
+    assert ["on_before_optimizer_step" in text for text in texts] == [True] * (limit == 1)
+    assert "on_after_backward" not in vars(model)
+
+
+@pytest.mark.parametrize("beside", [(), (kit.OOMSplit,)])
+def test_a_time_major_batch_is_counted_in_samples_and_not_in_time_steps(beside):
+    def found(dim):
+        model, samples = Given(WIDTH), list(torch.cat(noisy([20] * 16)).view(-1, 10, WIDTH))
+        model.loss = lambda batch: (model.weight * batch).sum(dim=2).mean()
+        batches = torch.utils.data.DataLoader(samples, 4, collate_fn=lambda rows: torch.stack(rows, dim))
+        return scales(batches, *(make() for make in beside), model=model, accumulate_grad_batches=2)
+
+    assert found(1) == pytest.approx(found(0), rel=1e-4)
+    assert found(1)[-1] == pytest.approx(DEVIATION**2 / 10, rel=0.15)
+
+
 def test_ranks_serve_as_the_small_batches():
     found = on_ranks(2, lambda rank: scales(noisy([16] * 40, rank), **parallel("ddp")))[0]
     assert found[-1] == pytest.approx(DEVIATION**2, rel=0.07)
