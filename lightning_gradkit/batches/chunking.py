@@ -1,8 +1,9 @@
 """Running a submodule on a few rows at a time, and computing its activations again in backward."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
 from lightning_gradkit.batches.merging import merged
 from lightning_gradkit.batches.trees import tensors_in
+from lightning_gradkit.model.randomness import RandomState
 from lightning_gradkit.ops.memory import is_out_of_memory
 from lightning_gradkit.utils.classes import is_a
 
@@ -19,6 +21,14 @@ class Peers(Protocol):
     """The ranks that must call a submodule equally often, since each call gathers weights from all of them."""
 
     def max(self, values: Sequence[float]) -> list[float]: ...
+
+
+class Target(NamedTuple):
+    """A submodule's name, the ranks that call it together, and the accelerators that it may compute on."""
+
+    name: str
+    peers: Peers
+    accelerators: Sequence[torch.device]
 
 
 class Chunker:
@@ -41,9 +51,8 @@ class Chunker:
         self.chunks *= 2
         return True
 
-    def forward(
-        self, name: str, peers: Peers, original: Callable[..., object], /, *args: object, **kwargs: object
-    ) -> object:
+    def forward(self, target: Target, original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        name, peers, accelerators = target
         inputs: dict[Any, object] = dict((*enumerate(args), *kwargs.items()))
         if any(is_a(value, "Cache") for value in inputs.values()):
             raise ValueError(
@@ -58,7 +67,10 @@ class Chunker:
             parts, sizes, fewest_rows = self._cut(name, inputs, peers)
             if not parts:
                 return run(inputs)
-            outputs = [_recomputed(run, part) if torch.is_grad_enabled() else run(part) for part in parts]
+            outputs = [
+                _recomputed(partial(run, part), accelerators) if torch.is_grad_enabled() else run(part)
+                for part in parts
+            ]
             is_unclear = max(sizes) == 1 and _hides_its_rows(outputs[0])
             if not 1 < len(parts) == fewest_rows or not peers.max([is_unclear])[0]:
                 return merged(outputs, sizes, sizes, parts)
@@ -97,7 +109,21 @@ def _hides_its_rows(output_of_one_row: object) -> bool:
     return any(tensor.shape[:2] == (1, 1) for _, tensor in tensors_in(output_of_one_row))
 
 
-def _recomputed(run: Callable[[dict[Any, object]], object], part: dict[Any, object]) -> object:
-    # Checkpointing finds the devices whose random state it must keep from the tensors among its arguments.
-    tensors = [value for value in part.values() if isinstance(value, Tensor)]
-    return checkpoint(lambda *_: run(part), *tensors, use_reentrant=False)
+def _recomputed(run: Callable[[], object], accelerators: Sequence[torch.device]) -> object:
+    """Checkpointing by itself keeps only torch's random state, only on its arguments' devices, and not on MPS."""
+    first: list[RandomState] = []
+
+    def with_the_same_draws(*_: Tensor) -> object:
+        now = RandomState(accelerators)
+        if not first:
+            first.append(now)
+            return run()
+        first[0].restore()
+        try:
+            return run()
+        finally:
+            now.restore()
+
+    # These tell it whose autocast to keep.
+    marks = [torch.empty(0, device=device) for device in accelerators]
+    return checkpoint(with_the_same_draws, *marks, use_reentrant=False, preserve_rng_state=False)

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_gradkit.batches.trees import mapped
-from lightning_gradkit.model.isolation import device_of, untouched
+from lightning_gradkit.model.isolation import untouched
+from lightning_gradkit.model.randomness import accelerators_of
 from lightning_gradkit.ops.coupling import coupling
 from lightning_gradkit.ops.memory import is_out_of_memory
 from lightning_gradkit.ops.noise import SameNoise
@@ -136,7 +137,8 @@ class _Trial:
         """A pass under another random state."""
         with untouched(self._model):
             # Drawing moves each generator on. A new seed would also reach devices whose state is not restored.
-            torch.rand(64, device="cpu"), torch.rand(64, device=device_of(self._model))
+            for device in (torch.device("cpu"), *accelerators_of(self._model)):
+                torch.rand(64, device=device)
             random.getrandbits(4096), np.random.bytes(512)  # noqa: NPY002
             return self.run(data)
 

@@ -5,17 +5,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lightning_gradkit.batches.chunking import Chunker, Peers
+from lightning_gradkit.batches.chunking import Chunker, Peers, Target
 from lightning_gradkit.callbacks.base import GradKitCallback, refuse_several
 from lightning_gradkit.core.assembly import Plan
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.unit_peers import UnitPeers
 from lightning_gradkit.model.groups import plain_name, suggest
+from lightning_gradkit.model.randomness import accelerators_of
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.utils.classes import is_a
@@ -58,25 +60,23 @@ class ChunkedForward(GradKitCallback):
         return replace(plan, remedies=(*plan.remedies, self._chunker.use_more_chunks))
 
     def _build_stage(self, context: RunContext) -> Stage:
-        named = {
-            plain_name(name): module for name, module in context.backend.model.named_modules(remove_duplicate=False)
-        }
+        named = _by_plain_name(context.backend.model)
         chosen = {id(module := _find(name, named)): (name, module) for name in self.modules}
-        notices = context.stats.notices
+        notices, accelerators = context.stats.notices, accelerators_of(context.backend.model)
         for name, module in chosen.values():
             if outer := next((other for other in self.modules if name.startswith(f"{other}.")), None):
                 raise ValueError(f"`modules` names `{name}` and `{outer}`, which holds it. Keep one of them.")
             peers: Peers = ControlGroup()
             if units := _units_in(name, module):
                 peers = UnitPeers(units.values(), context.control, lambda: context.trainer.training)
-            forward = partial(self._forward, name, peers, _norms_in(name, module), notices)
+            forward = partial(self._forward, Target(name, peers, accelerators), _norms_in(name, module), notices)
             context.patches.wrap(module, "forward", forward)
         return Stage()
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _forward(
         self,
-        name: str,
-        peers: Peers,
+        target: Target,
         norms: dict[str, _BatchNorm],
         notices: Notices,
         original: Callable[..., object],
@@ -86,13 +86,27 @@ class ChunkedForward(GradKitCallback):
     ) -> object:
         """A layer that was in eval mode at the start may be unfrozen later."""
         if not (coupled := _using_batch_statistics(norms)):
-            return self._chunker.forward(name, peers, original, *args, **kwargs)
+            return self._chunker.forward(target, original, *args, **kwargs)
+        name = target.name
         notices.warn_once(
             f"chunked_{name}",
             f"ChunkedForward runs `{name}` on the whole batch while {truncate_list(coupled, 3)} uses batch statistics, "
             "since chunks would change the result. To save memory, keep those layers in eval mode.",
         )
         return original(*args, **kwargs)
+
+
+def _by_plain_name(model: nn.Module) -> dict[str, nn.Module]:
+    """A wrapper shares its name with what it wraps, and stays outside the chunks.
+
+    That of `torch.compile` goes inside them, unless code around it is compiled too, which would bypass it.
+    """
+    is_compiled = getattr(model, "_compiler_ctx", None) is not None
+    return {
+        plain_name(name): module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if is_compiled or not name.endswith("._orig_mod") or name.count("_orig_mod") > 1
+    }
 
 
 def _units_in(name: str, module: nn.Module) -> dict[str, nn.Module]:
@@ -123,7 +137,7 @@ def _find(name: str, named: dict[str, nn.Module]) -> nn.Module:
     if name not in named:
         raise ValueError(f"`modules` names `{name}`, which the model does not have. {suggest(name, list(named))}")
     module = named[name]
-    if type(module).forward is nn.Module.forward:
+    if type(module).forward is nn.Module.forward and "forward" not in vars(module):
         raise ValueError(
             f"`modules` names `{name}`, a {type(module).__name__}, which is never called. Name its members."
         )

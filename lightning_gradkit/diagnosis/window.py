@@ -14,7 +14,7 @@ from lightning_gradkit.diagnosis.trace import loss_of
 from lightning_gradkit.distributed.ddp import forget_gradients
 from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.parameters import parameters_of
-from lightning_gradkit.model.snapshots import RandomState
+from lightning_gradkit.model.randomness import RandomState, accelerators_of
 from lightning_gradkit.trainer import data, strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs
@@ -88,6 +88,7 @@ class HeldWindow:
         self._trainer, self._backend, self._ban = context.trainer, context.backend, context.ban
         self._indices, self._guards_data = indices, guards_data
         self._takes_iterator = data.takes_iterator(context.trainer)
+        self._accelerators = accelerators_of(context.backend.model)
         self._copies = False
         self.batches: list[HeldBatch] = []
         self.obstacle = why_no_replay(context.trainer)
@@ -107,7 +108,7 @@ class HeldWindow:
         tensors = tensors_in(arguments.get("batch")) if self._guards_data else ()
         versions = [(tensor, tensor._version) for _, tensor in tensors if not tensor.is_inference()]
         indices = self._indices.latest() if self._indices else None
-        random_state = RandomState(self._backend.device)
+        random_state = RandomState(self._accelerators)
         self.batches.append(HeldBatch(arguments, batch.index, random_state, batch.status, indices, versions))
         if self.obstacle:  # a module that steps by itself may never close its window
             del self.batches[:-MOST_HELD_UNREPLAYED]

@@ -226,6 +226,7 @@ class Lockstep:
                 name = next(iter(issued.values())).group
                 if index >= self._issued[name]:
                     self._stand_in(issued, self._journal.group(name))
+            synchronize(self._device)  # NCCL's `wait` does not hold the host, so the timer would miss a stuck one
             return self._agree(outcome)
         finally:
             timer.cancel()

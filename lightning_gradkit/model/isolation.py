@@ -9,12 +9,9 @@ from torchmetrics import Metric
 
 from lightning_gradkit.model.attributes import AttributeSnapshot
 from lightning_gradkit.model.buffers import BufferCopier, BufferSnapshot, all_modules
-from lightning_gradkit.model.snapshots import ModuleState, RandomState
+from lightning_gradkit.model.randomness import RandomState, accelerators_of
+from lightning_gradkit.model.snapshots import ModuleState
 from lightning_gradkit.ops.foreach import is_plain
-
-
-def device_of(model: nn.Module) -> torch.device:
-    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
 @contextmanager
@@ -25,7 +22,7 @@ def untouched(model: nn.Module, trained: Iterable[Tensor] | None = None) -> Iter
         model: The model.
         trained: The parameters that only an optimizer moves. The default is all that require a gradient.
     """
-    snapshot, random_state = ModuleState(model).snapshot(), RandomState(device_of(model))
+    snapshot, random_state = ModuleState(model).snapshot(), RandomState(accelerators_of(model))
     weights = WeightSnapshot(untrained(model, trained))
     try:
         with _same_attributes(all_modules(model)), torch.inference_mode(False), torch.enable_grad():

@@ -2,12 +2,9 @@
 
 import copy
 import operator
-import random
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -85,46 +82,6 @@ class Snapshot:
         for metric, bookkeeping in self._bookkeeping:
             if id(metric) in chosen:
                 vars(metric).update(bookkeeping)
-
-
-class RandomState:
-    """The state of torch's, Python's and NumPy's global generators."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.torch = torch.get_rng_state()
-        self.accelerator: Tensor | None = None
-        if (backend := self._backend()) is not None:
-            self.accelerator = backend.get_rng_state(device)
-        self.python: Any = random.getstate()
-        self.numpy: Any = np.random.get_state()  # noqa: NPY002
-
-    def restore(self) -> None:
-        torch.set_rng_state(self.torch)
-        if self.accelerator is not None and (backend := self._backend()) is not None:
-            backend.set_rng_state(self.accelerator, self.device)
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)  # noqa: NPY002
-
-    def as_plain(self) -> dict[str, Any]:
-        kind, keys, *rest = self.numpy
-        return {
-            "torch": self.torch,
-            "accelerator": self.accelerator,
-            "python": self.python,
-            "numpy": (kind, keys.tolist(), *rest),
-        }
-
-    @classmethod
-    def from_plain(cls, plain: dict[str, Any], device: torch.device) -> "RandomState":
-        state = cls(device)
-        state.torch, state.accelerator = plain["torch"], plain["accelerator"]
-        state.python, state.numpy = plain["python"], plain["numpy"]
-        return state
-
-    def _backend(self) -> Any:
-        backend = getattr(torch, self.device.type, None)
-        return backend if self.device.type != "cpu" and hasattr(backend, "get_rng_state") else None
 
 
 class OptimizerSnapshot:

@@ -91,4 +91,5 @@ class ActivationSums:
         device, dtype = self._table.device, self._table.dtype
         if not isinstance(column[0], Tensor):
             return to_device(torch.tensor(column, dtype=dtype), device)
-        return torch.stack([to_device(torch.as_tensor(value), device) for value in column]).to(dtype)
+        values = [v if v.device == device else to_device(v, device, dtype) for v in map(torch.as_tensor, column)]
+        return torch.stack(values).to(dtype)

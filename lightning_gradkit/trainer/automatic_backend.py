@@ -77,8 +77,8 @@ class AutomaticBackend(TrainerBackend):
     def empty_forward(self) -> None:
         """Let the strategy's wrapper do its part of a forward pass, such as sharing buffers, with no batch."""
         with Patches() as patches:
-            patches.set(self.model, "training_step", lambda: None)
-            self._trainer.strategy.training_step()
+            patches.set(self.model, "training_step", lambda _: None)
+            self._trainer.strategy.training_step(None)  # on an accelerator, DDP fails on a call with no arguments
 
     def backward(self, forward: Forward, loss: Tensor) -> None:
         if not self._holds_logs_to_the_end:

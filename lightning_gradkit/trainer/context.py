@@ -25,6 +25,7 @@ class RunContext:
         ban: Catches collective calls in code that one rank runs alone.
         patches: Undone when the run ends.
         is_monitored: Whether a callback or a scheduler monitors one of the pack's tags.
+        recovers: Whether a piece recovers from a lack of memory.
     """
 
     trainer: Trainer
@@ -35,3 +36,4 @@ class RunContext:
     ban: CollectiveBan
     patches: Patches
     is_monitored: bool
+    recovers: bool

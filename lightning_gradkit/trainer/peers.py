@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.utils.devices import to_device, wide_dtype
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Peers:
     def waiting(self, step: Step, p: float) -> Iterator[PeerNorms]:
         """The optimizers that have yet to step in this round. A parameter that several hold counts once."""
         seen, scaling = set(map(id, step.gradients.parameters)), self._backend.scaling
+        device = step.gradients.device
         for index, optimizer in enumerate(self._backend.optimizers):
             if index in self._stepped:
                 continue
@@ -53,8 +55,9 @@ class Peers:
                 for each in gradients.parameters
             ]
             seen.update(map(id, gradients.parameters))
-            yield PeerNorms(index, gradients.names, gradients.norms_of(values, p).to(step.gradients.device))
+            norms = to_device(gradients.norms_of(values, p), device, wide_dtype(device))
+            yield PeerNorms(index, gradients.names, norms)
 
 
 def _unscaled(gradient: Tensor | None, scale: Tensor | None) -> Tensor | None:
-    return gradient if gradient is None or scale is None else gradient.float() / scale
+    return gradient if gradient is None or scale is None else gradient.float() / to_device(scale, gradient.device)

@@ -35,7 +35,7 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     weight_of = next(filter(None, (piece._master_weights() for piece in pieces)), Tensor.detach)
     kind = AutomaticBackend if trainer.lightning_module.automatic_optimization else ManualBackend
     backend = kind(trainer, patches, weight_of, retries=plan.recovery is not None)
-    context = make_context(trainer, backend, state, patches)
+    context = make_context(trainer, plan, backend, state, patches)
     stages = [*(piece._build_stage(context) for piece in pieces), Audit(backend, state.stats.notices, patches)]
     modifies_training = any(piece._modifies_training for piece in pieces)
     if modifies_training and isinstance(trainer.strategy.model, DistributedDataParallel):

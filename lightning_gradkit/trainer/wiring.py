@@ -30,7 +30,9 @@ def plan_of(trainer: Trainer, pieces: Sequence[Piece]) -> Plan:
     return plan
 
 
-def make_context(trainer: Trainer, backend: TrainerBackend, state: RunState, patches: Patches) -> RunContext:
+def make_context(
+    trainer: Trainer, plan: Plan, backend: TrainerBackend, state: RunState, patches: Patches
+) -> RunContext:
     watchers = (*callbacks_of(trainer), *trainer.lr_scheduler_configs)
     return RunContext(
         trainer,
@@ -41,6 +43,7 @@ def make_context(trainer: Trainer, backend: TrainerBackend, state: RunState, pat
         CollectiveBan(trainer.world_size),
         patches,
         is_monitored=any(str(getattr(each, "monitor", None)).startswith(_TAG_PREFIXES) for each in watchers),
+        recovers=plan.recovery is not None,
     )
 
 

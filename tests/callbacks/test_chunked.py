@@ -1,6 +1,8 @@
 import copy
+import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -47,6 +49,33 @@ def test_a_contrastive_loss_is_exact(chunks):
     assert max(sizes) == -(-10 // chunks)
     assert_same_training(weights(model), plain_torch(Contrastive(), in_windows(batches, 1)), Contrastive())
     assert "forward" not in vars(model.left)
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_draws_from_python_and_numpy_are_the_same_in_backward(draw):
+    model, wanted, (batch,), gains = Contrastive(), Contrastive(), regression(1), []
+    model.left.middle.register_forward_hook(lambda _, __, output: gains.append(draw()) or gains[-1] * output)
+    fit(model, [batch], chunked(2))
+    by_row = torch.tensor(gains[:2]).repeat_interleave(torch.tensor([5, 3]))[:, None]
+    wanted.left.middle.register_forward_hook(lambda _, __, output: by_row * output)
+    assert_same_training(weights(model), plain_torch(wanted, [[batch]]), Contrastive())
+
+
+@pytest.mark.integration
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_compiled_model_is_chunked_too(whole):
+    def backend(graph, _):
+        return lambda *inputs: sizes.extend(len(each) for each in inputs if each.shape[1:] == (4,)) or graph(*inputs)
+
+    batches, model, sizes = regression(2, 10), Contrastive(), []
+    torch.compiler.reset()
+    if whole:
+        model.left.first.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
+    model.left = torch.compile(model.left, backend=backend, dynamic=False)
+    fit(torch.compile(model, backend="aot_eager") if whole else model, batches, chunked(2))
+    assert set(sizes) == ({6, 4} if whole else {6, 4, 8})  # the chunks, and in a graph the first layer's weight
+    assert_same_training(weights(model), plain_torch(Contrastive(), in_windows(batches, 1)), Contrastive())
 
 
 def test_dropout_keeps_its_masks_for_backward():

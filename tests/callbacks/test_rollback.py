@@ -19,10 +19,12 @@ from tests.helpers import (
     Given,
     MemoryLogger,
     ReadsPerBatch,
+    Regressor,
     adamw,
     fit,
     out_of_memory,
     pack_warnings,
+    regression,
     rows,
     scheduler_steps,
     sgd,
@@ -326,6 +328,32 @@ def test_all_ranks_go_back_together(kind):
     assert [restored for _, restored in events] == [20, 46]
     assert (other_events, len(texts), other_texts) == (events, 2, [])
     assert torch.equal(found, other)
+
+
+@pytest.mark.parametrize("failure", [out_of_memory, lambda: RuntimeError("element 0 does not require grad")])
+@pytest.mark.parametrize("kind", ["ddp", "ddp all_gather", "fsdp2"])
+def test_a_replay_that_fails_on_one_rank_is_given_up_on_all(kind, failure):
+    def trained(rank, *callbacks):
+        class Gathering(Regressor):
+            failures = 0
+
+            def loss(self, batch):
+                if rank and not torch.is_grad_enabled() and self.global_step == 35:
+                    type(self).failures += 1
+                    raise failure()
+                if "all_gather" in kind:
+                    self.all_gather(torch.ones(3))
+                return super().loss(batch)
+
+        model = Gathering().using(sgd(1e-3))
+        batches = [(x, y + 5 * (index >= 30)) for index, (x, y) in enumerate(regression(45, seed=rank))]
+        with pack_warnings():
+            fit(model, batches, kit.OOMSplit(), *callbacks, **parallel(kind.split()[0], model))
+        return weights(model), model.failures
+
+    ranks = on_ranks(2, lambda rank: (trained(rank), trained(rank, DivergenceRollback(20))))
+    assert all(torch.equal(without, found) for (without, _), (found, _) in ranks)
+    assert ranks[1][1][1] == 1
 
 
 def test_what_cannot_work_is_refused_before_the_first_step():

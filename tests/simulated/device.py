@@ -14,6 +14,11 @@ from typing import NamedTuple
 import torch
 
 NO_LIMIT = 2**63 - 1
+GENERATORS = [torch.Generator(), torch.Generator()]
+
+
+def _generator(device):
+    return GENERATORS[device if isinstance(device, int) else torch.device(device).index or 0]
 
 
 def _build():
@@ -41,9 +46,9 @@ def _register(library):
         device_count=lambda: 2,
         current_device=lambda: 0,
         set_device=lambda _: None,
-        manual_seed_all=lambda _: None,
-        get_rng_state=lambda *_: torch.get_rng_state(),
-        set_rng_state=lambda state, *_: torch.set_rng_state(state),
+        manual_seed_all=lambda seed: [each.manual_seed(seed + 1 + index) for index, each in enumerate(GENERATORS)],
+        get_rng_state=lambda device=0: _generator(device).get_state(),
+        set_rng_state=lambda state, device=0: _generator(device).set_state(state),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         empty_cache=lambda: native.sim_sync(-1),
         synchronize=lambda *_: (note("wait", "synchronize"), native.sim_sync(-1)),
@@ -114,6 +119,18 @@ def stream(number):
         yield
     finally:
         native.sim_set_stream(previous)
+
+
+@contextmanager
+def drawing_on(device):
+    """The CPU's kernels take their random numbers from this device's generator."""
+    own, hosts = _generator(device), torch.get_rng_state()
+    torch.set_rng_state(own.get_state())
+    try:
+        yield
+    finally:
+        own.set_state(torch.get_rng_state())
+        torch.set_rng_state(hosts)
 
 
 @contextmanager

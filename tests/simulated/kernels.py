@@ -1,12 +1,13 @@
 """The simulated device's operators: the CPU's kernels, under CUDA's rules for devices, launches and waits."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.simulated.device import note, on_host, touch
+from tests.simulated.device import drawing_on, note, on_host, touch
 
 aten = torch.ops.aten
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -73,6 +74,7 @@ def run(op, *args, **kwargs):
     tensors, written = _tensors(given), {id(t): t for t in _tensors(outputs)}
     device = next((t.device for t in tensors if t.is_sim), None) or given["device"]
     _account(op, name, args, tensors, written)
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
     stand_ins = {
         id(t): on_host(t, id(t) in written) if t.numel() or t.is_cpu else torch.empty(t.shape, dtype=t.dtype)
         for t in tensors
@@ -82,7 +84,7 @@ def run(op, *args, **kwargs):
         host_kwargs["device"] = "cpu"
     if any(str(a.type) == "Tensor" and isinstance(given.get(a.name), (int, float)) for a in schema.arguments):
         op = op.overloadpacket  # a wrapped number has come back as a plain one
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), drawing_on(device) if is_random else nullcontext():
         result = op(*host_args, **host_kwargs)
     bring_back = partial(_bring_back, name, {id(stand_ins[key]): tensor for key, tensor in written.items()})
     if name.startswith("_foreach") and result:

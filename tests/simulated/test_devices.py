@@ -20,6 +20,8 @@ from tests.helpers import (
     assert_same_training,
     fit,
     in_windows,
+    loader,
+    make_trainer,
     plain_torch,
     poisoned,
     regression,
@@ -40,6 +42,7 @@ LAYOUTS = {
     "all three": ("sim:0", "sim:1", "cpu"),
     "all offloaded": ("cpu", "cpu", "cpu"),
 }
+WITHOUT_FLOAT64 = [("one device", False), ("first on the CPU", False), ("all offloaded", False)]
 
 
 class Spread(Regressor):
@@ -89,7 +92,7 @@ def whole_pack():
 
 
 @expects_warnings
-@pytest.mark.parametrize(("layout", "float64"), [*((layout, True) for layout in LAYOUTS), ("one device", False)])
+@pytest.mark.parametrize(("layout", "float64"), [*((layout, True) for layout in LAYOUTS), *WITHOUT_FLOAT64])
 def test_the_whole_pack_through_a_bad_step_and_a_lack_of_memory(layout, float64):
     batches = regression(6, [8, 3, 4, 4, 2, 7])
     batches[2] = poisoned(batches[2])
@@ -105,7 +108,7 @@ def test_the_whole_pack_through_a_bad_step_and_a_lack_of_memory(layout, float64)
 
 
 @pytest.mark.filterwarnings("ignore:GradientGuard dropped")
-@pytest.mark.parametrize(("layout", "float64"), [*((layout, True) for layout in LAYOUTS), ("one device", False)])
+@pytest.mark.parametrize(("layout", "float64"), [*((layout, True) for layout in LAYOUTS), *WITHOUT_FLOAT64])
 def test_the_inner_loggers_chunks_and_dropped_samples_on_several_devices(layout, float64):
     def pieces():
         inner = kit.ActivationStatsLogger(1), kit.GradientNoiseScale(1), kit.ChunkedForward(["middle"], 2)
@@ -149,6 +152,42 @@ def test_the_precision_plugin_on_several_devices(precision, layout):
     assert_same_training(
         weights(model), exact, Regressor(), {"16-mixed": 0.01, "16-true": 0.1, "bf16-true": 0.5}[precision]
     )
+
+
+@pytest.mark.parametrize("precision", [None, "16-mixed"])
+@pytest.mark.parametrize(("layout", "float64"), [*((layout, True) for layout in LAYOUTS), *WITHOUT_FLOAT64])
+@pytest.mark.parametrize("order", [1, -1])
+def test_clipping_across_optimizers_on_several_devices(order, layout, float64, precision):
+    class OneForEachLayer(Spread):
+        def configure_optimizers(self):
+            return [torch.optim.SGD(layer.parameters(), 0.1) for layer, _ in self.places[::order]]
+
+        def training_step(self, batch):
+            self.zero_grad()
+            self.manual_backward(self.loss(batch))
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+    batches, model = regression(3), OneForEachLayer(layout)
+    model.automatic_optimization = False
+    acting = kit.GradientNormClipping(0.1, across_optimizers=True), kit.GradientGuard(across_optimizers=True)
+    with nullcontext() if float64 else device.without_float64():
+        fit(model, batches, *acting, plugins=precision and kit.GradKitPrecision(precision, 256), **on_sim())
+    exact = plain_torch(Regressor(), in_windows(batches, 1), max_norm=0.1)
+    assert_same_training(weights(model), exact, Regressor(), 0.01 if precision else 1e-4)
+
+
+def test_evaluation_does_not_copy_the_dataset_that_a_batch_is_a_view_of():
+    class Launching(Regressor):
+        def predict_step(self, batch):
+            batch.data_ptr()  # as a Triton kernel does, which torch takes for a write
+            self.used = device.native.sim_used()
+
+    data, model = torch.zeros(100 * 8192, 4, device="sim:0"), Launching()
+    before = device.native.sim_used()
+    with pytest.warns(UserWarning, match="predict returned None"):
+        make_trainer(kit.OOMSplit(), **on_sim()).predict(model, loader([data[:8192]]))
+    assert model.used - before < data.nbytes / 10
 
 
 @pytest.mark.parametrize("direction", ["onto it", "off it"])

@@ -17,6 +17,7 @@ from tests.helpers import (
     assert_same_training,
     fit,
     in_windows,
+    pack_warnings,
     plain_torch,
     poisoned,
     regression,
@@ -50,6 +51,23 @@ def test_no_access_is_unordered_in_healthy_steps_or_in_recovery(plan, window, op
         assert not races
         assert_same_training(trained, exact, Regressor(), 1e-4)
         assert plan or len(waits) == 1, waits
+
+
+def without_a_forward_pass(rank):
+    model, batches = Regressor(), regression(12)[rank::2]
+    if rank:
+        batches[1] = None
+        short_at(model, dict.fromkeys(range(2, 6), "forward"), layer=model.middle, fits=4)
+    with pack_warnings():
+        fit(model, batches, kit.OOMSplit(), kit.GradientAccumulation(2, "samples"), **on_sim_ddp())
+    return weights(model)
+
+
+def test_a_rank_without_a_batch_or_with_one_that_is_cut_up_front_keeps_in_step():
+    first, *others = in_windows(regression(12), 4)
+    exact = plain_torch(Regressor(), [first[:3], *others])
+    for trained in on_sim_ranks(without_a_forward_pass):
+        assert_same_training(trained, exact, Regressor(), 1e-4)
 
 
 def without_gloo(rank, pieces):

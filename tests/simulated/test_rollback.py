@@ -1,13 +1,16 @@
 """Snapshots leave the device, and the loss reaches the host without a wait."""
 
 import pytest
+import torch
 
 import lightning_gradkit as kit
 from tests.callbacks.rollbacks import run
 from tests.healing import Classifier, Damage, blobs
-from tests.helpers import fit
+from tests.helpers import fit, regression
 from tests.simulated import device
 from tests.simulated.test_costs import PerBatch
+from tests.simulated.test_devices import LAYOUTS
+from tests.simulated.test_random import trained
 from tests.simulated.trainers import on_sim
 
 # This comes from the test model's `fork_rng`.
@@ -34,3 +37,9 @@ def test_a_healthy_step_never_waits():
     fit(Classifier(), blobs(12), meter := PerBatch(), kit.DivergenceRollback(), log_every_n_steps=50, **on_sim())
     assert meter.events("transfer", 1, 9)
     assert not meter.events("wait", 1, 9)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_trial_leaves_every_generator_alone(layout):
+    batches = [(x, y + 5 * (index >= 30)) for index, (x, y) in enumerate(regression(45))]
+    assert torch.equal(trained(layout, batches, kit.DivergenceRollback(20)), trained(layout, batches))

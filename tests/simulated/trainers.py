@@ -40,7 +40,7 @@ class SimDDP(pl.strategies.DDPStrategy):
     def _setup_model(self, model):
         torch.sim.synchronize()
         with device.stream(SIDE_STREAM):
-            wrapped = DistributedDataParallel(model, **self._ddp_kwargs)
+            wrapped = DistributedDataParallel(model, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs)
         torch.sim.synchronize()
         return wrapped
 

@@ -2,87 +2,21 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from lightning_gradkit.batches.trees import mapped
-from lightning_gradkit.core.batch import MicroBatch, MicroBatchStatus
+from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.diagnosis.rollback.alarm import Level, is_clearly_better, level_of, would_heal
+from lightning_gradkit.diagnosis.rollback.replay import Held, JointReplayer, Replayer, copied
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
-from lightning_gradkit.model.isolation import untouched
-from lightning_gradkit.model.snapshots import RandomState
-from lightning_gradkit.model.training_state import reshard
-from lightning_gradkit.ops.losses import plain_value
-from lightning_gradkit.ops.memory import is_out_of_memory
+from lightning_gradkit.model.randomness import RandomState, accelerators_of
 from lightning_gradkit.trainer.context import RunContext
-from lightning_gradkit.trainer.seams import wrap_seam
-from lightning_gradkit.utils.patches import Patches
 
 STEPS = 4
 # A loss that is not finite needs less evidence, and the guard may soon stop the run.
 STEPS_IF_NOT_FINITE = 2
 MOST_BATCHES_A_STEP = 8
-
-
-class Held(NamedTuple):
-    """A copy of a batch, and the random state that gives all its replays the same dropout."""
-
-    arguments: Mapping[str, object]
-    random_state: RandomState
-    status: MicroBatchStatus
-
-
-class Replayer:
-    """Runs `training_step` for its loss alone, and leaves no trace. All ranks do so together."""
-
-    def __init__(self, context: RunContext) -> None:
-        self._trainer, self._backend, self._notices = context.trainer, context.backend, context.stats.notices
-        self._model, self._needs_graph = context.backend.model, False
-
-    def loss(self, held: Held) -> float | None:
-        """NaN after an error, as some models raise on bad weights; None if the batch is declined or does not fit."""
-        try:
-            return self._loss(held)
-        except Exception as error:
-            if self._backend.sharding is not None:  # the other ranks are waiting for this one's shards
-                raise
-            if not (self._needs_graph or is_out_of_memory(error)):
-                # The step may take a gradient itself, as for a penalty.
-                self._needs_graph = True
-                return self.loss(held)
-            self._notices.warn_once(
-                "rollback_replay",
-                f"DivergenceRollback ran `training_step` again, and it failed with {type(error).__name__}: "
-                f"{str(error)[:200]}. If it always does, only weights that are not finite can be rolled back.",
-            )
-            return None if is_out_of_memory(error) else math.nan
-
-    def _loss(self, held: Held) -> float | None:
-        reshard(self._model)
-        with Patches() as patches, untouched(self._model), torch.set_grad_enabled(self._needs_graph):
-            wrap_seam(patches, self._trainer, "log", _drop)
-            patches.callback(reshard, self._model)
-            held.random_state.restore()
-            output = self._backend.step_alone(_copied(held.arguments))
-            loss = output.get("loss") if isinstance(output, Mapping) else output
-            return float(plain_value(loss)) if isinstance(loss, Tensor) else None
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _drop(*_: object, **__: object) -> None: ...
-
-
-def _copied(arguments: Mapping[str, object]) -> dict[str, object]:
-    """`training_step` may write into its batch."""
-    return {name: mapped(value, _clone) for name, value in arguments.items()}
-
-
-def _clone(leaf: object) -> object:
-    return leaf.detach().clone().requires_grad_(leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
 
 
 @dataclass
@@ -105,8 +39,9 @@ class Trial:
     """Collects the batches of a few steps, and then judges. Every rank must make the same calls."""
 
     def __init__(self, context: RunContext, snapshots: Snapshots) -> None:
-        self._control, self._device = context.control, context.backend.device
-        self._snapshots, self._replayer = snapshots, Replayer(context)
+        self._control, self._accelerators = context.control, accelerators_of(context.backend.model)
+        self._snapshots = snapshots
+        self._replayer = (JointReplayer if context.recovers and context.control.size > 1 else Replayer)(context)
         self.clear()
 
     def clear(self) -> None:
@@ -120,7 +55,7 @@ class Trial:
             self._open = _Window()
         if len(self._open.batches) >= MOST_BATCHES_A_STEP or self._control.any(not batch.arguments):
             return
-        held = Held(_copied(batch.arguments), RandomState(self._device), batch.status)
+        held = Held(copied(batch.arguments), RandomState(self._accelerators), batch.status)
         self._open.batches.append(held)
         self._open.losses.append(self._replayer.loss(held))
 

@@ -45,7 +45,7 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     backend = DeepSpeedBackend(
         trainer, patches, partitions, draws_windows=plan.needs_window, modifies_training=modifies
     )
-    context = make_context(trainer, backend, state, patches)
+    context = make_context(trainer, plan, backend, state, patches)
     stages = [piece._build_stage(context) for piece in pieces]
 
     control = window_ranks(plan, context)

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import filterfalse
 from typing import NamedTuple, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_gradkit.batches.splitting import Splitter
 from lightning_gradkit.batches.trees import mapped, spare_copy, tensors_in
@@ -13,7 +14,7 @@ from lightning_gradkit.batches.weighing import Chunk
 from lightning_gradkit.model.attributes import AttributeSnapshot
 from lightning_gradkit.model.buffers import BufferCopier
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
-from lightning_gradkit.ops.foreach import clone_all
+from lightning_gradkit.ops.foreach import clone_all, is_plain
 from lightning_gradkit.ops.observed_means import ObservedMeans
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs
 from lightning_gradkit.trainer.evaluation.results import Result
@@ -89,9 +90,14 @@ class KeptChunk:
     def __init__(self, chunk: Chunk) -> None:
         self._chunk = replace(chunk, data=spare_copy(chunk.data))
         tensors = [tensor for _, tensor in tensors_in(self._chunk.data)]
-        on_host, remote = [t for t in tensors if t.is_cpu], [t for t in tensors if not t.is_cpu]
-        copies = *clone_all(on_host), *BufferCopier().copies(remote)
-        self._copies = dict(zip(map(id, (*on_host, *remote)), copies, strict=True))
+        lazy, outright = list(filter(_may_wait, tensors)), list(filterfalse(_may_wait, tensors))
+        copies = *clone_all(outright), *BufferCopier().copies(lazy)
+        self._copies = dict(zip(map(id, (*outright, *lazy)), copies, strict=True))
 
     def restored(self) -> Chunk:
         return replace(self._chunk, data=mapped(self._chunk.data, lambda leaf: self._copies.get(id(leaf), leaf)))
+
+
+def _may_wait(tensor: Tensor) -> bool:
+    """A delayed copy is one of the whole storage, and a batch may be a view of its dataset."""
+    return not tensor.is_cpu and is_plain(tensor) and tensor.untyped_storage().nbytes() <= 2 * tensor.nbytes
