@@ -49,11 +49,12 @@ class Grid:
         positive, negative = counts.reshape(2, -1)[:, : self.inf]
         return np.concatenate([negative[:0:-1], positive[:1] + negative[:1], positive[1:]])
 
-    def places(self, buckets: np.ndarray) -> np.ndarray:
-        """For the finite ones among these buckets, numbers that are in the order of their values."""
-        half = self.size // 2
-        places = np.where(buckets < half, buckets, half - buckets)
-        return places[np.abs(places) < self.inf]
+    @cached_property
+    def places(self) -> np.ndarray:
+        """For each bucket a number that is in the order of their values, or NaN if it is not finite."""
+        half = np.arange(self.size // 2, dtype=np.float32)
+        half[self.inf :] = np.nan
+        return np.concatenate([half, -half])
 
 
 SINGLE = Grid(torch.float32, torch.int32, 19, 1 << 13)

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -41,19 +41,11 @@ def count_on_host(
         for pack in packs(tensors, PACK)
     ]
     # All groups are one job, so that no thread waits for the others at the end of each.
-    found = pool.share(lambda own, scratch: [_count(*each, scratch, grid) for each in own], work)
+    found = list(chain(*pool.share(lambda own, scratch: [_count(*each, scratch, grid) for each in own], work)))
     counts = np.zeros((len(groups), grid.size), np.int64)
-    reaches: list[list[tuple[_Counted, int, int]]] = [[] for _ in groups]
-    for pack in chain(*found):
+    for pack in found:
         counts[pack.row][pack.buckets] += pack.counts
-        if len(places := grid.places(pack.buckets)):
-            reaches[pack.row].append((pack, places.min(), places.max()))
-    # Only a pack that reaches an outermost bucket can hold an extreme, so few are read a second time.
-    searches: list[tuple[_Counted, bool]] = []
-    for members in filter(None, reaches):
-        bottom, top = min(low for _, low, _ in members), max(high for _, _, high in members)
-        searches += [(pack, False) for pack, low, _ in members if low == bottom]
-        searches += [(pack, True) for pack, _, high in members if high == top]
+    searches = _outermost(found, len(groups), grid) if found else []
     lows, highs = np.full(len(groups), math.inf), np.full(len(groups), -math.inf)
     for row, value in chain(*pool.share(lambda own, _: [_extreme(*each, grid) for each in own], searches)):
         lows[row], highs[row] = min(lows[row], value), max(highs[row], value)
@@ -82,6 +74,18 @@ def _write_buckets(values: np.ndarray, out: np.ndarray, grid: Grid) -> None:
     np.copyto(upper[:-1], values.view(np.uint16)[1:-1].view(np.uint32), casting="unsafe")
     upper[-1] = values.view(np.uint16)[-1]
     np.right_shift(upper, grid.shift - 16, out=upper)
+
+
+def _outermost(found: list[_Counted], groups: int, grid: Grid) -> list[tuple[_Counted, bool]]:
+    """The packs that may hold their group's least value (False) or its greatest (True): few are read a second time."""
+    places = grid.places[np.concatenate([pack.buckets for pack in found])]
+    starts = list(accumulate((len(pack.buckets) for pack in found[:-1]), initial=0))
+    rows, searches = [pack.row for pack in found], []
+    for greatest, further in ((False, np.fmin), (True, np.fmax)):
+        reaches, ends = further.reduceat(places, starts), np.full(groups, math.nan, places.dtype)
+        further.at(ends, rows, reaches)
+        searches += [(found[index], greatest) for index in np.flatnonzero(reaches == ends[rows])]
+    return searches
 
 
 def _extreme(pack: _Counted, greatest: bool, grid: Grid) -> tuple[int, float]:
