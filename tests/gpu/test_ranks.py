@@ -61,6 +61,41 @@ def test_ddp_through_a_lack_of_memory_and_a_bad_step(backend):
         assert_same_training(trained, exact, Regressor(), 1e-4)
 
 
+class Gathering(Regressor):
+    def loss(self, batch):
+        self.all_gather(batch[0].sum())
+        return super().loss(batch)
+
+
+class Normalising(Regressor):
+    """SyncBatchNorm makes its exchanges, but adds nothing, so that a split stays exact."""
+
+    def loss(self, batch):
+        return super().loss(batch) + 0 * self.norm(batch[0].clone().requires_grad_()).sum()
+
+
+def recover_together(rank, kind):
+    size, model = dist.get_world_size(), Gathering() if kind == "all_gather" else Normalising()
+    options = {"parallel_devices": list(map(device_of, range(size))), "process_group_backend": dist.get_backend()}
+    strategy = DDPStrategy(**options, timeout=TIMEOUT)
+    if kind == "SyncBatchNorm":
+        model.norm = nn.SyncBatchNorm(4, affine=False, track_running_stats=False)
+    if rank == size - 1:
+        short_at(model, {2: "backward", 5: "forward"}, layer=model.middle, fits=4)
+    acting = kit.OOMSplit(), kit.GradientAccumulation(2, "samples")
+    fit(model, regression(8 * size)[rank::size], *acting, accelerator=DEVICE, strategy=strategy)
+    return weights(model)
+
+
+@pytest.mark.parametrize("kind", ["all_gather", pytest.param("SyncBatchNorm", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_ranks_that_wait_for_each_other_split_together(backend, kind):
+    size = ranks_for(backend)
+    exact = plain_torch(Regressor(), in_windows(regression(8 * size), 2 * size))
+    for trained in on_fresh_ranks(backend, size, recover_together, kind):
+        assert_same_training(trained, exact, Regressor(), 1e-4)
+
+
 def offloaded(rank):
     device, size, layer = device_of(rank), dist.get_world_size(), nn.Linear(8, 8)
     torch.get_device_module(device).set_device(device)

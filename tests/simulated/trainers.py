@@ -45,6 +45,17 @@ class SimDDP(pl.strategies.DDPStrategy):
         return wrapped
 
 
+def on_group_stream(name, written, call):
+    device.native.sim_wait(GROUP_STREAM, device.native.sim_stream())
+    with device.stream(GROUP_STREAM):
+        for tensor in written:
+            device.touch(tensor, True, name)
+        call().wait()
+        future = torch.futures.Future(devices=["sim:0"])
+        future.set_result(written)
+    return _create_work_from_future(future)
+
+
 class SimGroup(dist.ProcessGroup):
     """NCCL's rules over gloo on loopback.
 
@@ -56,31 +67,21 @@ class SimGroup(dist.ProcessGroup):
         super().__init__(rank, size)
         self.gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
 
-    def _run(self, name, written, call):
-        device.native.sim_wait(GROUP_STREAM, device.native.sim_stream())
-        with device.stream(GROUP_STREAM):
-            for tensor in written:
-                device.touch(tensor, True, name)
-            call().wait()
-            future = torch.futures.Future(devices=["sim:0"])
-            future.set_result(written)
-        return _create_work_from_future(future)
-
     def allreduce(self, tensors, options=None):
         if tensors[0].is_cpu:
             raise RuntimeError("No backend type associated with device type cpu")
         options = options or dist.AllreduceOptions()
-        return self._run("allreduce", tensors, lambda: self.gloo.allreduce([device.on_host(tensors[0])], options))
+        return on_group_stream("allreduce", tensors, lambda: self.gloo.allreduce([device.on_host(tensors[0])], options))
 
     def broadcast(self, tensors, options):
-        return self._run("broadcast", tensors, lambda: self.gloo.broadcast([device.on_host(tensors[0])], options))
+        return on_group_stream("broadcast", tensors, lambda: self.gloo.broadcast([device.on_host(tensors[0])], options))
 
     def allgather(self, outputs, inputs, options=None):
         hosts = [list(map(device.on_host, outputs[0]))], [device.on_host(inputs[0])]
-        return self._run("allgather", outputs[0], lambda: self.gloo.allgather(*hosts))
+        return on_group_stream("allgather", outputs[0], lambda: self.gloo.allgather(*hosts))
 
     def barrier(self, opts=None):
-        work = self._run("barrier", [], self.gloo.barrier)
+        work = on_group_stream("barrier", [], self.gloo.barrier)
         device.native.sim_sync(GROUP_STREAM)
         return work
 
