@@ -22,7 +22,7 @@ from lightning_gradkit.ops.passes import in_backward
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.seams import wrap_seam
-from lightning_gradkit.utils.messages import truncate_list, warn
+from lightning_gradkit.utils.messages import attempt, truncate_list, warn
 from lightning_gradkit.utils.patches import Hook, Patches
 from lightning_gradkit.utils.validation import check_int
 
@@ -101,7 +101,7 @@ class _ActivationStage(Stage):
             return
         sums = ActivationSums(len(self._modules), self._backend.device, self._control.rank, self._control.size)
         for each in self._sampler.take(step):
-            sums.add(*each.found, each.factor)
+            attempt(f"A pass's activations on rank {self._control.rank}", partial(sums.add, *each.found, each.factor))
         table = sums.figures(self._control.sum_on_device(sums.table()))
         step.record.note(**{f"activation/{name}": row for name, row in zip(self._modules, table, strict=True)})
         step.record.deliver_to(self)

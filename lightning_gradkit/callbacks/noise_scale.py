@@ -25,13 +25,15 @@ from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.internals import anyone_overrides, overriders
 from lightning_gradkit.utils.devices import to_device, wide_dtype
-from lightning_gradkit.utils.messages import warn
+from lightning_gradkit.utils.messages import attempt, warn
 from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.validation import check_int, check_range
 from lightning_gradkit.utils.versions import NUMBER, check_state, with_version
 
 # After this many sampled steps of a single batch, and none of more, the user is told.
 PATIENCE = 3
+# The length of what `_NoiseStage._sums` gives.
+SUMS = 6
 
 
 class GradientNoiseScale(Watcher):
@@ -135,7 +137,10 @@ class _NoiseStage(Stage):
 
     def measure(self, step: Step) -> None:
         if self._sampler.is_due:
-            step.record.note(noise_sums=self._control.sum_on_device(self._sums(self._sampler.take(step))))
+            device = self._backend.device
+            if (sums := attempt("The noise scale", lambda: self._sums(self._sampler.take(step)))) is None:
+                sums = torch.full((SUMS,), math.nan, dtype=wide_dtype(device), device=device)
+            step.record.note(noise_sums=self._control.sum_on_device(sums))
             norm = step.gradients.norm() if self._early_norm is None else self._early_norm
             step.record.note(noise_norm=norm)
             step.record.deliver_to(self)
@@ -144,6 +149,8 @@ class _NoiseStage(Stage):
         if self not in record.readers or record.skip_reason:
             return
         passes, *sums, edits = record.metrics["noise_sums"]
+        if math.isnan(passes):
+            return
         if edits:
             if self._control.rank == 0:
                 self._notices.warn_once(

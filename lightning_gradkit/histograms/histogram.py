@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import islice
 
 import numpy as np
 import torch
@@ -11,8 +13,9 @@ from torch import Tensor
 from lightning_gradkit.histograms.buckets import BucketCounts, count_buckets
 from lightning_gradkit.histograms.grid import DOUBLE, SINGLE, Grid, grid_for
 from lightning_gradkit.histograms.threads import ThreadPool
-from lightning_gradkit.ops.shards import Sharding, all_reduce_, placed_like
+from lightning_gradkit.ops.shards import Sharding, all_reduce_, placed_like, summed
 from lightning_gradkit.ops.tensors import is_cpu
+from lightning_gradkit.utils.messages import attempt
 
 # Where a read is free, the counts of only this many groups are held at a time.
 AT_ONCE = 16
@@ -100,16 +103,26 @@ def histograms(
 def _count(
     groups: Sequence[Members], grid: Grid, device: torch.device, sharding: Sharding | None, pool: ThreadPool
 ) -> BucketCounts:
-    """Under sharding, counts are weighted so that their sum over ranks is the world size times the truth."""
+    """Under sharding, counts are weighted so that their sum over ranks is the world size times the truth.
+
+    If some rank could not count, they are all zero.
+    """
     if sharding is None:
         return count_buckets([[t for _, t in members if t is not None] for members in groups], grid, device, pool)
     held = [[(sharding.copies(placed_like(t, p)), t) for p, t in members if t is not None] for members in groups]
     total = BucketCounts.empty(len(groups), grid, device)
+    failed = torch.zeros_like(total.low)
     for copies in sorted({copies for members in held for copies, _ in members}):
         alike = [[tensor for own, tensor in members if own == copies] for members in held]
-        total.add_(count_buckets(alike, grid, device, pool), sharding.world_size // copies)
-    negated_low, high = all_reduce_(torch.stack([-total.low, total.high]), dist.ReduceOp.MAX)
-    return BucketCounts(all_reduce_(total.counts) // sharding.world_size, -negated_low, high)
+        whole = iter(summed([tensor.detach() for group in alike for tensor in group]))
+        count = partial(count_buckets, [list(islice(whole, len(group))) for group in alike], grid, device, pool)
+        if (part := attempt("A histogram", count)) is None:
+            failed.fill_(1)
+        else:
+            total.add_(part, sharding.world_size // copies)
+    negated_low, high, failed = all_reduce_(torch.stack([-total.low, total.high, failed]), dist.ReduceOp.MAX)
+    counts = all_reduce_(total.counts).floor_divide_(sharding.world_size).masked_fill_(failed[:, None] > 0, 0)
+    return BucketCounts(counts, -negated_low, high)
 
 
 def _compact(edges: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

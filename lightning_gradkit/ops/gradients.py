@@ -1,7 +1,7 @@
 """The gradients of one optimizer step, measured once and shared by all who ask."""
 
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +15,7 @@ from lightning_gradkit.ops.shards import Sharding, all_reduce_, is_partial, plac
 from lightning_gradkit.ops.tensors import as_real, is_cpu, is_dtensor, local, main_device, stored_values
 from lightning_gradkit.ops.units import clip_all_units_
 from lightning_gradkit.utils.devices import to_device, wide_dtype
+from lightning_gradkit.utils.messages import attempt
 
 
 class Gradients:
@@ -150,7 +151,7 @@ class Gradients:
         return self.sharding.whole_norms(norms, list(map(placed_like, tensors, self.parameters)), p)
 
     def fractions(self) -> tuple[Tensor, Tensor]:
-        """The shares of gradient values that are not finite, and that are zero."""
+        """The shares of gradient values that are not finite, and that are zero; NaN if some rank could not count."""
         # A finite norm proves that every value is finite, but only the host can use that for free.
         all_finite = is_cpu(self.device) and bool(self.norm().isfinite())
         present = [parameter for parameter in self.parameters if parameter.grad is not None]
@@ -158,15 +159,19 @@ class Gradients:
         for parameter, gradient in zip(present, summed([p.grad for p in present]), strict=True):  # type: ignore[misc]
             copies = self.sharding.copies(placed_like(gradient, parameter)) if self.sharding else 1
             by_copies.setdefault(copies, []).append(gradient)
-        totals = torch.zeros(3, dtype=torch.long, device=self.device)
+        totals = torch.zeros(4, dtype=torch.long, device=self.device)
         for copies, gradients in by_copies.items():
             # Weighted so that the sum over ranks is the world size times the truth, which keeps to integers.
             weight = self.sharding.world_size // copies if self.sharding else 1
             totals[0].add_(weight * sum(local(gradient).numel() for gradient in gradients))
-            counts = count_values(list(map(stored_values, gradients)), self.device, all_finite=all_finite)
-            totals[1:].add_(counts, alpha=weight)
-        size, nonzero, not_finite = all_reduce_(totals) if self.sharding else totals
+            count = partial(count_values, list(map(stored_values, gradients)), self.device, all_finite=all_finite)
+            if (counts := attempt("The share of zeros in the gradient", count)) is None:
+                totals[3].add_(1)
+            else:
+                totals[1:3].add_(counts, alpha=weight)
+        size, nonzero, not_finite, failures = all_reduce_(totals) if self.sharding else totals
         shares = torch.stack([not_finite, size - nonzero]).to(wide_dtype(self.device)) / size.clamp(min=1)
+        shares.masked_fill_(failures > 0, torch.nan)
         return shares[0], shares[1]
 
     def _place_as_weights(self, wanted: Callable[[Tensor], bool]) -> None:

@@ -2,9 +2,12 @@
 
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 log = logging.getLogger("lightning_gradkit")
+
+T = TypeVar("T")
 
 _EARLIER = "Before the run was resumed: "
 
@@ -23,6 +26,17 @@ def announce(message: str, occurrence: int) -> None:
     if occurrence & (occurrence - 1) == 0:
         repeated = f" That makes {occurrence} such events; the next warning comes at {2 * occurrence}."
         warn(message + (repeated if occurrence > 1 else ""))
+
+
+def attempt(what: str, measure: Callable[[], T]) -> T | None:
+    """A rank's own part of a measurement, or None and a warning. It must join the other ranks all the same."""
+    try:
+        return measure()
+    except Warning:  # the user has asked for warnings to be errors
+        raise
+    except Exception as error:
+        warn(f"{what} could not be measured, because of {type(error).__name__}. Training goes on.")
+        return None
 
 
 def truncate_list(names: Sequence[str], most: int = 8) -> str:

@@ -5,16 +5,29 @@ import math
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 
 import lightning_gradkit as kit
-from tests.helpers import Given, MemoryLogger, Regressor, fit, loader, pack_warnings, regression, rows, weights
+from tests.helpers import (
+    Given,
+    MemoryLogger,
+    Regressor,
+    fit,
+    loader,
+    out_of_memory,
+    pack_warnings,
+    regression,
+    rows,
+    weights,
+)
 from tests.pieces import build, trainer_with
-from tests.ranks import on_ranks, parallel
+from tests.ranks import all_weights, on_ranks, parallel
 from tests.scripts import ROOT
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -134,3 +147,36 @@ def test_a_script_whose_reader_has_gone_exits_with_0():
             [sys.executable, "-c", code], stdout=pipe, stderr=subprocess.PIPE, env=environment, text=True, timeout=280
         )
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "target", "lost"),
+    [
+        ("fsdp2", "ops.updates.clone_all", "update_ratio/"),
+        ("fsdp1", "ops.updates.clone_all", "update_ratio/"),
+        ("fsdp2", "ops.gradients.count_values", "grad/zero_fraction"),
+        ("fsdp2", "histograms.histogram.count_buckets", "gradients/"),
+        ("fsdp2", "ops.activations.ActivationSums.add", None),
+        ("ddp", "ops.activations.ActivationSums.add", None),
+        ("ddp", "callbacks.noise_scale._NoiseStage._sums", "grad/noise_scale"),
+    ],
+)
+def test_a_measurement_that_runs_out_of_memory_on_one_rank_costs_only_its_figure(kind, target, lost):
+    def run(rank):
+        def trained(*pieces):
+            model, logger = Regressor(), MemoryLogger()
+            trainer = fit(model, regression(4, seed=rank), *pieces, logger=logger, **parallel(kind, model))
+            return all_weights(trainer), {tag: logger.values(tag) for tag in logger.tags}
+
+        pieces = [kit.GradientStatsLogger(1), kit.GradientHistogramLogger(1), kit.ActivationStatsLogger(1)]
+        pieces += [kit.GradientReport(print_summary=False), *[kit.GradientNoiseScale(1)] * (kind == "ddp")]
+        fault = mock.patch(f"lightning_gradkit.{target}", side_effect=out_of_memory())
+        with pack_warnings() as texts, fault if rank else nullcontext():
+            watched, figures = trained(*pieces)
+        return torch.equal(watched, trained()[0]), figures, set(texts)
+
+    (same, figures, texts), (same_there, _, texts_there) = on_ranks(2, run)
+    assert (same, same_there, texts) == (True, True, set())
+    assert ["could not be measured, because of OutOfMemoryError" in text for text in texts_there] == [True]
+    assert all(map(math.isfinite, figures["grad/norm"]))
+    assert all(math.isnan(value) for tag in figures if lost and tag.startswith(lost) for value in figures[tag])
