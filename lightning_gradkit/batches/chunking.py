@@ -117,6 +117,7 @@ def _recomputed(run: Callable[[], object], accelerators: Sequence[torch.device])
         now = RandomState(accelerators)
         if not first:
             first.append(now)
+            now.restore()  # This makes cuDNN's RNNs seed their own dropout anew, as they will the second time.
             return run()
         first[0].restore()
         try:

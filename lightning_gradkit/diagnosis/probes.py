@@ -1,6 +1,7 @@
 """Two questions about a model that its gradients can answer. Both leave it as it was."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_gradkit.batches.trees import mapped, tensors_in
 from lightning_gradkit.model.groups import plain_name, suggest
 from lightning_gradkit.model.isolation import untouched
+from lightning_gradkit.model.randomness import RandomState, accelerators_of
 
 TRIALS = 4
 
@@ -60,9 +62,8 @@ def receptive_field(
         )
     outputs: list[Any] = []
     reached = torch.zeros(example.shape[2:], dtype=torch.bool, device=example.device)
-    with untouched(model), modules[layer].register_forward_hook(lambda *call: outputs.append(mapped(call[2], _copy))):
+    with _probing(model), modules[layer].register_forward_hook(lambda *call: outputs.append(mapped(call[2], _copy))):
         model.eval()
-        torch.manual_seed(0)
         for _ in range(TRIALS):
             probe = torch.randn_like(example).requires_grad_()
             outputs.clear()
@@ -105,15 +106,16 @@ def find_sample_leaks(model: nn.Module, *inputs: Any, training: bool = False) ->
         return isinstance(leaf, Tensor) and leaf.dim() > 0 and len(leaf) == size
 
     def run(change: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        torch.manual_seed(0)
+        start.restore()
         output = model(*mapped(inputs, lambda leaf: change(leaf) if per_sample(leaf) else leaf))
         found = [tensor for _, tensor in tensors_in(output) if per_sample(tensor) and tensor.is_floating_point()]
         if not found:
             raise ValueError(f"The model gives no float tensor with {size} samples along dimension 0. Wrap it so.")
         return found
 
-    with untouched(model):
+    with _probing(model):
         model.train(training)
+        start = RandomState(accelerators_of(model, *(tensor for _, tensor in tensors_in(inputs))))
         kinds = {tensor.is_floating_point() for _, tensor in tensors_in(inputs) if per_sample(tensor)}
         depends = torch.zeros(size, size, dtype=torch.bool)
         if True in kinds:
@@ -122,6 +124,18 @@ def find_sample_leaks(model: nn.Module, *inputs: Any, training: bool = False) ->
             depends |= _dependence_by_swapping(run, size)
     depends.fill_diagonal_(False)
     return {index: row.nonzero().view(-1).tolist() for index, row in enumerate(depends) if row.any()}
+
+
+@contextmanager
+def _probing(model: nn.Module) -> Iterator[None]:
+    """cuDNN stays out: its RNNs have no backward pass in eval mode, and its convolutions may blur exact zeros."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        with untouched(model):
+            torch.default_generator.manual_seed(0)  # `torch.manual_seed` would reach devices that are not restored
+            yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
 
 
 def _dependence_by_gradient(run: Callable[..., list[Tensor]], size: int) -> Tensor:

@@ -54,10 +54,10 @@ def why_no_stand_ins(device: torch.device) -> str | None:
             f"ranks wait for each other through {type(group).__name__}, a process group whose collectives bypass "
             "torch's dispatcher and so can't be followed. Use a backend such as NCCL or gloo"
         )
-    # torch 2.6 does not tell if a collective adds, averages or takes a maximum, and only gloo forgives a guess.
+    # Before 2.10, torch does not tell if a collective adds, averages or takes a maximum. Only gloo forgives a guess.
     if device.type == "cpu" or hasattr(torch.classes.c10d.ReduceOp(), "op"):
         return None
-    return f"ranks that wait for each other on {device.type} need a newer torch than {torch.__version__}. Upgrade torch"
+    return f"ranks that wait for each other on {device.type} need torch 2.10, not {torch.__version__}. Upgrade torch"
 
 
 class Collective(NamedTuple):

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
-def accelerators_of(model: nn.Module) -> list[torch.device]:
-    """The model's own `device` and those of its parameters, which CPU offload leaves on none."""
-    named = [getattr(model, "device", None), *(parameter.device for parameter in model.parameters())]
+def accelerators_of(model: nn.Module, *inputs: Tensor) -> list[torch.device]:
+    """The model's own `device`, and those of the inputs and of its parameters, which CPU offload leaves on none."""
+    named = [getattr(model, "device", None), *(tensor.device for tensor in (*model.parameters(), *inputs))]
     devices = dict.fromkeys(each for each in named if isinstance(each, torch.device) and each.type != "cpu")
     return [device for device in devices if hasattr(getattr(torch, device.type, None), "get_rng_state")]
 

@@ -59,7 +59,8 @@ class MasterWeights:
         self._masters = {p: master.to(p.device) for p, master in self._masters.items() if p in trained}
         if share:
             for master in self._masters.values():
-                torch.distributed.broadcast(master, src=0)
+                torch.distributed.broadcast(dense := master.contiguous(), src=0)  # NCCL takes no other
+                master.copy_(dense)
         for optimizer in optimizers:
             # Loading casts the state to the dtype of the parameters.
             loading = Patches()

@@ -18,6 +18,7 @@ from lightning_gradkit.ops.rules import clip_factor
 from lightning_gradkit.ops.tensors import is_dtensor
 from lightning_gradkit.precision.gradients import GradientForm
 from lightning_gradkit.precision.masters import MasterWeights
+from lightning_gradkit.precision.recurrent import keep_in_bf16
 from lightning_gradkit.precision.scaler import LossScaler
 from lightning_gradkit.precision.stage import PrecisionStage
 from lightning_gradkit.trainer import strategies
@@ -28,6 +29,7 @@ from lightning_gradkit.trainer.packages import Precision
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.trainer.scaling import plain_optimizer
 from lightning_gradkit.utils.classes import is_a
+from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.validation import check_choice, check_int, check_positive
 from lightning_gradkit.utils.versions import NUMBER, MapOf, check_state, with_version
 
@@ -90,6 +92,7 @@ class GradKitPrecision(Piece, Precision):
         if self.scaler is not None:
             self.scaler.before_scale = self._form.before_backward
         self._module: Any = None
+        self._patches = Patches()
 
     @property
     def state_key(self) -> str:
@@ -107,6 +110,9 @@ class GradKitPrecision(Piece, Precision):
                 self.scaler.use_device(trainer.strategy.root_device)
         if self._masters is not None:
             self._masters.convert(module, torch.device(self.device))
+        self._patches.close()
+        if self.precision == "bf16-true" and self.device != "cpu" and trainer is not None:
+            keep_in_bf16(module, self.device, self._patches)
         return module
 
     @override
@@ -123,6 +129,7 @@ class GradKitPrecision(Piece, Precision):
     @override
     def teardown(self) -> None:
         self._close_fit()
+        self._patches.close()
         if self._masters is not None:
             self._masters.release()
         self._module = None
@@ -231,7 +238,10 @@ class GradKitPrecision(Piece, Precision):
             self.scaler.load_state_dict(checkpoint[STOCK_KEY])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_module": None}
+        return {**vars(self), "_module": None, "_patches": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _patches=Patches())
 
     def _check_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         if state := checkpoint.get(type(self).__qualname__):

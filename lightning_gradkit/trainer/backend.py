@@ -8,6 +8,8 @@ from functools import partial
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+from torch.distributed.utils import _to_kwargs
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_gradkit.core.backend import Aborted
@@ -127,9 +129,12 @@ class TrainerBackend(ABC):
 
     def step_alone(self, arguments: Mapping[str, object]) -> object:
         """Run `training_step` outside the strategy's wrapper, so that no other rank takes part."""
+        values, wrapper = tuple(arguments.values()), self._trainer.strategy.model
+        if values and isinstance(wrapper, DistributedDataParallel) and wrapper.device_ids:
+            (values,), _ = _to_kwargs(values, None, self.device, False)  # DDP moves what hooks have left on the host
         with self._keeping_hook_name(), self._plugin.train_step_context():
             self.model._current_fx_name = "training_step"
-            return self.model.training_step(*arguments.values())
+            return self.model.training_step(*values)
 
     def _hold_clipping(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
         if self._holds_clipping:

@@ -1,6 +1,7 @@
 """Choosing how the ranks of a Trainer recover from a lack of memory: each alone, or all in lockstep."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from lightning_gradkit.core.escalation import EscalatingRunner
 from lightning_gradkit.core.joint_attempts import JointAttempts
 from lightning_gradkit.core.runner import MicroBatchRunner
 from lightning_gradkit.distributed.armed_reducer import ArmedReducer
+from lightning_gradkit.distributed.collectives import why_no_stand_ins
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.ddp import DDPSync, RecoveringDDPSync
 from lightning_gradkit.distributed.fsdp1 import FSDP1Rollback, FSDP1Sync, OffloadedFSDP1Sync
@@ -68,13 +70,13 @@ class PassBuilder:
 
     def runner(self, accumulator: Accumulator, weigher: Weigher) -> MicroBatchRunner:
         plan, context, sync = self._plan, self._context, self.sync
-        joint = partial(self._joint_runner, accumulator, weigher)
         if self._in_lockstep:
-            return joint()
+            return self._joint_runner(accumulator, weigher)
         parts = plan, context.backend, accumulator, sync, weigher, context.reader, context.stats
         if self._handshake is None:
             return make_runner(*parts, context.patches)
         attempts = make_attempts(plan, context.backend, accumulator, sync, context.patches)
+        joint = partial(self._after_collective, accumulator, weigher)
         return EscalatingRunner(recovering_runner(*parts, attempts), attempts, joint, self._handshake, self._control)
 
     def _make_sync(self) -> GradSync:
@@ -94,6 +96,21 @@ class PassBuilder:
         self._handshake = Handshake(PrefixStore(f"lightning_gradkit/{run}", job_store()), _timeout(self._strategy))
         self._context.patches.enter_context(interceptor.installed())
         return RecoveringDDPSync(model, control, backend.empty_forward, self._handshake, self._context.patches)
+
+    def _after_collective(self, accumulator: Accumulator, weigher: Weigher) -> MicroBatchRunner:
+        """It is too late to refuse the run, and what trains without the pack must train with it."""
+        context = self._context
+        if (reason := why_no_stand_ins(context.backend.device)) is None:
+            return self._joint_runner(accumulator, weigher)
+        if self._control.rank == 0:
+            context.stats.notices.warn_once(
+                "no_lockstep",
+                f"`training_step` makes a collective call, so from here on a lack of memory ends the run: {reason}.",
+            )
+        plan = replace(self._plan, recovery=None)
+        return make_runner(
+            plan, context.backend, accumulator, self.sync, weigher, context.reader, context.stats, context.patches
+        )
 
     def _joint_runner(self, accumulator: Accumulator, weigher: Weigher) -> MicroBatchRunner:
         context, control, backend = self._context, self._control, self._context.backend

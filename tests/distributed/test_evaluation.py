@@ -2,6 +2,7 @@
 
 import random
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -99,6 +100,23 @@ def test_a_split_in_the_sanity_check_or_in_mid_window_leaves_training_as_it_was(
         torch.testing.assert_close(found, train(Evaluated(setup.shard)), rtol=1e-5, atol=1e-6)
 
     on_ranks(size, run)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_a_split_in_inference_mode(kind):
+    """Lightning evaluates in that mode on NCCL, but not on gloo."""
+
+    def run(rank):
+        def predict(model, *callbacks):
+            return make_trainer(*callbacks, **parallel(kind, model)).predict(model, data(rank, [7, 5]))
+
+        wanted, not_gloo = predict(Evaluated()), "lightning.pytorch.loops.utilities._distributed_is_initialized"
+        with mock.patch(not_gloo, return_value=False), pack_warnings() as texts:
+            found = predict(model := Evaluated(fits=2 if rank else 99), kit.OOMSplit())
+        assert (model.collected[0].is_inference(), bool(texts)) == (True, rank == 1)
+        torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-6)
+
+    on_ranks(2, run)
 
 
 @pytest.mark.parametrize(("kind", "callback"), [("ddp", kit.OOMSkip), ("fsdp2", kit.OOMSkip), ("fsdp2", kit.OOMSplit)])

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from unittest import mock
 from unittest.mock import patch
 
 import pytest
@@ -13,6 +14,7 @@ from lightning.pytorch.trainer.connectors import signal_connector
 from torch.distributed import _functional_collectives as functional
 from torch.nn import functional as F
 
+import lightning_gradkit as kit
 from lightning_gradkit import GradientReport, GradKit, OOMSkip, OOMSplit
 from tests.distributed.test_ddp import TINY_BUCKETS
 from tests.distributed.test_waiting_ranks import DATA, STEPS, assert_all_learned
@@ -23,8 +25,12 @@ from tests.helpers import (
     assert_same_training,
     fit,
     flat,
+    in_windows,
     loader,
     make_trainer,
+    pack_warnings,
+    plain_torch,
+    regression,
     short_at,
     weights,
 )
@@ -232,3 +238,25 @@ def test_a_post_accumulate_hook_never_sees_a_missing_gradient():
         return weights(model)
 
     assert_all_learned(on_ranks(2, run))
+
+
+@pytest.mark.parametrize("window", [1, 2])
+def test_a_collective_that_cannot_be_followed_turns_recovery_off_with_a_warning(window):
+    """So it is on a GPU before torch 2.10."""
+
+    class Gathering(Regressor):
+        def loss(self, batch):
+            self.all_gather(batch[1])
+            return super().loss(batch)
+
+    def run(rank):
+        model = Gathering()
+        old = mock.patch("lightning_gradkit.trainer.recovery.why_no_stand_ins", return_value="Upgrade")
+        with pack_warnings() as texts, old:
+            fit(model, regression(8)[rank::2], kit.OOMSplit(), accumulate_grad_batches=window, **parallel("ddp"))
+        return weights(model), ["a lack of memory ends the run: Upgrade" in text for text in texts]
+
+    exact = plain_torch(Regressor(), in_windows(regression(8), 2 * window))
+    for rank, (trained, warned) in enumerate(on_ranks(2, run)):
+        assert_same_training(trained, exact, Regressor())
+        assert warned == [True] * (rank == 0)

@@ -266,3 +266,18 @@ def test_normalisation_weights_keep_their_precision_between_the_cpu_and_an_accel
     resume(end, "sim.ckpt")
     assert not torch.equal(start.net[1].weight, start.net[1].weight.bfloat16().float())
     assert torch.equal(end.net[1].weight, start.net[1].weight)
+
+
+def test_recurrent_layers_stay_in_bf16_where_cudnn_would_take_fp16():
+    class AsCudnn(nn.RNN):
+        def forward(self, x, hx):
+            dtype = torch.float16 if torch.is_autocast_enabled("sim") else self.weight_ih_l0.dtype
+            seen.append((x.dtype, hx.dtype, dtype))
+            return x.to(dtype) @ self.weight_ih_l0.to(dtype).T
+
+    model, seen = Regressor(), []
+    model.rnn = AsCudnn(4, 2)
+    model.loss = lambda batch: model.rnn(batch[0].float(), hx=torch.zeros(1, device="sim")).float().square().mean()
+    fit(model, regression(1), plugins=kit.GradKitPrecision("bf16-true"), **on_sim())
+    assert seen == [(torch.bfloat16,) * 3]
+    assert "forward" not in vars(model.rnn)

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import lightning_gradkit as kit
 from tests.helpers import Applied, Module, fit, pack_warnings, poisoned, regression, relative_error, sgd, weights
+from tests.simulated.device import GENERATORS
 from tests.simulated.test_devices import LAYOUTS, Spread
 from tests.simulated.trainers import on_sim
 
@@ -84,3 +85,39 @@ def test_the_guards_replay_leaves_every_generator_alone(layout):
         for diagnose in (True, False)
     ]
     assert torch.equal(*runs)
+
+
+class OwnDropout(nn.Module):
+    """As cuDNN's RNNs: it seeds a generator of its own from the device's, whenever that one's state has been set."""
+
+    def __init__(self):
+        super().__init__()
+        self.generator, self.masks = None, []
+
+    def forward(self, x):
+        if self.generator is None:
+            self.generator = torch.Generator().manual_seed(int(torch.randint(1 << 30, (), device=x.device)))
+        self.masks.append(torch.rand(x.shape, generator=self.generator) > 0.5)
+        return x * self.masks[-1].to(x.device)
+
+
+def test_a_chunk_keeps_the_masks_of_a_layer_with_a_generator_like_cudnns(monkeypatch):
+    def set_rng_state(*arguments, original=torch.sim.set_rng_state):
+        dropout.generator = None
+        original(*arguments)
+
+    monkeypatch.setattr(torch.sim, "set_rng_state", set_rng_state)
+    model, dropout = Encoding(lambda x: x, [8]), OwnDropout()
+    model.encoder.last = nn.Sequential(dropout, model.encoder.last)
+    fit(model, regression(1), kit.ChunkedForward("encoder", 2), **on_sim())
+    assert all(map(torch.equal, dropout.masks[:2], dropout.masks[:1:-1]))
+    assert len(dropout.masks) == 4
+
+
+@pytest.mark.parametrize("place", ["cpu", "sim:1"])
+def test_the_probes_leave_every_generator_alone(place):
+    before = [each.get_state() for each in GENERATORS]
+    model = nn.Sequential(nn.Linear(3, 3), nn.Dropout()).to(place)
+    assert kit.find_sample_leaks(model, torch.randn(2, 3).to(place), training=True) == {}
+    assert kit.receptive_field(nn.Sequential(nn.Conv1d(1, 1, 3)), "0", torch.zeros(1, 1, 8)).size == (3,)
+    assert all(map(torch.equal, before, [each.get_state() for each in GENERATORS]))

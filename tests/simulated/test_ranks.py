@@ -21,6 +21,7 @@ from tests.helpers import (
     plain_torch,
     poisoned,
     regression,
+    sgd,
     short_at,
     weights,
 )
@@ -68,6 +69,37 @@ def test_a_rank_without_a_batch_or_with_one_that_is_cut_up_front_keeps_in_step()
     exact = plain_torch(Regressor(), [first[:3], *others])
     for trained in on_sim_ranks(without_a_forward_pass):
         assert_same_training(trained, exact, Regressor(), 1e-4)
+
+
+def with_a_tensor_on_the_host(rank):
+    class Weighting(Regressor):
+        def on_after_batch_transfer(self, batch, _):
+            return [*batch, torch.ones(len(batch[0]), 1)]
+
+        def loss(self, batch):
+            return super().loss((batch[0] * batch[2], batch[1]))
+
+    model = Weighting()
+    short_at(model, {1: "forward"} if rank else {}, layer=model.middle, fits=4)
+    with pack_warnings():
+        fit(model, regression(6)[rank::2], kit.OOMSplit(), **on_sim_ddp())
+    return weights(model)
+
+
+def test_a_retry_moves_to_the_device_what_ddp_would():
+    for trained in on_sim_ranks(with_a_tensor_on_the_host):
+        assert_same_training(trained, plain_torch(Regressor(), in_windows(regression(6), 2)), Regressor(), 1e-4)
+
+
+def with_a_transposed_weight(rank):
+    model, plugin = Regressor(), kit.GradKitPrecision("bf16-true")
+    model.first.weight = nn.Parameter(model.first.weight.detach().t().contiguous().t() + rank)
+    fit(model.using(sgd(0.0)), regression(1), plugins=plugin, **on_sim_ddp())
+    return plugin.state_dict()["masters"]["first.weight"]
+
+
+def test_a_master_that_is_not_contiguous_is_shared():
+    assert all(torch.equal(master, Regressor().first.weight) for master in on_sim_ranks(with_a_transposed_weight))
 
 
 def without_gloo(rank, pieces):

@@ -74,6 +74,8 @@ class SimGroup(dist.ProcessGroup):
         return on_group_stream("allreduce", tensors, lambda: self.gloo.allreduce([device.on_host(tensors[0])], options))
 
     def broadcast(self, tensors, options):
+        if not tensors[0].is_contiguous():
+            raise ValueError("Tensors must be contiguous")
         return on_group_stream("broadcast", tensors, lambda: self.gloo.broadcast([device.on_host(tensors[0])], options))
 
     def allgather(self, outputs, inputs, options=None):
