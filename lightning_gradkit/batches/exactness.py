@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_gradkit.batches.trees import mapped
 from lightning_gradkit.model.isolation import untouched
-from lightning_gradkit.model.randomness import accelerators_of
+from lightning_gradkit.model.randomness import RandomState, accelerators_of
 from lightning_gradkit.ops.coupling import coupling
 from lightning_gradkit.ops.memory import is_out_of_memory
 from lightning_gradkit.ops.noise import SameNoise
@@ -108,9 +108,18 @@ class _Trial:
         with untouched(self._model):
             self._evaluate(_copy(data))
 
-    def run(self, data: Any, *, total: float | None = None, single_row: bool = False) -> _Pass | None:
-        """A pass, or None without a loss. With `total`, the backward pass starts from the data's share of it."""
+    def run(
+        self, data: Any, *, total: float | None = None, single_row: bool = False, after: Any = None
+    ) -> _Pass | None:
+        """A pass, or None without a loss. With `total`, the backward pass starts from the data's share of it.
+
+        With `after`, it starts from what a forward pass over that data leaves in the model.
+        """
         with untouched(self._model), ExitStack() as stack:
+            if after is not None:
+                start = RandomState(accelerators_of(self._model))
+                self._evaluate(_copy(after))
+                start.restore()
             if self._same_noise:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
                 stack.enter_context(SameNoise())  # type: ignore[no-untyped-call]
@@ -158,7 +167,8 @@ def _inspect(trial: _Trial, row: Any) -> SplitVerdict:
         kind = "zero" if found.is_finite else "NaN"
         detail = f"a chunk of one row has a gradient of {kind}, as it does when the loss compares rows with each other"
         return SplitVerdict(Exactness.INEXACT, detail, provisional=True)
-    return SplitVerdict(Exactness.EXACT, "the graph of one row shows no sign that rows affect each other")
+    carried = _carried_state(found, trial.run(row, after=row))
+    return carried or SplitVerdict(Exactness.EXACT, "the graph of one row shows no sign that rows affect each other")
 
 
 def _compare(trial: _Trial, chunk: Any, parts: Sequence[Any], summed: bool) -> SplitVerdict:
@@ -180,7 +190,8 @@ def _compare(trial: _Trial, chunk: Any, parts: Sequence[Any], summed: bool) -> S
     if whole.coupling and error > TOLERANCE / 10:
         return SplitVerdict(Exactness.INEXACT, f"{off}: {whole.coupling}")
     if error <= whole.tolerance:
-        return SplitVerdict(Exactness.EXACT, "a chunk and its halves have the same gradient")
+        carried = _carried_state(whole, trial.run(chunk, after=chunk))
+        return carried or SplitVerdict(Exactness.EXACT, "a chunk and its halves have the same gradient")
     again = trial.redrawn(chunk)
     if again is None or not _error(whole, [again], [1.0]) <= error / 10:
         detail = "`training_step` gives another gradient each time it runs, in a way that the check can't hold still"
@@ -188,6 +199,17 @@ def _compare(trial: _Trial, chunk: Any, parts: Sequence[Any], summed: bool) -> S
     if error <= MARGIN * whole.tolerance:
         return SplitVerdict(Exactness.UNKNOWN, f"{off}, which rounding may explain")
     return SplitVerdict(Exactness.INEXACT, f"{off}: {_cause(whole, halves, summed)}")
+
+
+def _carried_state(alone: _Pass, later: _Pass | None) -> SplitVerdict | None:
+    """A split runs its chunks in turn, so each finds what the one before has written."""
+    if later is None or not (error := _error(alone, [later], [1.0])) > MARGIN * alone.tolerance:
+        return None
+    return SplitVerdict(
+        Exactness.INEXACT,
+        f"a chunk's gradient is {_percent(error)} off when it follows another: `training_step` changes something "
+        "that it reads, such as a queue, a running centre or a hidden state",
+    )
 
 
 def _shares(halves: list[_Pass], summed: bool) -> list[float]:

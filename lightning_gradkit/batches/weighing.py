@@ -115,7 +115,7 @@ class Weigher:
 
     def weigh(self, chunk: Chunk, output: object, loss: Tensor, slot: int = 0) -> Weight:
         """The weight of a chunk after its forward pass. `slot` tells the losses of one batch apart."""
-        if type(output) is dict and ERROR_KEY in output:
+        if stands_for_error(output):
             count = chunk.count or chunk.samples
         elif self.counting.reads_loss:
             if self._inspection_due:
@@ -257,3 +257,7 @@ class SplitWeigher:
     def corrected(self, total: float) -> "SplitWeigher":
         """A weigher for running the same chunks again, now that their total is known."""
         return SplitWeigher(self._weigher, self._whole, self._scale and self._scale / self.excess(total))
+
+
+def stands_for_error(output: object) -> bool:
+    return type(output) is dict and ERROR_KEY in output

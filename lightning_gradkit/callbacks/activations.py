@@ -78,6 +78,7 @@ class _ActivationStage(Stage):
         self._warned = False
 
     def before_forward(self, batch: MicroBatch) -> None:
+        self._hooks.close()  # the guard may run a window again before its batch is over
         self._sampler.begin_batch(batch)
         if self._sampler.is_due:
             wrap_seam(self._hooks, self._trainer, "training_step", self._begin_pass)

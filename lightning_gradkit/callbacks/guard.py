@@ -125,7 +125,8 @@ class GradientGuard(GradKitCallback):
     def _build_stage(self, context: RunContext) -> Stage:
         backend, drops = context.backend, self.drop_bad_samples
         window = HeldWindow(context, self._indices, guards_data=drops)
-        undo = WindowUndo(context.trainer, context.patches, untrained(backend.model, window.trained) if drops else ())
+        moving = untrained(backend.model, window.trained) if drops else ()
+        undo = WindowUndo(context.trainer, context.patches, moving, keeps_bindings=drops)
         needs_folder = drops or (self.diagnose and not self.incident_dir)
         folder = run_folder(context.trainer, context.control) if needs_folder else ""
         diagnosis = missing = None

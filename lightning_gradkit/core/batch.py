@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from lightning_gradkit.batches.weighing import Weight
+from lightning_gradkit.batches.weighing import Weight, stands_for_error
 from lightning_gradkit.core.timer import Phase
 from lightning_gradkit.distributed.sync import RankStatus
 
@@ -148,4 +148,5 @@ class MicroBatchResult:
             has_event=self.failure is not None,
             split=len(self.chunks) > 1,
             spoils_window=self.has_partial_grad and self.has_reduced,
+            raised=any(stands_for_error(chunk.forward.output) for chunk in self.chunks),
         )

@@ -9,9 +9,10 @@ from typing import Any
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from lightning_gradkit.core.batch import MicroBatch, MicroBatchStatus
-from lightning_gradkit.diagnosis.rows import TOO_LARGE, Rows, blames_input
+from lightning_gradkit.diagnosis.rows import Rows, blames_input
 from lightning_gradkit.diagnosis.search import find_bad_rows
 from lightning_gradkit.diagnosis.window import HeldBatch, HeldWindow
+from lightning_gradkit.model.bindings import Bindings
 from lightning_gradkit.model.isolation import same_attributes
 from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
 from lightning_gradkit.trainer.context import RunContext
@@ -39,8 +40,8 @@ class _Search:
 class WindowRerun:
     """See `core.repair.Rerun`. Batches that are not changed run as they did before."""
 
-    def __init__(self, backend: AutomaticBackend, held: Sequence[HeldBatch]) -> None:
-        self._backend, self._held = backend, held
+    def __init__(self, backend: AutomaticBackend, held: Sequence[HeldBatch], start: Bindings) -> None:
+        self._backend, self._held, self._start = backend, held, start
         self._batches = [
             _batch(each, position, each.arguments if each.status.kept else {}) for position, each in enumerate(held)
         ]
@@ -55,12 +56,16 @@ class WindowRerun:
         self._batches[position] = _batch(self._held[position], position, {})
 
     def run(self, begin: Callable[[MicroBatch], None]) -> None:
-        # The module's own counters and lists have seen this window once already.
+        """The module's own lists have seen this window once already. What its passes assign, they assign anew."""
         with same_attributes(self._backend.model):
+            self._start.restore()
             for held, batch in zip(self._held, self._batches, strict=True):
                 held.random_state.restore()
                 begin(batch)
                 self._backend.run_again(batch, ends_window=batch is self._batches[-1])
+            assigned = [binding.present for binding in self._start.replaced()]
+        for binding in assigned:
+            binding.apply()
 
 
 def _batch(held: HeldBatch, position: int, arguments: dict[str, Any]) -> MicroBatch:
@@ -89,7 +94,7 @@ class BadSamples:
         held = self._window.batches
         batches = {at: Rows(self._window, each, self._reader) for at, each in enumerate(held) if each.status.kept}
         most = int(self._control.sum([sum(rows.size for rows in batches.values())])[0]) // 2
-        rerun = WindowRerun(self._backend, held)
+        rerun = WindowRerun(self._backend, held, self._undo.bindings)
         searches = self._control.gather(self._search(batches, rerun, step, most))
         lines = [line for search in searches for line in search.lines]
         if obstacle := next((search.obstacle for search in searches if search.obstacle), None):
@@ -112,6 +117,7 @@ class BadSamples:
         try:
             with self._window.alone():
                 self._undo.restore_buffers()
+                self._undo.bindings.restore()
                 for position, rows in batches.items():
                     bad = self._bad_rows(rows, most - len(search.lines))
                     if bad is None:
@@ -131,11 +137,9 @@ class BadSamples:
         bad = find_bad_rows(rows.size, rows.fault, rows.with_bad_input, most)
         if bad is None:
             return None
-        if TOO_LARGE in bad.values():
-            raise MemoryError("too few rows fit to tell the bad ones")
         kept = [row for row in range(rows.size) if row not in bad]
         # Rows may be bad only together.
-        return None if kept and rows.fault(kept) not in (None, TOO_LARGE) else bad
+        return None if kept and rows.fault(kept) else bad
 
     def _line(self, step: int, rows: Rows, row: int, fault: str) -> dict[str, Any]:
         return {

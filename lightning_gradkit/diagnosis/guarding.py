@@ -21,6 +21,7 @@ from lightning_gradkit.diagnosis.replay import Diagnosis, describe_incident
 from lightning_gradkit.diagnosis.spikes import SpikeSources
 from lightning_gradkit.diagnosis.weights import WeightCheck
 from lightning_gradkit.diagnosis.window import HeldWindow
+from lightning_gradkit.model.bindings import poisoned_attributes
 from lightning_gradkit.ops.norms import total_norm
 from lightning_gradkit.ops.tensors import local
 from lightning_gradkit.trainer.context import RunContext
@@ -170,6 +171,7 @@ class GuardStage(RepairingStage):
         bad = [bool(record.skip_reason and record.skip_reason.is_bad_gradient) for record in records]
         if bad and all(bad):
             self._undo.restore()
+            self._undo.bindings.restore(only_poisoned=True)
         # A module that meets NaN and returns early gives no bad step, but its buffers are poisoned all the same.
         elif any(bad) or not (batch.status.kept and self._ran_backward):
             self._undo.restore_poisoned()
@@ -181,7 +183,7 @@ class GuardStage(RepairingStage):
             raise RuntimeError(
                 f"GradientGuard stops the run: it has skipped `max_consecutive={self._limits.max_consecutive}` steps "
                 f"in a row, up to step {records[-1].step}. The weights are those from before the first of them."
-                f"{self._latest_fault}{self._growth.hint() or _REMEDY}"
+                f"{self._latest_fault}{self._poisoned_state()}{self._growth.hint() or _REMEDY}"
             )
         if self._tools.missing:
             self._tools.missing.report(at_epoch_end=False)
@@ -201,6 +203,15 @@ class GuardStage(RepairingStage):
     def _diagnosis(self) -> Diagnosis | None:
         diagnosis = self._tools.diagnosis
         return None if diagnosis is None or diagnosis.is_spent else diagnosis
+
+    def _poisoned_state(self) -> str:
+        names = [f"`self.{name}`" for name in poisoned_attributes(self._backend.model)]
+        if not names:
+            return ""
+        return (
+            f" NaN is left in {truncate_list(names, 3)}, which a skip does not restore. If the next step reads that, "
+            "as it does a hidden state, make it a buffer with `register_buffer`."
+        )
 
     def _stop_if_damaged(self, names: list[str]) -> None:
         if names and self._limits.stops_on_bad_weights:

@@ -53,7 +53,14 @@ class Rows:
         return self._outcomes[key]
 
     def fault(self, rows: Sequence[int]) -> str | None:
-        return self.run(rows).fault
+        """Rows that don't fit together are tried in halves, as `OOMSplit` would run them."""
+        if (fault := self.run(rows).fault) != TOO_LARGE:
+            return fault
+        if len(rows) == 1:
+            raise MemoryError("a single row does not fit")
+        halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+        # A half with nothing to count has a loss of NaN, and adds no gradient.
+        return next(filter(None, (self.fault(half) for half in halves if self.run(half).denominator.count != 0)), None)
 
     @cached_property
     def with_bad_input(self) -> set[int]:

@@ -1,5 +1,6 @@
 """Exchanging plain numbers and bytes over a gloo group, and cutting a group so that no rank waits in it."""
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
@@ -25,6 +26,15 @@ def gather_bytes(group: dist.ProcessGroup, data: bytes) -> list[bytes]:
     padded = torch.frombuffer(bytearray(data.ljust(max(*lengths, 1))), dtype=torch.uint8)
     rows = gather_tensor(group, padded).numpy()
     return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+
+def collectives_issued() -> float:
+    """This rank's count over all groups. NaN, which equals no other count, if a backend keeps none."""
+    groups: Any = dist.distributed_c10d._world.pg_map
+    try:
+        return float(sum(group._get_sequence_number_for_group() for group in groups))
+    except RuntimeError:
+        return math.nan
 
 
 def cut(groups: Iterable[dist.ProcessGroup]) -> None:

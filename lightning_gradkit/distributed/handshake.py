@@ -8,7 +8,7 @@ the next batch on, the ranks run in lockstep.
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -49,10 +49,13 @@ class Handshake:
         try:
             with interceptor.listening(self._on_collective, self._is_users_own):
                 yield
-        except RuntimeError as error:
+        except Exception as error:
             # A rank that waited in `recv` learns only that its connection was closed.
-            if self.seen and self._store.check(["unmatched"]) and self._any_has_left():
+            is_cut_off = isinstance(error, RuntimeError) and self.seen
+            if is_cut_off and self._store.check(["unmatched"]) and self._any_has_left():
                 raise _unmatched() from error
+            with suppress(RuntimeError):  # the store may have gone with another rank
+                self._store.set("left", str(self._batch))
             raise
         finally:
             self._is_watching = False

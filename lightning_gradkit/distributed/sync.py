@@ -22,6 +22,7 @@ class RankStatus(NamedTuple):
         needs_second_reduce: It completed its gradient after the ranks had averaged theirs.
         stuck: The ranks' averaging was left unfinished.
         saw_collective: It came to a collective of the user's own, which plain DDP is not prepared for.
+        raised: NaN made its `training_step` raise, so that it has logged less than on other ranks.
         count: The weight of the window's micro-batches so far.
         items: Their size, as it is logged.
         batches: Their number.
@@ -35,6 +36,7 @@ class RankStatus(NamedTuple):
     needs_second_reduce: float = 0
     stuck: float = 0
     saw_collective: float = 0
+    raised: float = 0
     count: float = 0  # type: ignore[assignment]
     items: float = 0
     batches: float = 0

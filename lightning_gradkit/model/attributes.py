@@ -22,7 +22,7 @@ MOST_VALUES = 1 << 22
 # A longer list is taken for one of finished outputs, and its entries are not looked into.
 MOST_SEARCHED = 16
 
-_TORCHS_OWN = frozenset(vars(nn.Module()))
+TORCHS_OWN = frozenset(vars(nn.Module()))
 _MUTABLE = (Tensor, np.ndarray, list, dict, set, deque)
 
 
@@ -42,7 +42,7 @@ class AttributeSnapshot:
         self._kept: list[_Kept] = []
         self._values_left = MOST_VALUES
         attributes = (item for module in modules if not isinstance(module, Metric) for item in vars(module).items())
-        found = [(name, value) for name, value in attributes if name not in _TORCHS_OWN and isinstance(value, _MUTABLE)]
+        found = [(name, value) for name, value in attributes if name not in TORCHS_OWN and isinstance(value, _MUTABLE)]
         for name, value in found:  # it grows, so that the outer objects come first
             members = self._keep(name, value)
             if (room := MOST_OBJECTS - len(found)) > 0:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from lightning_gradkit.model.bindings import Bindings
 from lightning_gradkit.model.buffers import BufferCopier, all_modules
 from lightning_gradkit.model.buffers import BufferSnapshot as BufferSnapshot
 from lightning_gradkit.ops.foreach import clone_all, copy_all_
@@ -25,6 +26,10 @@ class ModuleState:
         self._modules: list[nn.Module] = []
         self._children: list[nn.Module | None] = []
         self._metrics: list[Metric] = []
+
+    def bindings(self) -> Bindings:
+        """Of the modules that the latest snapshot found."""
+        return Bindings(self._modules)
 
     def buffers(self) -> BufferSnapshot:
         self._follow_changes()

@@ -120,7 +120,7 @@ class WindowedLoop(AutomaticLoop):
             result, totals = self._engine.micro_batch(batch)
         output, calls = batch_output(result, self._counting)
         # A rank without this batch would not join the others in a synced `self.log`.
-        local_only = bool(totals.dropped) and self._trainer.world_size > 1
+        local_only = bool(totals.dropped or totals.raised) and self._trainer.world_size > 1
         self._backend.release_logs([*calls, *hook_calls], local_only=local_only)
         if result.chunks and output is None:
             warning_cache.warn("`training_step` returned `None`. If this was on purpose, ignore this warning...")

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gradkit.batches.weighing import ERROR_KEY
+from lightning_gradkit.distributed.exchange import collectives_issued
 from lightning_gradkit.ops.tensors import stored_values
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.utils.patches import Patches
@@ -39,6 +40,8 @@ def is_numeric_error(error: BaseException) -> bool:
 class NumericErrors:
     """Gives such a batch a loss of NaN that reaches every parameter, so that all ranks go on alike.
 
+    That takes passes without collectives, since the other ranks would wait in those that this one leaves out.
+
     Attributes:
         latest: The first line of the latest error, with its type.
     """
@@ -46,6 +49,8 @@ class NumericErrors:
     def __init__(self, trainer: Trainer, patches: Patches) -> None:
         self._trainer = trainer
         self.latest: str | None = None
+        # None until a pass has come through.
+        self._makes_collectives: bool | None = None if trainer.world_size > 1 else False
         strategy = trainer.strategy
         # Other ranks may be waiting inside the forward pass, and a manual step may be half taken.
         if strategies.why_backward_is_needed(strategy) or not trainer.lightning_module.automatic_optimization:
@@ -59,15 +64,25 @@ class NumericErrors:
         self.latest = None
 
     def _catch(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        try:
+        if not self._trainer.training or self._makes_collectives:
             return original(*args, **kwargs)
+        before = self._collectives()
+        try:
+            output = original(*args, **kwargs)
         except (ValueError, RuntimeError) as error:
-            if not (self._trainer.training and is_numeric_error(error)):
+            if self._makes_collectives is None or self._collectives() != before or not is_numeric_error(error):
                 raise
             self.latest = summary(error)
+        else:
+            if output is not None:
+                self._makes_collectives = self._collectives() != before
+            return output
         parameters = [p for p in self._trainer.lightning_module.parameters() if p.requires_grad]
         total = torch.stack([p.sum().real.float().to(parameters[0].device) for p in parameters]).sum()
         return {"loss": total * math.nan, ERROR_KEY: self.latest}
+
+    def _collectives(self) -> float:
+        return collectives_issued() if self._trainer.world_size > 1 else 0
 
 
 def summary(error: BaseException) -> str:

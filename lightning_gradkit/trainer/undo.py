@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_gradkit.core.batch import MicroBatch
+from lightning_gradkit.model.bindings import Bindings
 from lightning_gradkit.model.moving import MovingWeights
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
 from lightning_gradkit.trainer.seams import wrap_seam
@@ -35,9 +36,16 @@ class WindowUndo:
         trainer: The Trainer.
         patches: Undone when the run ends.
         untrained: Parameters to put back along with the buffers, if a pass moves them.
+        keeps_bindings: Whether to keep what plain attributes are bound to, for a window that may be run again.
+
+    Attributes:
+        bindings: Those of the start of the window, if they are kept.
     """
 
-    def __init__(self, trainer: Trainer, patches: Patches, untrained: Sequence[Tensor] = ()) -> None:
+    def __init__(
+        self, trainer: Trainer, patches: Patches, untrained: Sequence[Tensor] = (), *, keeps_bindings: bool = False
+    ) -> None:
+        self._keeps_bindings, self.bindings = keeps_bindings, Bindings(())
         self._weights = MovingWeights(untrained)
         self._results = trainer.fit_loop.epoch_loop._results
         self._state = ModuleState(trainer.lightning_module)
@@ -56,6 +64,8 @@ class WindowUndo:
             self._updated_elsewhere |= {key for key, count in self._counts().items() if count != self._updates[key]}
             return
         self._snapshot, self._has_buffers = self._state.snapshot(), True
+        if self._keeps_bindings:
+            self.bindings = self._state.bindings()
         self._updates = self._updates_at_start = self._counts()
         self._updated_elsewhere = set()
         # Lightning replaces these tensors and never writes into them, so they need no copy.

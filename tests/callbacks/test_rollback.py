@@ -179,6 +179,17 @@ def test_a_trial_leaves_out_the_samples_that_the_guard_drops():
     assert run(Classifier(), batches, Damage(25, finite=True), guard)[0] == [(32, 20)]
 
 
+@pytest.mark.parametrize(("every", "window"), [(3, 1), (4, 1), (5, 2)])
+def test_nan_batches_among_those_of_a_trial_do_not_hide_damage(every, window):
+    batches = blobs(70 * window)
+    for x, _ in batches[2::every]:
+        x[0] = math.nan
+    callbacks = Damage(45 * window, finite=True), kit.GradientGuard(), kit.GradientAccumulation(window)
+    events, _ = run(Classifier(), batches, *callbacks, rollback=DivergenceRollback(20))
+    assert len(events) == 1
+    assert events[0][1] < 45 < events[0][0]
+
+
 def test_nan_batches_that_the_guard_skips_cause_no_rollback():
     batches = changed(blobs(60), [25, *range(38, 48)], lambda x, y: (x * math.nan, y))
     assert run(Classifier(norm=True), batches, kit.GradientGuard())[0] == []

@@ -10,7 +10,7 @@ import torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 
-from lightning_gradkit import GradientAccumulation, GradientGuard, GradientNormClipping, GradKitPrecision
+from lightning_gradkit import GradientAccumulation, GradientGuard, GradientNormClipping, GradKitPrecision, OOMSplit
 from tests.diagnosis.marked import spoiled
 from tests.helpers import (
     Given,
@@ -226,6 +226,40 @@ def test_such_an_error_on_one_rank_leaves_no_rank_waiting(drops):
         assert_same_training(weights(model), weights(wanted), Checked())
 
     on_ranks(2, run)
+
+
+class Syncing(Checked):
+    def training_step(self, batch):
+        self.log("loss", loss := self.loss(batch), sync_dist=True)
+        return loss
+
+
+class Gathering(Checked):
+    def training_step(self, batch):
+        return self.all_gather(self.loss(batch), sync_grads=True).mean()
+
+
+@pytest.mark.parametrize("drops", [False, True])
+def test_such_an_error_ahead_of_a_synced_log_leaves_no_rank_waiting(drops):
+    def run(rank):
+        model, wanted, (bad, clean) = Syncing(), Syncing(), spoiled(regression(4, seed=rank), {3: [5]} if rank else {})
+        fit(model, bad, GradientGuard(drop_bad_samples=drops), GradientAccumulation(2), **parallel("ddp"))
+        fit(wanted, clean if drops else clean[:2], GradientAccumulation(2), **parallel("ddp"))
+        assert_same_training(weights(model), weights(wanted), Syncing())
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("index", [0, 2])
+@pytest.mark.parametrize(("kind", "beside"), [(Syncing, ()), (Gathering, ()), (Gathering, (OOMSplit,))])
+def test_such_an_error_ends_the_run_where_other_ranks_would_wait(kind, beside, index):
+    def run(rank):
+        batches = spoiled(regression(4, seed=rank), {index: [5]} if rank else {})[0]
+        with pytest.raises(ValueError if rank else RuntimeError) as caught:
+            fit(kind(), batches, GradientGuard(), *(make() for make in beside), **parallel("ddp"))
+        return str(caught.value)
+
+    assert "invalid values" in on_ranks(2, run)[1]
 
 
 def test_the_same_error_from_finite_values_still_ends_the_run():

@@ -61,13 +61,14 @@ class RollbackStage(Stage):
         # Some weights hold inf by design, such as the forbidden transitions of a CRF.
         self._exempt = set(self._not_finite_here())
         self._check_due = self._snapshot_due = self._progress.global_step
+        self._skipped: int | None = None
         if not any(map(nn.parameter.is_lazy, self._backend.model.parameters())):
             self._take_snapshot()
 
     def before_forward(self, batch: MicroBatch) -> None:
         if batch.opens_window:
             self._losses.open_window()
-        if self._alarm.stands:
+        if self._alarm.stands or self._skipped == self._progress.global_step - 1:  # a second skip would raise it
             self._trial.hold(batch)
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
@@ -96,7 +97,7 @@ class RollbackStage(Stage):
         for step, loss in self._losses.take(everything=checks):
             if self._restarts.is_settling(step) and math.isfinite(loss):
                 self._alarm.restart(())
-            else:
+            elif not self._is_lone_skip(records[-1], step):
                 self._alarm.observe(step, loss)
             if not math.isfinite(loss):
                 checks = True
@@ -119,6 +120,13 @@ class RollbackStage(Stage):
         self._rate.undo()
         self._trial.clear()
         self._snapshots.close()
+
+    def _is_lone_skip(self, record: StepRecord, step: int) -> bool:
+        """Such a step has changed nothing. An alarm for each would keep a run with bad data from taking snapshots."""
+        if record.skip_reason is not SkipReason.NONFINITE or record.step != step:
+            return False
+        earlier, self._skipped = self._skipped, step
+        return earlier != step - 1
 
     def _start_afresh(self) -> None:
         self._alarm.restart(())

@@ -75,33 +75,34 @@ class Trial:
             self.clear()
 
     def _judge(self, usual: Level | None) -> Verdict | None:
-        if all(map(math.isfinite, self._today)) and (usual is None or statistics.fmean(self._today) <= usual.limit):
+        if _is_usual(self._today, usual):
             return None
         with self._snapshots.keeping_weights():
             for snapshot in self._snapshots.kept[::-1]:
-                replayed = self._replay_under(snapshot, usual)
-                if replayed and would_heal(self._today, replayed, usual, level_of(snapshot.history)):
-                    return Verdict(snapshot, statistics.fmean(self._today), statistics.fmean(replayed))
+                steps = self._replay_under(snapshot, usual)
+                if len(steps) < STEPS_IF_NOT_FINITE:
+                    continue
+                today, replayed = zip(*steps, strict=True)
+                if not _is_usual(today, usual) and would_heal(today, replayed, usual, level_of(snapshot.history)):
+                    return Verdict(snapshot, statistics.fmean(today), statistics.fmean(replayed))
         return None
 
-    def _replay_under(self, snapshot: Snapshot, usual: Level | None) -> list[float] | None:
-        """Each step's loss, or None from the first on which the snapshot is no better."""
+    def _replay_under(self, snapshot: Snapshot, usual: Level | None) -> list[tuple[float, float]]:
+        """Each step's loss today and under the snapshot, or nothing if the snapshot is no better in one."""
         if (tensors := self._snapshots.read(snapshot)) is None:
-            return None
+            return []
         self._snapshots.put_weights(tensors)
-        replayed = []
-        for window, today in zip(self._windows, self._today, strict=True):
-            # Every batch is run, since other ranks may wait in it. Only those that count today are compared.
+        steps = []
+        for window in self._windows:
+            # Every batch is run, since other ranks may wait in it.
             losses = [self._replayer.loss(held) for held in window.batches]
-            paired = [
-                None if now is None else math.nan if then is None else then
-                for now, then in zip(window.losses, losses, strict=True)
-            ]
-            loss = self._mean(window.batches, paired)
-            if loss is None or not is_clearly_better(today, loss, usual):
-                return None
-            replayed.append(loss)
-        return replayed
+            todays, replayed = zip(*map(_compared, window.losses, losses), strict=True)
+            today, loss = self._mean(window.batches, todays), self._mean(window.batches, replayed)
+            if today is not None and loss is not None:
+                if not is_clearly_better(today, loss, usual):
+                    return []
+                steps.append((today, loss))
+        return steps
 
     def _mean(self, batches: Sequence[Held], losses: Sequence[float | None]) -> float | None:
         """Over all ranks."""
@@ -109,3 +110,13 @@ class Trial:
         means = [loss / held.status.divisor for held, loss in pairs if loss is not None]
         total, count = self._control.sum([sum(means), len(means)])
         return total / count if count else None
+
+
+def _is_usual(losses: Sequence[float], usual: Level | None) -> bool:
+    return all(map(math.isfinite, losses)) and (usual is None or statistics.fmean(losses) <= usual.limit)
+
+
+def _compared(now: float | None, then: float | None) -> tuple[float | None, float | None]:
+    """A batch counts if it does today, unless it is bad under both sets of weights, and so holds bad data."""
+    then = math.nan if then is None else then
+    return (None, None) if now is None or not (math.isfinite(now) or math.isfinite(then)) else (now, then)

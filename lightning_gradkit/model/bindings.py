@@ -1,0 +1,67 @@
+"""What modules' plain attributes are bound to. Steps keep counters and hidden states there, by assignment."""
+
+from collections.abc import Iterator, Sequence
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_gradkit.model.attributes import MOST_SEARCHED, TORCHS_OWN
+from lightning_gradkit.model.groups import plain_name
+from lightning_gradkit.ops.foreach import is_plain
+
+_STATE = (Number, Tensor, np.ndarray, tuple, list, dict, type(None))
+
+
+class Binding(NamedTuple):
+    """An attribute, among a module's `vars`, and a value for it."""
+
+    attributes: dict[str, Any]
+    name: str
+    value: object
+
+    @property
+    def present(self) -> "Binding":
+        return self._replace(value=self.attributes[self.name])
+
+    def apply(self) -> None:
+        self.attributes[self.name] = self.value
+
+
+class Bindings:
+    """Holds the values by reference, so it is cheap enough for every step, and blind to writes in place."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._saved = [(module, vars(module).copy()) for module in modules if not isinstance(module, Metric)]
+
+    def replaced(self) -> list[Binding]:
+        """The numbers, tensors and containers that have been replaced since, as they were, on the class too."""
+        return [
+            Binding(vars(module), name, earlier)
+            for module, saved in self._saved
+            for name, value in vars(module).items()
+            if (earlier := saved[name] if name in saved else getattr(type(module), name, value)) is not value
+            if name not in TORCHS_OWN and isinstance(value, _STATE) and isinstance(earlier, _STATE)
+        ]
+
+    def restore(self, *, only_poisoned: bool = False) -> None:
+        for binding in self.replaced():
+            if not only_poisoned or _holds_nan(binding.present.value):
+                binding.apply()
+
+
+def poisoned_attributes(model: nn.Module) -> Iterator[str]:
+    """The dotted names of the plain attributes that hold NaN."""
+    for path, module in model.named_modules():
+        for name, value in () if isinstance(module, Metric) else vars(module).items():
+            if name not in TORCHS_OWN and _holds_nan(value):
+                yield plain_name(f"{path}.{name}").lstrip(".")
+
+
+def _holds_nan(value: object) -> bool:
+    """In a tensor, or in a few of them, as an LSTM's state is. FSDP1 leaves views of freed memory among these."""
+    members = value if isinstance(value, (tuple, list)) and len(value) <= MOST_SEARCHED else [value]
+    tensors = (each for each in members if isinstance(each, Tensor) and is_plain(each) and not each.is_meta)
+    return any(each.untyped_storage().nbytes() and each.is_floating_point() and each.isnan().any() for each in tensors)
