@@ -12,7 +12,7 @@ from lightning_gradkit.core.batch import MicroBatch, MicroBatchStatus
 from lightning_gradkit.diagnosis.rows import Rows, blames_input
 from lightning_gradkit.diagnosis.search import find_bad_rows
 from lightning_gradkit.diagnosis.window import HeldBatch, HeldWindow
-from lightning_gradkit.model.bindings import Bindings
+from lightning_gradkit.model.bindings import Bindings, assign_again
 from lightning_gradkit.model.isolation import same_attributes
 from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
 from lightning_gradkit.trainer.context import RunContext
@@ -61,9 +61,10 @@ class WindowRerun:
             self._start.restore()
             for held, batch in zip(self._held, self._batches, strict=True):
                 held.random_state.restore()
+                assign_again(held.assigned)
                 begin(batch)
                 self._backend.run_again(batch, ends_window=batch is self._batches[-1])
-            assigned = [binding.present for binding in self._start.replaced()]
+            assigned = self._start.assigned()
         for binding in assigned:
             binding.apply()
 
@@ -118,7 +119,10 @@ class BadSamples:
             with self._window.alone():
                 self._undo.restore_buffers()
                 self._undo.bindings.restore()
-                for position, rows in batches.items():
+                for position, held in enumerate(self._window.batches):
+                    assign_again(held.assigned)
+                    if (rows := batches.get(position)) is None:
+                        continue
                     bad = self._bad_rows(rows, most - len(search.lines))
                     if bad is None:
                         return _Search(is_hopeless=True)

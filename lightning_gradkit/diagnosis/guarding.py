@@ -88,7 +88,7 @@ class GuardStage(RepairingStage):
             self._errors.forget()
         self._undo.begin_batch(batch)
         if self.repairs or self._diagnosis or not self._tools.spikes.is_spent:
-            self._tools.window.hold(batch)
+            self._tools.window.hold(batch, self._undo.assigned_by_hooks())
         if self._tools.peers:
             self._tools.peers.restart()
 
@@ -178,6 +178,8 @@ class GuardStage(RepairingStage):
         self._undo.end_batch()
         if records:
             self._tools.window.release()
+        else:
+            self._undo.watch_hooks()
         self._stop_if_damaged(self._damaged)
         if records and self._memory.longest_streak >= self._limits.max_consecutive:
             raise RuntimeError(

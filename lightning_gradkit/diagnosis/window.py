@@ -1,6 +1,6 @@
 """Holding the open window's batches, and running them again on this rank alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from lightning_gradkit.batches.trees import cloned, spare_copy, tensors_in
 from lightning_gradkit.core.batch import MicroBatch, MicroBatchStatus
 from lightning_gradkit.diagnosis.trace import loss_of
 from lightning_gradkit.distributed.ddp import forget_gradients
+from lightning_gradkit.model.bindings import Binding
 from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.model.randomness import RandomState, accelerators_of
@@ -33,6 +34,7 @@ class HeldBatch:
     Attributes:
         indices: What the loader's sampler gave for it, if that is known.
         versions: Its tensors, each with the count of writes that it had then.
+        assigned: What hooks gave to the modules' attributes between the batch before and this one.
     """
 
     arguments: dict[str, Any]
@@ -41,6 +43,7 @@ class HeldBatch:
     status: MicroBatchStatus
     indices: Indices
     versions: list[tuple[Tensor, int]]
+    assigned: Sequence[Binding]
 
     @property
     def data(self) -> Any:
@@ -98,7 +101,7 @@ class HeldWindow:
         parameters = (p for optimizer in self._backend.optimizers for p in parameters_of(optimizer))
         return list(dict.fromkeys(p for p in parameters if p.requires_grad))
 
-    def hold(self, batch: MicroBatch) -> None:
+    def hold(self, batch: MicroBatch, assigned: Sequence[Binding]) -> None:
         if batch.opens_window:
             self.batches = []
         if batch.is_filler:
@@ -109,7 +112,7 @@ class HeldWindow:
         versions = [(tensor, tensor._version) for _, tensor in tensors if not tensor.is_inference()]
         indices = self._indices.latest() if self._indices else None
         random_state = RandomState(self._accelerators)
-        self.batches.append(HeldBatch(arguments, batch.index, random_state, batch.status, indices, versions))
+        self.batches.append(HeldBatch(arguments, batch.index, random_state, batch.status, indices, versions, assigned))
         if self.obstacle:  # a module that steps by itself may never close its window
             del self.batches[:-MOST_HELD_UNREPLAYED]
 

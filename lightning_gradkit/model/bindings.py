@@ -1,6 +1,6 @@
 """What modules' plain attributes are bound to. Steps keep counters and hidden states there, by assignment."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -46,10 +46,21 @@ class Bindings:
             if name not in TORCHS_OWN and isinstance(value, _STATE) and isinstance(earlier, _STATE)
         ]
 
+    def assigned(self) -> list[Binding]:
+        """The same attributes, as they are now."""
+        return [binding.present for binding in self.replaced()]
+
     def restore(self, *, only_poisoned: bool = False) -> None:
         for binding in self.replaced():
             if not only_poisoned or _holds_nan(binding.present.value):
                 binding.apply()
+
+
+def assign_again(bindings: Iterable[Binding]) -> None:
+    """A value that holds NaN is left out: it came from the rows that are being dropped."""
+    for binding in bindings:
+        if not _holds_nan(binding.value):
+            binding.apply()
 
 
 def poisoned_attributes(model: nn.Module) -> Iterator[str]:

@@ -152,6 +152,13 @@ class TrainerBackend(ABC):
             self.model._current_fx_name = name
 
 
-def _noting_limit(gradients: Gradients, clip: Callable[..., None], optimizer: Optimizer, clip_val: float) -> None:
+def _noting_limit(
+    gradients: Gradients,
+    clip: Callable[..., None],
+    optimizer: Optimizer,
+    clip_val: float,
+    *rest: object,
+    **more: object,
+) -> None:
     gradients.set_limit(float(clip_val))
-    clip(optimizer, clip_val)
+    clip(optimizer, clip_val, *rest, **more)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_gradkit.core.batch import MicroBatch
-from lightning_gradkit.model.bindings import Bindings
+from lightning_gradkit.model.bindings import Binding, Bindings
 from lightning_gradkit.model.moving import MovingWeights
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
 from lightning_gradkit.trainer.seams import wrap_seam
@@ -46,6 +46,7 @@ class WindowUndo:
         self, trainer: Trainer, patches: Patches, untrained: Sequence[Tensor] = (), *, keeps_bindings: bool = False
     ) -> None:
         self._keeps_bindings, self.bindings = keeps_bindings, Bindings(())
+        self._after_batch = Bindings(())
         self._weights = MovingWeights(untrained)
         self._results = trainer.fit_loop.epoch_loop._results
         self._state = ModuleState(trainer.lightning_module)
@@ -74,6 +75,16 @@ class WindowUndo:
     def end_batch(self) -> None:
         self._weights.end_batch()
         self._updates = self._counts()
+
+    def watch_hooks(self) -> None:
+        """Call it after a batch that leaves the window open. The hooks that follow will not run again."""
+        if self._keeps_bindings:
+            self._after_batch = self._state.bindings()
+
+    def assigned_by_hooks(self) -> list[Binding]:
+        """What has been assigned since `watch_hooks`, which this ends."""
+        earlier, self._after_batch = self._after_batch, Bindings(())
+        return earlier.assigned()
 
     def end_epoch(self) -> None:
         """A window may stay open, but the logged values start anew."""

@@ -72,6 +72,32 @@ def test_a_repaired_window_starts_from_the_attributes_that_it_had(window):
     assert torch.equal(model.earlier[0], wanted.earlier[0])
 
 
+class Scheduled(Regressor):
+    """Its hooks, which do not run again, set what the next batch's loss reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.factor, self.shift = 1.0, 0.0
+
+    def on_train_batch_start(self, batch, index):
+        self.factor = 1.0 + index
+
+    def loss(self, batch):
+        return self.factor * F.mse_loss(self(batch[0]), batch[1] + self.shift)
+
+    def on_train_batch_end(self, *_):
+        self.shift += 0.5
+
+
+@pytest.mark.parametrize("rows", [{0: [2]}, {1: [2], 5: [0, 7]}])
+def test_each_batch_of_a_repaired_window_reads_what_the_hooks_set_for_it(rows):
+    (bad, clean), model, wanted = spoiled(regression(6), rows), Scheduled(), Scheduled()
+    fit(model, bad, dropping(), kit.GradientAccumulation(3))
+    fit(wanted, clean, kit.GradientAccumulation(3))
+    assert_same_training(weights(model), weights(wanted), Scheduled())
+    assert (model.factor, model.shift) == (6, 3)
+
+
 def test_nan_in_a_hidden_state_is_put_back_or_named():
     batches = regression(8)
     batches[2] = batches[2][0].fill_(torch.nan), batches[2][1]
