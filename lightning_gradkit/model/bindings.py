@@ -1,6 +1,7 @@
 """What modules' plain attributes are bound to. Steps keep counters and hidden states there, by assignment."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from lightning_gradkit.model.attributes import MOST_SEARCHED, TORCHS_OWN
 from lightning_gradkit.model.groups import plain_name
 from lightning_gradkit.ops.foreach import is_plain
 
-_STATE = (Number, Tensor, np.ndarray, tuple, list, dict, type(None))
+_STATE = (Number, Enum, Tensor, np.ndarray, tuple, list, dict, type(None))
 
 
 class Binding(NamedTuple):
@@ -37,13 +38,13 @@ class Bindings:
         self._saved = [(module, vars(module).copy()) for module in modules if not isinstance(module, Metric)]
 
     def replaced(self) -> list[Binding]:
-        """The numbers, tensors and containers that have been replaced since, as they were, on the class too."""
+        """The numbers, texts, tensors and containers that have been replaced since, as they were, on the class too."""
         return [
             Binding(vars(module), name, earlier)
             for module, saved in self._saved
             for name, value in vars(module).items()
             if (earlier := saved[name] if name in saved else getattr(type(module), name, value)) is not value
-            if name not in TORCHS_OWN and isinstance(value, _STATE) and isinstance(earlier, _STATE)
+            if name not in TORCHS_OWN and _is_state(name, value) and _is_state(name, earlier)
         ]
 
     def assigned(self) -> list[Binding]:
@@ -69,6 +70,11 @@ def poisoned_attributes(model: nn.Module) -> Iterator[str]:
         for name, value in () if isinstance(module, Metric) else vars(module).items():
             if name not in TORCHS_OWN and _holds_nan(value):
                 yield plain_name(f"{path}.{name}").lstrip(".")
+
+
+def _is_state(name: str, value: object) -> bool:
+    """A private text is the framework's, such as the name of the hook that is running."""
+    return isinstance(value, _STATE) or (isinstance(value, str) and not name.startswith("_"))
 
 
 def _holds_nan(value: object) -> bool:

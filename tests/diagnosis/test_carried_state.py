@@ -77,13 +77,13 @@ class Scheduled(Regressor):
 
     def __init__(self):
         super().__init__()
-        self.factor, self.shift = 1.0, 0.0
+        self.factor, self.shift, self.task = 1.0, 0.0, "sin"
 
     def on_train_batch_start(self, batch, index):
-        self.factor = 1.0 + index
+        self.factor, self.task = 1.0 + index, ("sin", "cos")[index % 2]
 
     def loss(self, batch):
-        return self.factor * F.mse_loss(self(batch[0]), batch[1] + self.shift)
+        return self.factor * F.mse_loss(self(batch[0]), getattr(batch[1], self.task)() + self.shift)
 
     def on_train_batch_end(self, *_):
         self.shift += 0.5
