@@ -55,10 +55,10 @@ def measure(chunks, memory):
     return model.megabytes[-1] if memory else statistics.median(model.seconds[1:])
 
 
-def chunking():
+def chunking(pairs=9):
     table("Chunked forward", "Chunks", "Peak memory of a step", "Less by", "Time against the whole batch")
-    found = {chunks: [start(measure, chunks, memory)() for memory in (True, False)] for chunks in (0, 4)}
-    for chunks, (megabytes, seconds) in found.items():
-        row(
-            chunks or "whole", f"{megabytes:.0f} MB", f"{found[0][0] / megabytes:.1f}x", f"{seconds / found[0][1]:.2f}x"
-        )
+    whole, chunked = (start(measure, chunks, True)() for chunks in (0, 4))
+    # Two fresh runs of the same code can differ by a tenth, so one pair says little.
+    ratios = [start(measure, 4, False)() / start(measure, 0, False)() for _ in range(pairs)]
+    row("whole", f"{whole:.0f} MB", "1.0x", "1.00x")
+    row(4, f"{chunked:.0f} MB", f"{whole / chunked:.1f}x", f"{statistics.median(ratios):.2f}x")
