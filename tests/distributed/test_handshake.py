@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-from unittest import mock
 from unittest.mock import patch
 
 import pytest
@@ -14,7 +13,6 @@ from lightning.pytorch.trainer.connectors import signal_connector
 from torch.distributed import _functional_collectives as functional
 from torch.nn import functional as F
 
-import lightning_gradkit as kit
 from lightning_gradkit import GradientReport, GradKit, OOMSkip, OOMSplit
 from tests.distributed.test_ddp import TINY_BUCKETS
 from tests.distributed.test_waiting_ranks import DATA, STEPS, assert_all_learned
@@ -251,9 +249,9 @@ def test_a_collective_that_cannot_be_followed_turns_recovery_off_with_a_warning(
 
     def run(rank):
         model = Gathering()
-        old = mock.patch("lightning_gradkit.trainer.recovery.why_no_stand_ins", return_value="Upgrade")
+        old = patch("lightning_gradkit.trainer.recovery.why_no_stand_ins", return_value="Upgrade")
         with pack_warnings() as texts, old:
-            fit(model, regression(8)[rank::2], kit.OOMSplit(), accumulate_grad_batches=window, **parallel("ddp"))
+            fit(model, regression(8)[rank::2], OOMSplit(), accumulate_grad_batches=window, **parallel("ddp"))
         return weights(model), ["a lack of memory ends the run: Upgrade" in text for text in texts]
 
     exact = plain_torch(Regressor(), in_windows(regression(8), 2 * window))
