@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_gradkit.distributed.exchange import gather_bytes, gather_tensor
+from lightning_gradkit.distributed.exchange import gather_bytes, gather_rows
+from lightning_gradkit.distributed.network_threads import no_preemption
 from lightning_gradkit.ops.shards import largest_on_any_rank
 from lightning_gradkit.ops.tensors import is_cpu, read, wide_dtype
 
@@ -53,7 +55,8 @@ class ControlGroup:
             return ControlGroup()
         known = (group for group in dist.distributed_c10d._world.pg_map if group.group_desc == _DESCRIPTION)
         try:
-            group = next(known, None) or dist.new_group(backend="gloo", timeout=timeout, group_desc=_DESCRIPTION)
+            with no_preemption():
+                group = next(known, None) or dist.new_group(backend="gloo", timeout=timeout, group_desc=_DESCRIPTION)
         except (RuntimeError, ValueError) as error:
             raise NoGlooError(
                 f"{who} needs a gloo process group beside the main one, and gloo could not connect: {error}. Set "
@@ -100,7 +103,7 @@ class ControlGroup:
         """A row for each rank. Only for a group from `on_cpu`, and never part of a pass."""
         if self.size == 1:
             return [list(values)]
-        return gather_tensor(self.group, torch.tensor(values, dtype=torch.float64, device=_CPU)).tolist()
+        return gather_rows(self.group, np.array(values, np.float64)).tolist()  # type: ignore[no-any-return]
 
     def texts(self, text: str) -> list[str]:
         """Each rank's text, as `table` gives its numbers. Nothing is pickled."""

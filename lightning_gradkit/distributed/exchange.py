@@ -6,25 +6,30 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from lightning_gradkit.utils.classes import is_a
 
+_CPU = torch.device("cpu")
 
-def gather_tensor(group: dist.ProcessGroup, tensor: Tensor) -> Tensor:
-    """Calls the backend itself, which is quicker than the dispatcher, and is not taken for part of a pass."""
-    table = tensor.new_empty(group.size(), *tensor.shape)
-    backend: Any = group._get_backend(tensor.device)
-    backend.allgather([list(table)], [tensor]).wait()
+
+def gather_rows(group: dist.ProcessGroup, row: np.ndarray) -> np.ndarray:
+    """Each rank's vector. This calls the backend itself, which is quicker, and is not taken for part of a pass.
+
+    In an all-to-all the ranks write to each other at once. gloo's all-gather goes round a ring, a rank at a time.
+    """
+    copies = row[None].repeat(group.size(), axis=0)
+    table = np.empty_like(copies)
+    backend: Any = group._get_backend(_CPU)
+    backend.alltoall_base(torch.from_numpy(table), torch.from_numpy(copies), [], []).wait()
     return table
 
 
 def gather_bytes(group: dist.ProcessGroup, data: bytes) -> list[bytes]:
-    lengths = gather_tensor(group, torch.tensor([len(data)], device="cpu")).flatten().tolist()
-    padded = torch.frombuffer(bytearray(data.ljust(max(*lengths, 1))), dtype=torch.uint8)
-    rows = gather_tensor(group, padded).numpy()
+    lengths = gather_rows(group, np.array([len(data)], np.int64)).flatten().tolist()
+    rows = gather_rows(group, np.frombuffer(data.ljust(max(*lengths, 1)), np.uint8))
     return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
 
 
