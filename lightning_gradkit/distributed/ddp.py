@@ -45,6 +45,8 @@ class DDPSync(GradSync):
         self._empty_forward = empty_forward
         named = ddp.module.named_parameters()
         self._parameters: list[Tensor] = [p for name, p in named if name not in ddp.parameters_to_ignore]
+        # The hooks of post-local SGD and PowerSGD count their steps, and a second round is none.
+        self._hook_steps: list[tuple[Any, int]] = []
 
     @property
     def _reduces(self) -> bool:
@@ -54,6 +56,7 @@ class DDPSync(GradSync):
     @override
     def begin(self, on_forward: Callable[[], None]) -> None:
         self.has_reduced = self.is_stuck = False
+        self._hook_steps = [(state, state.iter) for _, state in self._ddp._comm_hooks if hasattr(state, "iter")]
 
     @override
     def joint_passes(self) -> AbstractContextManager[None]:
@@ -90,6 +93,8 @@ class DDPSync(GradSync):
         if agreement.totals.stuck:
             self._reset()
         elif agreement.action is Action.REDUCE_AGAIN:
+            for state, step in self._hook_steps:
+                state.iter = step
             self._reduce()
         return agreement
 

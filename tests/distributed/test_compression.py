@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState, post_localSGD_hook
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
-from lightning_gradkit import DivergenceRollback, GradientGuard, GradientStatsLogger, OOMSkip
+from lightning_gradkit import DivergenceRollback, GradientGuard, GradientStatsLogger, OOMSkip, OOMSplit
 from tests.helpers import MemoryLogger, Regressor, fit, regression, sgd, short_at, weights
 from tests.ranks import on_ranks, parallel
 
@@ -73,3 +74,19 @@ def test_healthy_steps_keep_their_error_feedback():
         return [train(rank, 1.0), train(rank, 1.0, *pack, logger=MemoryLogger())]
 
     assert_all_alike(on_ranks(2, run))
+
+
+def test_a_second_round_is_no_step_of_a_hook():
+    class PostLocal(Regressor):
+        def on_train_start(self):
+            state = PostLocalSGDState(None, torch.distributed.new_subgroups(1)[0], start_localSGD_iter=3)
+            self.trainer.strategy.model.register_comm_hook(state, post_localSGD_hook)
+
+    def run(rank, *callbacks):
+        model = PostLocal()
+        short_at(model, {0: "backward", 2: "backward"} if rank and callbacks else {}, fits=4)
+        fit(model, regression(5, seed=rank), *callbacks, **parallel("ddp"))
+        return weights(model)
+
+    for split, stock in on_ranks(2, lambda rank: (run(rank, OOMSplit()), run(rank))):
+        torch.testing.assert_close(split, stock, rtol=0, atol=1e-6)
