@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
-from lightning_gradkit.ops.tensors import HALF_DTYPES, chunks, flat_view, is_cpu
+from lightning_gradkit.ops.tensors import HALF_DTYPES, as_stored, chunks, flat_view, is_cpu
 from lightning_gradkit.utils.devices import to_device
 
 LEAST_SCRATCH_BYTES = 8 << 20
@@ -145,7 +145,8 @@ def is_plain(tensor: Tensor) -> bool:
 
 def multiply_all_(tensors: Sequence[Tensor], factor: Tensor | float) -> None:
     """Multiply dense tensors by one factor."""
-    for device, dtype, same, _ in kinds(tensors):
+    for device, dtype, given, _ in kinds(tensors):
+        same = list(map(as_stored, given)) if dtype.is_complex else given
         if is_cpu(device):
             # The CPU kernel would round a Python number to a half tensor's dtype, and wrap it anew for each tensor.
             wide = torch.full((), float(factor), dtype=torch.promote_types(dtype, torch.float32))

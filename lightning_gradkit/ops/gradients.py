@@ -12,7 +12,7 @@ from lightning_gradkit.ops.census import count_values
 from lightning_gradkit.ops.foreach import kinds, multiply_all_, multiply_each_
 from lightning_gradkit.ops.norms import tensor_norms, total_norm
 from lightning_gradkit.ops.shards import Sharding, all_reduce_, is_partial, placed_like, summed
-from lightning_gradkit.ops.tensors import as_real, is_cpu, is_dtensor, local, main_device, stored_values
+from lightning_gradkit.ops.tensors import as_real, as_stored, is_cpu, is_dtensor, local, main_device, stored_values
 from lightning_gradkit.ops.units import clip_all_units_
 from lightning_gradkit.utils.devices import to_device, wide_dtype
 from lightning_gradkit.utils.messages import attempt
@@ -98,7 +98,7 @@ class Gradients:
         for gradient in gradients:
             if gradient.is_sparse:
                 gradient.data = gradient.coalesce()
-        for kind in kinds([as_real(values) for values in _writable(gradients)]):
+        for kind in kinds([as_real(as_stored(values)) for values in _writable(gradients)]):
             torch._foreach_clamp_min_(kind.tensors, -limit)
             torch._foreach_clamp_max_(kind.tensors, limit)
         self.forget_norms()

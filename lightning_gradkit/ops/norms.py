@@ -24,7 +24,7 @@ SMALLEST_SAFE = 1e-14
 
 def tensor_norms(tensors: Sequence[Tensor | None], p: float, device: torch.device) -> Tensor:
     """The p-norm of each dense tensor, as one wide vector on `device`. None counts as zero."""
-    dense = [tensor for tensor in tensors if tensor is not None and tensor.numel()]
+    dense = list(filter(Tensor.numel, [tensor for tensor in tensors if tensor is not None]))
     dtype, groups = wide_dtype(device), kinds(dense)
     parts = [
         to_device((_host_norms if is_cpu(kind.device) else _device_norms)(kind.tensors, p), device, dtype)
@@ -66,37 +66,43 @@ def safe_unit(largest: Tensor) -> Tensor:
 
 def _host_norms(tensors: list[Tensor], p: float) -> Tensor:
     if p != 2 or tensors[0].dtype is not torch.float32:
-        return torch.tensor([_careful_norm(tensor, p) for tensor in tensors], dtype=torch.float64)
-    parts, sizes = tensors, list(map(Tensor.numel, tensors))
-    if max(sizes) > ROW:
-        parts = list(map(_row_norms, tensors))
-        sizes = list(map(Tensor.numel, parts))
-    batches = (slice(start, start + BATCH) for start in range(0, len(parts), BATCH))
+        norms = [_careful_norm(tensor, p) for tensor in tensors]
+    else:
+        quick = _short_norms([tensor if tensor.numel() <= ROW else _row_norms(tensor) for tensor in tensors])
+        norms = [
+            _careful_norm(tensor, p) if norm < SMALLEST_SAFE or norm == math.inf else norm
+            for tensor, norm in zip(tensors, quick, strict=True)
+        ]
+    return torch.from_numpy(np.array(norms, np.float64))
+
+
+def _short_norms(tensors: list[Tensor]) -> list[float]:
+    """Of fp32 tensors with at most ROW values. Joining them has a fixed cost, which a few tensors don't repay."""
+    if len(tensors) <= BATCH:
+        return list(map(Tensor.item, torch._foreach_norm(tensors)))
     with np.errstate(all="ignore"):
-        squares = np.concatenate([_sums_of_squares(parts[batch], sizes[batch]) for batch in batches])
-    norms = np.sqrt(squares, dtype=np.float64)
-    for index in np.flatnonzero((norms < SMALLEST_SAFE) | (norms == math.inf)):
-        norms[index] = _careful_norm(tensors[index], p)
-    return torch.from_numpy(norms)
+        squares = [_sums_of_squares(tensors[start : start + BATCH]) for start in range(0, len(tensors), BATCH)]
+    return np.sqrt(np.concatenate(squares), dtype=np.float64).tolist()  # type: ignore[no-any-return]
 
 
-def _sums_of_squares(tensors: list[Tensor], sizes: list[int]) -> np.ndarray:
+def _sums_of_squares(tensors: list[Tensor]) -> np.ndarray:
     """One pass over the joined tensors costs half of what a call for each does."""
     values = Pack(tensors, []).joined().numpy(force=True)
     squares = np.square(values, out=values if len(tensors) > 1 else None)  # a lone tensor has not been copied
-    return np.add.reduceat(squares, list(accumulate(sizes[:-1], initial=0)))
+    return np.add.reduceat(squares, list(accumulate(map(Tensor.numel, tensors[:-1]), initial=0)))
 
 
 def _row_norms(tensor: Tensor) -> Tensor:
     """A tensor of at most ROW values with the same 2-norm."""
     while (size := tensor.numel()) > ROW:
-        flat = flat_view(tensor)
-        if flat is None:
+        if not size % ROW and tensor.is_contiguous():
+            tensor = vector_norm(tensor.view(-1, ROW), dim=1)
+        elif (flat := flat_view(tensor)) is None:
             tensor = torch.stack([vector_norm(_row_norms(chunk.contiguous())) for chunk in chunks(tensor)])
         elif rest := size % ROW:
             tensor = torch.cat([vector_norm(flat[:-rest].view(-1, ROW), dim=1), vector_norm(flat[-rest:]).view(1)])
         else:
-            tensor = vector_norm(flat.view(-1, ROW), dim=1)
+            tensor = flat
     return tensor
 
 

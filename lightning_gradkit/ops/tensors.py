@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_gradkit.utils.devices import device_type
 from lightning_gradkit.utils.devices import wide_dtype as wide_dtype
 
 CPU_DEVICE_TYPES = {"cpu"}
@@ -18,7 +19,7 @@ _CPU = torch.device("cpu")
 
 def is_cpu(device: torch.device) -> bool:
     """Whether reading a value is free. On an accelerator, a read waits for all queued kernels."""
-    return device.type in CPU_DEVICE_TYPES
+    return device_type(device) in CPU_DEVICE_TYPES
 
 
 def main_device(tensors: Iterable[Tensor]) -> torch.device:
@@ -42,6 +43,11 @@ def stored_values(tensor: Tensor) -> Tensor:
     if tensor.layout is torch.strided:
         return tensor
     return tensor.coalesce().values() if tensor.is_sparse else tensor.values()
+
+
+def as_stored(tensor: Tensor) -> Tensor:
+    """The gradient of `weight.mH` is a conjugate view, which some operators copy and others refuse to write into."""
+    return tensor.conj() if tensor.is_conj() else tensor
 
 
 def as_real(tensor: Tensor) -> Tensor:

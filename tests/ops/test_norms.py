@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_gradkit.ops.norms import tensor_norms, total_norm
+from lightning_gradkit.ops.norms import BATCH, ROW, tensor_norms, total_norm
 
 CPU = torch.device("cpu")
 
@@ -42,6 +42,15 @@ def test_one_bad_value_makes_the_norm_non_finite(dtype, value, p):
     tensor = torch.ones(300_000, dtype=dtype)
     tensor[-7] = value
     assert not math.isfinite(norm([torch.ones(3), tensor], p))
+
+
+@pytest.mark.parametrize("count", [8, BATCH, BATCH + 1, 3 * BATCH + 7])
+def test_few_tensors_and_many_each_get_their_own_norm(count):
+    values = [0.1, 1e-30, 1e30, 0.0, math.nan, -math.inf, -3.0]
+    shapes = [(ROW,), (), (3, 5), (ROW + 1,), (2, ROW)]
+    tensors = [torch.full(shapes[i % 5], values[i % 7]) for i in range(count)]
+    exact = [np.linalg.norm(tensor.detach().double().numpy().ravel()) for tensor in tensors]
+    np.testing.assert_allclose(tensor_norms(tensors, 2.0, CPU).numpy(), exact, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
