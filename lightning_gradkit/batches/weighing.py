@@ -75,7 +75,7 @@ class Weigher:
         self._count_samples = count_samples or reader.size
         self._checks_due = is_explicit and not counting.summed and not counting.reads_loss
         self._weighed = 0
-        self._by_samples = False
+        self._by_samples = self._may_share_count = False
         self._inspection_due = accumulates
         self._pooled_slot: int | None = None
         # One of each for every backward pass of a batch, since manual optimisation may have several losses.
@@ -96,6 +96,10 @@ class Weigher:
             "micro-batches and chunks are weighted by their samples, which is exact only for a mean over samples. "
             "To say what the loss counts, give GradientAccumulation a `weight_by`.",
         )
+
+    def note_collective(self, *, has_made_one: bool) -> None:
+        """Whether the latest `training_step` talked to other ranks."""
+        self._may_share_count = has_made_one
 
     def whole(self, batch: object) -> Chunk:
         count = self.counting.of_batch(batch, self._reader)
@@ -136,6 +140,20 @@ class Weigher:
             return 0.0 if found.count == 0 else samples
         if found.mixed:
             self._say_mixed()
+        if found.is_stand_in and self._may_share_count:
+            self._notices.warn_once(
+                "shared_count",
+                "`training_step` made a collective call and returned a loss times 0, so this batch weighs nothing. If "
+                "that call averages a count over the ranks, as DETR's does, the step's gradient is too large. Then "
+                "divide by that count on this rank too: return `errors.sum() / count`, even with no errors.",
+            )
+        if found.is_doubtful:
+            self._notices.warn_once(
+                "doubtful_mask",
+                "The loss has a mask that may be divided by its own mean over the whole batch. The batches so far have "
+                "left that in doubt, so some may have had the wrong weight. Give GradientAccumulation a `weight_by`: "
+                "one that counts what the mask keeps if it is divided so, and 'samples' if not.",
+            )
         if found.count is None:
             if found.reduction is Reduction.SUM:
                 self._say_unknown("is a sum")

@@ -32,11 +32,15 @@ class Denominator:
             count, as `len(x)` is, or a constant.
         count: The count of a MEAN, or the divisor of a SCALED_SUM.
         mixed: Whether no one weight suits all terms of the loss. `count` is then that of the main term.
+        is_doubtful: Whether a mask may have given this batch, or an earlier one, a wrong count.
+        is_stand_in: Whether the loss is just something times 0.
     """
 
     reduction: Reduction
     count: float | None = None
     mixed: bool = False
+    is_doubtful: bool = False
+    is_stand_in: bool = False
 
 
 _REDUCTIONS = {
@@ -57,6 +61,8 @@ class _MainTerm:
     position: int
     siblings: int
     siblings_agree: bool
+    coefficient: float
+    samples: int
 
 
 class DenominatorReader:
@@ -99,24 +105,24 @@ class DenominatorReader:
         if found and not terms:
             # `output.sum() * 0` is how a step says that its batch has nothing to learn from.
             if all(term.kind is Kind.NOTHING for term in found) and self._counts():
-                return Denominator(self._main.reduction if self._main else Reduction.MEAN, 0.0)
+                return Denominator(self._main.reduction if self._main else Reduction.MEAN, 0.0, is_stand_in=True)
             terms = found
         if not terms:
             return self._estimate(samples)
-        counts = _counts(terms, loss)
-        main = self._main or _choose(terms, counts)
+        counts, is_doubtful = _counts(terms, loss)
+        main = self._main or _choose(terms, counts, samples)
         if main.reduction in (Reduction.SUM, Reduction.UNKNOWN):
             self._main = main
             mixed = main.reduction is Reduction.SUM and any(term.kind is not Kind.NOTHING for term in terms)
             return Denominator(main.reduction, None, mixed)
-        count = _count_of(main, terms, counts)
+        count = _count_of(main, terms, counts, samples)
         if count is None:
             return self._estimate(samples)
         if count or self._main:
             self._main = main
         self._counted += count
         self._samples += samples
-        return Denominator(main.reduction, count, self._differ(terms, counts, count))
+        return Denominator(main.reduction, count, self._differ(terms, counts, count), is_doubtful)
 
     def _counts(self) -> bool:
         return self._main is None or self._main.reduction in (Reduction.MEAN, Reduction.SCALED_SUM)
@@ -146,39 +152,45 @@ class DenominatorReader:
         return differ
 
 
-def _counts(terms: list[Term], loss: Tensor) -> list[float]:
-    """Each term's denominator, with at most one read of the device."""
+def _counts(terms: list[Term], loss: Tensor) -> tuple[list[float], bool]:
+    """Each term's denominator, and whether any is in doubt, with at most one read of the device."""
     divisors = [divisor.reshape(()) if divisor.dim() else divisor for term in terms for divisor in term.divisors]
     guarded = any(term.op == "Div" and (term.divisors or term.size == 1) for term in terms)
     if not divisors and not guarded:
-        return [term.size for term in terms]
-    values = read([*divisors, local(loss).detach().reshape(())] if guarded else divisors)
-    remaining = iter(values)
+        return [term.size for term in terms], False
+    doubts = [term.is_doubtful for term in terms if term.is_doubtful is not None]
+    values = read([*doubts, *divisors, *([local(loss).detach().reshape(())] if guarded else [])])
+    remaining = iter(values[len(doubts) :])
     counts = [term.size * math.prod(abs(next(remaining)) for _ in term.divisors) for term in terms]
     if guarded and values[-1] == 0:
         # An empty sum over `count.clamp(min=1)`, `max(count, 1)` or `count + eps` has counted nothing.
-        return [
+        counts = [
             0.0 if t.op == "Div" and n <= 1 and t.kind is not Kind.SHAPE else n
             for t, n in zip(terms, counts, strict=True)
         ]
-    return counts
+    return counts, any(values[: len(doubts)])
 
 
-def _choose(terms: list[Term], counts: list[float]) -> _MainTerm:
+def _choose(terms: list[Term], counts: list[float], samples: int) -> _MainTerm:
     largest = max(term.coefficient for term in terms)
     main = min(terms, key=lambda term: (term.coefficient <= MINOR * largest, term.kind))
     siblings = [(term, count) for term, count in zip(terms, counts, strict=True) if term.op == main.op]
     position = next(index for index, (term, _) in enumerate(siblings) if term is main)
     agree = len({count for _, count in siblings}) == 1
-    return _MainTerm(_REDUCTIONS[main.kind], main.op, position, len(siblings), agree)
+    return _MainTerm(_REDUCTIONS[main.kind], main.op, position, len(siblings), agree, main.coefficient, samples)
 
 
-def _count_of(main: _MainTerm, terms: list[Term], counts: list[float]) -> float | None:
+def _count_of(main: _MainTerm, terms: list[Term], counts: list[float], samples: int) -> float | None:
     siblings = [count for term, count in zip(terms, counts, strict=True) if term.op == main.op]
     if len(siblings) == main.siblings:
         count = siblings[main.position]
     elif main.siblings_agree and len(set(siblings)) == 1:
-        count = siblings[0]
+        # A mean of terms whose number follows the rows is a loop over them, which the first batch did not show.
+        growth, term = len(siblings) / main.siblings, next(term for term in terms if term.op == main.op)
+        is_loop = math.isclose(growth * main.samples, samples) and math.isclose(
+            growth * term.coefficient, main.coefficient
+        )
+        count = siblings[0] * (growth if is_loop else 1)
     else:
         return None
     return float(count) if math.isfinite(count) else None

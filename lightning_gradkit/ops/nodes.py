@@ -25,6 +25,7 @@ _PENALTY_OPS = (
     | SUMS
     | {
         "Select",
+        "Slice",
         "Unbind",
         "Abs",
         "Add",
@@ -103,22 +104,25 @@ def reduced_dims(node: Node, ndim: int) -> set[int]:
     return {dim % max(ndim, 1) for dim in dims} or set(range(ndim))
 
 
-def saved_scalar(node: Node, name: str) -> Tensor | float | None:
-    """An operand that a node saved: a float for a Python number, a tensor for one value, else None.
+def saved_tensor(node: Node, name: str) -> object:
+    """An operand that a node saved, which may be a number, or None.
 
     Unpacking runs a saved-tensor hook, which may recompute a checkpoint or hand over an offloaded tensor for the only
     time. So a value that a hook packed is taken only if it is in plain sight.
     """
     raw = getattr(node, f"_raw_saved_{name}", None)
     if raw is not None and not hasattr(raw, "unpack_hook"):
-        value = _unless_packed(node, name)
-    elif raw is None or raw.unpack_hook is None:
-        value = getattr(node, f"_saved_{name}")
-    else:
-        packed = raw.data
-        value = packed[1] if isinstance(packed, tuple) and isinstance(packed[0], torch.device) else packed
-        if not isinstance(value, Tensor) or value.element_size() < 4:
-            return None
+        return _unless_packed(node, name)
+    if raw is None or raw.unpack_hook is None:
+        return getattr(node, f"_saved_{name}")
+    packed = raw.data
+    value = packed[1] if isinstance(packed, tuple) and isinstance(packed[0], torch.device) else packed
+    return value if isinstance(value, Tensor) and value.element_size() >= 4 else None
+
+
+def saved_scalar(node: Node, name: str) -> Tensor | float | None:
+    """The same: a float for a Python number, a tensor for one value, else None."""
+    value = saved_tensor(node, name)
     if not isinstance(value, Tensor):
         return float(value) if isinstance(value, (int, float)) else None
     if value.numel() != 1 or (is_dtensor(value) and any(p.is_partial() for p in value.placements)):  # type: ignore[attr-defined]

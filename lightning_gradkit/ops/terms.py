@@ -1,13 +1,17 @@
 """Takes a loss apart into the terms that it adds up, and finds what each of them is divided by."""
 
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
 from torch import Tensor
 
+from lightning_gradkit.ops.masks import NormalisedMask, mask_under
 from lightning_gradkit.ops.nodes import SUMS, TRANSPARENT, Value, ignores_batch, reduced_dims, saved_scalar
+from lightning_gradkit.ops.row_loops import are_heads, ends_on_all_rows, is_loop_over_rows, takes_all_rows
 
 MOST_NODES = 8192
 _MEAN, _SUM = 1, 2  # The values of `reduction` in torch's own losses.
@@ -32,6 +36,7 @@ class Term:
     Attributes:
         op: The operation that divides, by which the term is known again in the next batch.
         coefficient: The size of the constant that the loss multiplies the term by.
+        is_doubtful: Whether it has a mask that may hide a count, if it has a mask.
     """
 
     op: str
@@ -39,6 +44,7 @@ class Term:
     coefficient: float
     size: float = 1.0
     divisors: tuple[Tensor, ...] = ()
+    is_doubtful: Tensor | None = None
 
 
 class _Scale(NamedTuple):
@@ -80,6 +86,7 @@ class TermFinder:
 
     def __init__(self) -> None:
         self._loops_over_rows: bool | None = None
+        self._masks: dict[int, NormalisedMask] = defaultdict(NormalisedMask)
 
     def terms(self, loss: Tensor, samples: int) -> list[Term]:
         """The terms that depend on the batch, from left to right."""
@@ -89,7 +96,7 @@ class TermFinder:
             if not pending:
                 # Some term has the batch in it, even if one row times a weight of its shape looks like a penalty.
                 of_batch = [each for each in found if not ignores_batch(each[1])] if len(found) > 1 else found
-                return self._join_rows(of_batch or found, samples)
+                return self._join_rows(self._with_masks(of_batch or found, samples), samples)
             value, scale = pending.pop()
             step = _step(value, scale, samples)
             if isinstance(step, Term):
@@ -98,18 +105,26 @@ class TermFinder:
                 pending += reversed(step)
         return [_Scale().unknown()]
 
+    def _with_masks(self, found: list[tuple[Term, Value]], samples: int) -> list[tuple[Term, Value]]:
+        if not self._loops_over_rows:
+            for position, (term, value) in enumerate(found):
+                if term.op == "Mean" and (mask := mask_under(value)) is not None:
+                    share, term.is_doubtful = self._masks[position].read(mask, samples)
+                    term.divisors += (share,)
+        return found
+
     def _join_rows(self, found: list[tuple[Term, Value]], samples: int) -> list[Term]:
         """A loop over the rows leaves a term for each. Their own denominators say nothing of the batch's."""
         terms = [term for term, _ in found]
         if not terms or self._loops_over_rows is False:
             return terms
         if self._loops_over_rows is None:
-            self._loops_over_rows = _is_loop_over_rows(found, samples)
+            self._loops_over_rows = _is_loop(found, samples)
             if not self._loops_over_rows:
                 return terms
         rows = terms
         if len(terms) % samples:
-            rows = [term for term, value in found if not _takes_all_rows(value, samples)]
+            rows = [term for term, value in found if not takes_all_rows(value, samples)]
         if not rows:
             return terms
         others = [term for term in terms if not any(term is row for row in rows)]
@@ -121,37 +136,12 @@ class TermFinder:
         return [Term("Rows", Kind.SHAPE, share * looped, looped), *others]
 
 
-def _is_loop_over_rows(found: list[tuple[Term, Value]], samples: int) -> bool:
-    if all(term.kind in (Kind.CONSTANT, Kind.NOTHING) for term, _ in found):
+def _is_loop(found: list[tuple[Term, Value]], samples: int) -> bool:
+    if all(term.kind in (Kind.CONSTANT, Kind.NOTHING) or term.op == "Rows" for term, _ in found):
         return False
-    picks = [pick for _, value in found if (pick := _picked_row(value, samples)) is not None]
-    if samples == 1:
-        return any(pick.op == "Unbind" for pick in picks)
-    # `sources, targets = pairs` picks rows too, but a loop leaves a term for each row of the same tensor.
-    rows = {(pick.inputs[0].node, _row_index(pick)) for pick in picks}
-    if len(rows) > len({source for source, _ in rows}):
-        return True
-    alike = [term for term, _ in found if term.op == found[0][0].op and math.isclose(term.coefficient * samples, 1.0)]
-    return not picks and len(alike) == samples == sum(not _takes_all_rows(value, samples) for _, value in found)
-
-
-def _picked_row(term: Value, samples: int) -> Value | None:
-    """The step at which a term takes one row out of the batch, if it does."""
-    for value in term.chain():
-        if value.op in ("Select", "Unbind", "Slice", "Split") and value.node._saved_dim == 0:
-            source = value.inputs[0]
-            if source.shape[0] == samples and value.size * samples == source.size:
-                return value
-    return None
-
-
-def _row_index(pick: Value) -> int:
-    return int(getattr(pick.node, "_saved_index", None) or getattr(pick.node, "_saved_start", None) or pick.output)
-
-
-def _takes_all_rows(term: Value, samples: int) -> bool:
-    shapes = [value.shape for value in term.chain() if value.op != "AccumulateGrad"]
-    return _picked_row(term, samples) is None and any(len(shape) > 1 and shape[0] == samples for shape in shapes)
+    op = found[0][0].op
+    alike = [value for term, value in found if term.op == op and math.isclose(term.coefficient * samples, 1.0)]
+    return is_loop_over_rows([value for _, value in found], alike, samples)
 
 
 def _step(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[Value, _Scale]]:
@@ -161,6 +151,8 @@ def _step(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[Value,
         if op in ("Add", "Sub") and node.next_functions[-1][0] is not None and len(node.next_functions) == 2:
             return [*((each, scale) for each in inputs[:-1]), (inputs[-1], scale.times(float(node._saved_alpha)))]
         return [(each, scale) for each in inputs]
+    if entries := _filled_with(value):  # they may have been scaled in place, which the graph does not show
+        return [(each, scale.times(None)) for each in entries]
     if op in ("Mul", "Div"):
         return _product(value, scale)
     if op == "Mean" or op in SUMS:
@@ -205,24 +197,67 @@ def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[V
     size = source.size
     outer = scale.mean("Mean", size) if is_mean else scale.sum()
     linear = True
-    for inner in source.chain():
-        op, inputs = inner.op, inner.inputs
+    for inner, inputs in _batch_chain(source):
+        op = inner.op
         if not inputs or inner.size != size:
             break
-        if op in ("Stack", "Cat") and all(_is_scalar(each) for each in inputs):
+        if (op in ("Stack", "Cat") and all(map(_is_scalar, inputs))) or (is_mean and _holds_terms(inner, samples)):
             if not linear:
                 return outer if size == samples else scale.unknown()
             return [(source, scale.over(float(size)) if is_mean else scale)]
+        if _filled_with(inner):
+            return replace(outer, op="Rows") if is_mean and size == samples else outer
         if not inner.shape and (samples > 1 or getattr(inner.node, "_saved_reduction", None) == _MEAN):
             return [(source, scale)]
         if op == "Mean" or op in SUMS:
             return _nested(inner, linear, is_mean, scale, samples) or outer
-        if op == "Div" and linear and not is_mean and len(inputs) == 1 and inner.node.next_functions[0][0] is not None:
+        if (
+            op == "Div"
+            and linear
+            and not is_mean
+            and len(inner.inputs) == 1
+            and inner.node.next_functions[0][0] is not None
+        ):
             divisor = saved_scalar(inner.node, "other")
-            if isinstance(divisor, Tensor):
+            # In a batch of one row, the rows' own lengths are one value too, but they have the rows' dimensions.
+            is_by_row = samples == 1 and scale.constant == 1
+            if isinstance(divisor, Tensor) and not (is_by_row and divisor.dim() == len(inner.shape) > 0):
                 return scale.over(divisor).sum()
         linear &= op in TRANSPARENT or (op in ("Mul", "Add", "Sub", "Rsub") and len(inputs) == 1)
     return outer
+
+
+def _batch_chain(value: Value, most: int = 8) -> Iterator[tuple[Value, list[Value]]]:
+    """As `Value.chain`, but past learned loss weights. Each value comes with its inputs that are not such weights."""
+    for _ in range(most):
+        inputs = value.inputs
+        if len(inputs) == 2 and value.op in ("Mul", "Add", "Sub"):
+            inputs = [each for each in inputs if not ignores_batch(each)] or inputs
+        yield value, inputs
+        if not inputs:
+            return
+        value = inputs[0]
+
+
+def _holds_terms(vector: Value, samples: int) -> bool:
+    """Whether it was filled with the losses of several heads, and not with those of rows or of objects in them."""
+    entries = _filled_with(vector)
+    if vector.size == samples:
+        return len(entries) == samples and are_heads(entries)
+    return bool(entries) and (ends_on_all_rows(entries[0], samples) or are_heads(entries))
+
+
+def _filled_with(vector: Value) -> list[Value]:
+    """The scalars that were written into a vector of zeros, as by `losses[0] = ...`. Nothing for any other value."""
+    entries: list[Value] = []
+    while vector.op == "CopySlices":
+        has_base, inputs = vector.node.next_functions[0][0] is not None, vector.inputs
+        # `losses[0] += ...` ends by writing the entry onto itself.
+        entries += [each for each in inputs[has_base:] if each.op != "AsStrided"]
+        if not has_base:
+            return entries[::-1] if all(map(_is_scalar, entries)) else []
+        vector = inputs[0]
+    return []
 
 
 def _is_scalar(value: Value) -> bool:

@@ -1,6 +1,7 @@
 """The test of a count is what it is for: batches weighted by it must give the gradient of their union."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -14,6 +15,24 @@ from tests.ranks import on_ranks
 
 WIDTH, CLASSES = 6, 5
 CLASS_WEIGHTS = torch.linspace(0.2, 2, CLASSES, dtype=torch.float64)
+HEADS = [tuple(nn.Linear(CLASSES, CLASSES).double().parameters()) for _ in range(3)]
+
+
+def filled(losses):
+    vector = torch.zeros(len(losses), dtype=torch.float64)
+    for index, loss in enumerate(losses):
+        vector[index] += loss
+    vector[-1] *= 1
+    return vector
+
+
+def without_nan(errors):
+    errors[errors.isnan()] = 0
+    return errors
+
+
+def by_uncertainty(losses, logs):
+    return torch.exp(-logs) * torch.stack(losses) + logs
 
 
 class Rows:
@@ -39,6 +58,17 @@ class Rows:
 
     def each_row(self):
         return [F.cross_entropy(out, labels) for out, labels in zip(self.out, self.labels, strict=True)]
+
+    def normalised(self):
+        return self.errors * (self.mask.double() / self.mask.double().mean())
+
+    def heads(self, count):
+        """Each has a weight of its own, on rows that are flattened far from the loss."""
+        hidden, labels = self.out[self.mask].tanh(), self.y[self.mask]
+        return [F.cross_entropy(F.linear(hidden, *head), labels) for head in HEADS[:count]]
+
+    def by_row(self, values):
+        return values.split(self.mask.sum(1).tolist())
 
     def penalty(self):
         return sum(parameter.pow(2).sum() for parameter in self.layer.parameters())
@@ -81,10 +111,31 @@ MEANS = {
     "stacked heads": lambda b: torch.stack([b.tokens(), b.tokens(label_smoothing=0.2), b.tokens()]).mean(),
     "weighted heads": lambda b: (torch.stack([b.tokens(), b.tokens()]) * torch.tensor([1, 0.4])).sum(),
     "averaged heads": lambda b: sum([b.tokens(), b.masked() / b.mask.sum()]) / 2,
+    "as many heads as rows": lambda b: torch.stack(b.heads(3)).mean(),
+    "heads on a selection": lambda b: (
+        sum(F.cross_entropy(F.linear(b.out[b.mask], *head), b.y[b.mask]) for head in HEADS[:2]) / 2
+    ),
+    "two columns": lambda b: sum(map(torch.mean, b.layer(b.x[b.mask]).square().T.T.unbind(1)[:2])) / 2,
+    "two heads": lambda b: sum(b.heads(2)) / 2,
+    "heads in a vector": lambda b: filled(b.heads(2)).mean(),
+    "learned weights of heads": lambda b: by_uncertainty(b.heads(2), b.layer.bias[:2]).mean(),
+    "sum with learned weights": lambda b: by_uncertainty(b.heads(2), b.layer.bias[:2]).sum(),
+    "normalised mask": lambda b: b.normalised().mean(),
+    "normalised mask without NaN": lambda b: without_nan(b.normalised()).mean(),
+    "normalised mask through where": lambda b: torch.where(b.errors.isnan(), 0, b.normalised()).mean(),
+    "normalised mask in two means": lambda b: (b.normalised() / b.target[..., 0]).mean(1).mean(),
+    "masks normalised by row": lambda b: (b.errors * (b.mask / b.mask.double().mean(1, keepdim=True))).mean(),
+    "plain weights": lambda b: (b.errors * b.mask * b.target[..., 0]).mean(),
+    "plain mask": lambda b: (b.errors * b.mask.double()).mean(),
+    "rows in a vector, by index": lambda b: filled([b.errors[i][b.mask[i]].mean() for i in range(len(b.x))]).mean(),
+    "rows in a vector": lambda b: filled(b.each_row()).mean(),
     "loop over rows": lambda b: sum(b.each_row()) / len(b.x),
     "stacked rows": lambda b: torch.stack(b.each_row()).mean(),
     "a pass for each row": lambda b: (
         sum(F.cross_entropy(b.layer(x), y) for x, y in zip(b.x, b.labels, strict=True)) / len(b.x)
+    ),
+    "a head for each row": lambda b: (
+        sum(F.cross_entropy(F.linear(out, *HEADS[0]), y) for out, y in zip(b.out, b.labels, strict=True)) / len(b.x)
     ),
     "a slice for each row": lambda b: (
         sum(b.errors[i : i + 1][b.mask[i : i + 1]].mean() for i in range(len(b.x))) / len(b.x)
@@ -103,6 +154,8 @@ SCALED_SUMS = {
     "len": lambda b: b.errors.sum() / len(b.x),
     "item": lambda b: b.masked() / b.mask.sum().item(),
     "batchmean": lambda b: F.kl_div(b.out.log_softmax(-1), b.target, reduction="batchmean"),
+    "rows over their lengths": lambda b: ((b.errors * b.mask).sum(1) / b.mask.sum(1)).sum() / len(b.x),
+    "tokens over their rows' lengths": lambda b: (b.errors * b.mask / b.mask.sum(1, keepdim=True)).sum() / len(b.x),
     "summed rows": lambda b: sum(row.sum() for row in b.errors) / len(b.x),
 }
 
@@ -162,9 +215,11 @@ def test_terms_with_different_denominators_follow_the_main_one(other):
     assert found[-1].mixed
 
 
-@pytest.mark.parametrize("name", [name for name in MEANS if not name.endswith("for each row")])
+@pytest.mark.parametrize(
+    "name", [name for name in (*MEANS, *SCALED_SUMS) if not re.search("^normal|for each row$", name)]
+)
 def test_a_run_may_begin_with_single_rows(name):
-    found, weighted, whole = read_all(MEANS[name], (1, 1, 3))
+    found, weighted, whole = read_all({**MEANS, **SCALED_SUMS}[name], (1, 1, 3))
     assert not any(each.mixed for each in found)
     torch.testing.assert_close(weighted, whole)
 
@@ -207,6 +262,15 @@ def test_a_batch_with_nothing_to_count_has_a_count_of_zero(loss_of):
     assert [each.count for each in found] == [0, pytest.approx(full.mask.sum().item()), 0]
     assert found[1].reduction is Reduction.MEAN
     assert not any(each.mixed for each in found)
+
+
+def test_a_loop_over_the_graphs_of_a_batch_counts_its_rows():
+    def loss_of(b):
+        return sum(map(F.cross_entropy, b.by_row(b.layer(b.x[b.mask]).tanh()), b.by_row(b.y[b.mask]))) / len(b.x)
+
+    found, weighted, whole = read_all(loss_of, (8, 3, 1, 6))
+    assert [each.count for each in found] == [8, 3, 1, 6]
+    torch.testing.assert_close(weighted, whole)
 
 
 def test_a_checkpointed_loss_is_not_recomputed():
