@@ -191,3 +191,10 @@ def test_a_missing_or_mistyped_key_in_an_incident_file_is_named(incident):
         found[str(what)] = texts[0] and texts[1]
     assert {what: text for what, text in found.items() if text} == {}
     assert same(dict(model.state_dict()), dict(before))
+
+
+@pytest.mark.parametrize("key", ["seen", "reference", "batches"])
+@pytest.mark.parametrize("value", [math.nan, math.inf, -1])
+def test_an_impossible_count_in_the_window_is_named(key, value):
+    with pytest.raises(ValueError, match=f"'window'..'{key}'"):
+        resume(damaged(eventful_run(8)[1], ("lightning_gradkit", "window", key), value))

@@ -1,9 +1,10 @@
 """Running a submodule on a few rows at a time, and computing its activations again in backward."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -12,9 +13,12 @@ from torch.utils.checkpoint import checkpoint
 from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
 from lightning_gradkit.batches.merging import merged
 from lightning_gradkit.batches.trees import tensors_in
-from lightning_gradkit.model.randomness import RandomState
+from lightning_gradkit.model.randomness import Randomness, RandomState
 from lightning_gradkit.ops.memory import is_out_of_memory
-from lightning_gradkit.utils.classes import is_a
+
+# A call's arguments, by position or by name.
+Inputs = dict[Any, object]
+Run = Callable[[Inputs], object]
 
 
 class Peers(Protocol):
@@ -24,11 +28,11 @@ class Peers(Protocol):
 
 
 class Target(NamedTuple):
-    """A submodule's name, the ranks that call it together, and the accelerators that it may compute on."""
+    """A submodule's name, the ranks that call it together, and the generators that it may draw from."""
 
     name: str
     peers: Peers
-    accelerators: Sequence[torch.device]
+    randomness: Randomness
 
 
 class Chunker:
@@ -51,50 +55,53 @@ class Chunker:
         self.chunks *= 2
         return True
 
-    def forward(self, target: Target, original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
-        name, peers, accelerators = target
-        inputs: dict[Any, object] = dict((*enumerate(args), *kwargs.items()))
-        if any(is_a(value, "Cache") for value in inputs.values()):
-            raise ValueError(
-                f"ChunkedForward can't run `{name}` in chunks, since they would all write into one key-value cache. "
-                "Train with `use_cache=False`."
-            )
-
-        def run(part: dict[Any, object]) -> object:
-            return original(*(part[index] for index in range(len(args))), **{key: part[key] for key in kwargs})
-
+    def forward(self, target: Target, run: Run, inputs: Inputs) -> object:
+        name, peers, randomness = target
         while True:
             parts, sizes, fewest_rows = self._cut(name, inputs, peers)
             if not parts:
                 return run(inputs)
             outputs = [
-                _recomputed(partial(run, part), accelerators) if torch.is_grad_enabled() else run(part)
-                for part in parts
+                _recomputed(partial(run, part), randomness) if torch.is_grad_enabled() else run(part) for part in parts
             ]
             is_unclear = max(sizes) == 1 and _hides_its_rows(outputs[0])
             if not 1 < len(parts) == fewest_rows or not peers.max([is_unclear])[0]:
                 return merged(outputs, sizes, sizes, parts)
             self._needs_a_pair.add(name)
 
-    def _cut(self, name: str, inputs: dict[Any, object], peers: Peers) -> tuple[list[Any], list[int], int]:
+    def _cut(self, name: str, inputs: Inputs, peers: Peers) -> tuple[list[Any], list[int], int]:
         """The chunks, their sizes, and the fewest rows that any of the peers has."""
         reader = BatchReader(collated=True)
-        try:
+        with _explained(name):
             rows = reader.size(inputs)
             *negated, needs_a_pair = peers.max([-self.chunks, -rows, name in self._needs_a_pair])
             chunks, fewest_rows = (-int(each) for each in negated)
             most = fewest_rows - 1 if fewest_rows > 1 and needs_a_pair else fewest_rows
             spans = list(pairwise(_edges(rows, min(chunks, most))))
             parts = [reader.take(inputs, start, stop) for start, stop in spans]
-        except UnknownLayoutError as error:
-            if error.__cause__ is not None and is_out_of_memory(error.__cause__):
-                raise error.__cause__ from None
-            raise ValueError(
-                f"ChunkedForward can't cut the inputs of `{name}` along dimension 0: {error}. Name a submodule all of "
-                "whose inputs have a row for each sample."
-            ) from None
         self._most_rows = max(self._most_rows, fewest_rows)
         return parts, [stop - start for start, stop in spans], fewest_rows
+
+
+def first_rows(name: str, inputs: Inputs, most: int, chunks: int) -> Inputs | None:
+    """At least two, and otherwise no more than one of so many chunks has. None if there is only one."""
+    reader = BatchReader(collated=True)
+    with _explained(name):
+        rows = reader.size(inputs)
+        return cast("Inputs", reader.take(inputs, 0, max(2, min(most, -(-rows // chunks))))) if rows > 1 else None
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UnknownLayoutError as error:
+        if error.__cause__ is not None and is_out_of_memory(error.__cause__):
+            raise error.__cause__ from None
+        raise ValueError(
+            f"ChunkedForward can't cut the inputs of `{name}` along dimension 0: {error}. Name a submodule all of "
+            "whose inputs have a row for each sample."
+        ) from None
 
 
 def _edges(rows: int, count: int) -> list[int]:
@@ -109,12 +116,12 @@ def _hides_its_rows(output_of_one_row: object) -> bool:
     return any(tensor.shape[:2] == (1, 1) for _, tensor in tensors_in(output_of_one_row))
 
 
-def _recomputed(run: Callable[[], object], accelerators: Sequence[torch.device]) -> object:
+def _recomputed(run: Callable[[], object], randomness: Randomness) -> object:
     """Checkpointing by itself keeps only torch's random state, only on its arguments' devices, and not on MPS."""
     first: list[RandomState] = []
 
     def with_the_same_draws(*_: Tensor) -> object:
-        now = RandomState(accelerators)
+        now = randomness.state()
         if not first:
             first.append(now)
             now.restore()  # This makes cuDNN's RNNs seed their own dropout anew, as they will the second time.
@@ -126,5 +133,5 @@ def _recomputed(run: Callable[[], object], accelerators: Sequence[torch.device])
             now.restore()
 
     # These tell it whose autocast to keep.
-    marks = [torch.empty(0, device=device) for device in accelerators]
+    marks = [torch.empty(0, device=device) for device in randomness.accelerators]
     return checkpoint(with_the_same_draws, *marks, use_reentrant=False, preserve_rng_state=False)

@@ -1,20 +1,18 @@
 """Finding out whether the chunks of a batch add up to the batch's gradient, by trying it on one chunk."""
 
-import random
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_gradkit.batches.trees import mapped
 from lightning_gradkit.model.isolation import untouched
-from lightning_gradkit.model.randomness import RandomState, accelerators_of
+from lightning_gradkit.model.randomness import Randomness
 from lightning_gradkit.ops.coupling import coupling
 from lightning_gradkit.ops.memory import is_out_of_memory
 from lightning_gradkit.ops.noise import SameNoise
@@ -117,7 +115,7 @@ class _Trial:
         """
         with untouched(self._model), ExitStack() as stack:
             if after is not None:
-                start = RandomState(accelerators_of(self._model))
+                start = Randomness(self._model).state()
                 self._evaluate(_copy(after))
                 start.restore()
             if self._same_noise:
@@ -145,10 +143,7 @@ class _Trial:
     def redrawn(self, data: Any) -> _Pass | None:
         """A pass under another random state."""
         with untouched(self._model):
-            # Drawing moves each generator on. A new seed would also reach devices whose state is not restored.
-            for device in (torch.device("cpu"), *accelerators_of(self._model)):
-                torch.rand(64, device=device)
-            random.getrandbits(4096), np.random.bytes(512)  # noqa: NPY002
+            Randomness(self._model).move_on()
             return self.run(data)
 
 

@@ -59,6 +59,7 @@ def joined(values: list[Tensor], evidence: Evidence) -> Tensor | None:
        unless it is the weight of each.
     4. For chunks of one size, that size is a row for each sample. Any other length is flattened tokens only
        with evidence: the weights, the name, the shapes of the inputs and of other outputs, or the values.
+       Failing that, a dimension 1 of that size holds the samples, if dimension 0 is as long as the inputs' rows.
     """
     sizes = list(evidence.sizes)
     dims = max(value.dim() for value in values)
@@ -80,7 +81,10 @@ def joined(values: list[Tensor], evidence: Evidence) -> Tensor | None:
         return _padded_cat(values, 0)
     if second_follows and dims > 2:
         return _padded_cat(values, 1)
-    return _padded_cat(values, 0) if _are_tokens(values, evidence) else None
+    if _are_tokens(values, evidence):
+        return _padded_cat(values, 0)
+    is_time = lengths[0] > 1 and lengths[0] * sizes[0] in (evidence.tokens or ())
+    return _padded_cat(values, 1) if second_follows and is_time else None
 
 
 def _are_tokens(values: list[Tensor], evidence: Evidence) -> bool:

@@ -18,12 +18,12 @@ from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.groups import GroupsArgument, parse_groups
 from lightning_gradkit.model.modules import choose_modules
 from lightning_gradkit.ops.activations import ActivationSums, Reading, read_gradient, read_output
-from lightning_gradkit.ops.passes import in_backward
+from lightning_gradkit.ops.passes import in_backward, in_trial
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.messages import attempt, truncate_list, warn
-from lightning_gradkit.utils.patches import Hook, Patches
+from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.validation import check_int
 
 # In the order of the vector that a step's record has for each module, under "activation/<module>".
@@ -87,7 +87,7 @@ class _ActivationStage(Stage):
             present = dict(self._backend.model.named_modules(remove_duplicate=False))
             for index, paths in enumerate(self._modules.values()):
                 for path in filter(present.__contains__, paths):
-                    self._hooks.enter_context(present[path].register_forward_hook(Hook(self._on_output, index)))
+                    self._hooks.hook_forward(present[path], partial(self._on_output, index))
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
         self._gradients = [] if self._sampler.is_due else None
@@ -143,7 +143,7 @@ class _ActivationStage(Stage):
 
     def _on_output(self, index: int, module: nn.Module, inputs: object, output: object) -> None:
         tensor = next((t for _, t in tensors_in(output) if t.is_floating_point() and t.numel()), None)
-        if tensor is None:
+        if tensor is None or in_trial():
             return
         if not in_backward():  # there, checkpointing is computing the output a second time
             self._read(self._outputs, index, read_output, tensor)

@@ -9,15 +9,18 @@ import torch
 from lightning.pytorch import Trainer
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
-from lightning_gradkit.batches.chunking import Chunker, Peers, Target
+from lightning_gradkit.batches.chunk_checks import CheckedChunks
+from lightning_gradkit.batches.chunking import Chunker, Inputs, Run, Target
 from lightning_gradkit.callbacks.base import GradKitCallback, refuse_several
 from lightning_gradkit.core.assembly import Plan
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.unit_peers import UnitPeers
 from lightning_gradkit.model.groups import plain_name, suggest
-from lightning_gradkit.model.randomness import accelerators_of
+from lightning_gradkit.model.modules import is_container
+from lightning_gradkit.model.randomness import Randomness
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.utils.classes import is_a
@@ -35,7 +38,8 @@ class ChunkedForward(GradKitCallback):
     batch, also for a contrastive loss. Beside `OOMSplit`, a lack of memory first doubles `chunks`.
 
     Args:
-        modules: The dotted names of the submodules, such as the encoders. Each must treat its rows apart.
+        modules: The dotted names of the submodules, such as the encoders. One that does not treat its rows
+            apart gets the whole batch, with a warning.
         chunks: Into how many parts their inputs are cut, along dimension 0.
     """
 
@@ -62,38 +66,65 @@ class ChunkedForward(GradKitCallback):
     def _build_stage(self, context: RunContext) -> Stage:
         named = _by_plain_name(context.backend.model)
         chosen = {id(module := _find(name, named)): (name, module) for name in self.modules}
-        notices, accelerators = context.stats.notices, accelerators_of(context.backend.model)
         for name, module in chosen.values():
             if outer := next((other for other in self.modules if name.startswith(f"{other}.")), None):
                 raise ValueError(f"`modules` names `{name}` and `{outer}`, which holds it. Keep one of them.")
-            peers: Peers = ControlGroup()
-            if units := _units_in(name, module):
-                peers = UnitPeers(units.values(), context.control, lambda: context.trainer.training)
-            forward = partial(self._forward, Target(name, peers, accelerators), _norms_in(name, module), notices)
+            in_chunks = self._in_chunks(name, module, context)
+            if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
+                in_chunks = partial(_scripted, in_chunks)
+            forward = partial(_forward, name, in_chunks, _norms_in(name, module), context.stats.notices)
             context.patches.wrap(module, "forward", forward)
         return Stage()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _forward(
-        self,
-        target: Target,
-        norms: dict[str, _BatchNorm],
-        notices: Notices,
-        original: Callable[..., object],
-        /,
-        *args: object,
-        **kwargs: object,
-    ) -> object:
-        """A layer that was in eval mode at the start may be unfrozen later."""
-        if not (coupled := _using_batch_statistics(norms)):
-            return self._chunker.forward(target, original, *args, **kwargs)
-        name = target.name
+    def _in_chunks(self, name: str, module: nn.Module, context: RunContext) -> Callable[[Run, Inputs], object]:
+        model = context.backend.model
+        if units := _units_in(name, module):  # one rank can't try these alone
+            peers = UnitPeers(units.values(), context.control, lambda: context.trainer.training)
+            return partial(self._chunker.forward, Target(name, peers, Randomness(model)))
+        alone = partial(context.ban.enforced, "it makes a collective call, and the check runs on each rank alone")
+        target = Target(name, ControlGroup(), Randomness(model))
+        return CheckedChunks(self._chunker, target, module, model, alone, context.stats.notices)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _forward(
+    name: str,
+    in_chunks: Callable[[Run, Inputs], object],
+    norms: dict[str, _BatchNorm],
+    notices: Notices,
+    original: Callable[..., object],
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    def run(part: Inputs) -> object:
+        return original(*(part[index] for index in range(len(args))), **{key: part[key] for key in kwargs})
+
+    inputs: Inputs = dict((*enumerate(args), *kwargs.items()))
+    if coupled := _using_batch_statistics(norms):  # a layer that was in eval mode at the start may be unfrozen later
         notices.warn_once(
             f"chunked_{name}",
             f"ChunkedForward runs `{name}` on the whole batch while {truncate_list(coupled, 3)} uses batch statistics, "
             "since chunks would change the result. To save memory, keep those layers in eval mode.",
         )
-        return original(*args, **kwargs)
+        return run(inputs)
+    if any(is_a(value, "Cache") for value in inputs.values()):
+        raise ValueError(
+            f"ChunkedForward can't run `{name}` in chunks, since they would all write into one key-value cache. "
+            "Train with `use_cache=False`."
+        )
+    return in_chunks(run, inputs)
+
+
+def _scripted(in_chunks: Callable[[Run, Inputs], object], run: Run, inputs: Inputs) -> object:
+    """TorchScript fails on the exception that ends a second pass early, and once optimised saves other tensors."""
+
+    def unoptimised(part: Inputs) -> object:
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+            return run(part)
+
+    with set_checkpoint_early_stop(False):
+        return in_chunks(unoptimised, inputs)
 
 
 def _by_plain_name(model: nn.Module) -> dict[str, nn.Module]:
@@ -137,7 +168,7 @@ def _find(name: str, named: dict[str, nn.Module]) -> nn.Module:
     if name not in named:
         raise ValueError(f"`modules` names `{name}`, which the model does not have. {suggest(name, list(named))}")
     module = named[name]
-    if type(module).forward is nn.Module.forward and "forward" not in vars(module):
+    if is_container(module):
         raise ValueError(
             f"`modules` names `{name}`, a {type(module).__name__}, which is never called. Name its members."
         )

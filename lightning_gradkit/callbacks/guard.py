@@ -20,7 +20,8 @@ from lightning_gradkit.diagnosis.missing import MissingGradients
 from lightning_gradkit.diagnosis.replay import Diagnosis
 from lightning_gradkit.diagnosis.spikes import SpikeSources
 from lightning_gradkit.diagnosis.window import HeldWindow, why_no_replay
-from lightning_gradkit.model.isolation import untrained
+from lightning_gradkit.model.moving import MovingWeights
+from lightning_gradkit.model.weights import Slots
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.files import run_folder
@@ -122,11 +123,19 @@ class GradientGuard(GradKitCallback):
                 "it skips bad steps whole."
             )
 
+    def _moving_weights(self, context: RunContext, window: HeldWindow) -> MovingWeights:
+        strategy = context.trainer.strategy
+        if strategies.is_sharded(strategy) or is_a(strategy, "DeepSpeedStrategy"):
+            return MovingWeights((), ())
+        trained, untrained = Slots.of(context.backend.model, window.trained)
+        # In manual optimisation, a weight without a gradient may have just had its step.
+        trained = trained if context.backend.model.automatic_optimization else []
+        return MovingWeights(untrained, trained, for_reruns=self.drop_bad_samples)
+
     def _build_stage(self, context: RunContext) -> Stage:
         backend, drops = context.backend, self.drop_bad_samples
         window = HeldWindow(context, self._indices, guards_data=drops)
-        moving = untrained(backend.model, window.trained) if drops else ()
-        undo = WindowUndo(context.trainer, context.patches, moving, keeps_bindings=drops)
+        undo = WindowUndo(context.trainer, context.patches, self._moving_weights(context, window), keeps_bindings=drops)
         needs_folder = drops or (self.diagnose and not self.incident_dir)
         folder = run_folder(context.trainer, context.control) if needs_folder else ""
         diagnosis = missing = None

@@ -82,6 +82,9 @@ class Accumulator:
     def normalize(self, step: Step) -> None:
         """Make `.grad` the window's mean."""
 
+    def end_step(self) -> None:
+        """The optimizer has stepped on that mean, or the step was skipped."""
+
     def preview(self, index: int, parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
         """What `normalize` would make of an unscaled gradient of optimizer `index`, which has yet to step."""
         return gradient

@@ -109,10 +109,9 @@ class Attempts:
         self._first_input = kept if synced and self._sync.sends_early else self._first_input
         # Where a failure just has all gradients cleared, the healthy pass is spared a hook on every parameter.
         watched = not synced or self._sync.sends_early or self._accumulator.holds_gradient
+        before_backward = self._watch_parameters if watched else self._watch.clear
         try:
-            result = self._chunks.run(
-                batch, chunk, weigh, synced=synced, before_backward=self._watch_parameters if watched else None
-            )
+            result = self._chunks.run(batch, chunk, weigh, synced=synced, before_backward=before_backward)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -122,6 +121,8 @@ class Attempts:
             return result
         # Only out here, past the `except` block, are the failed attempt's activations free.
         aborted = self._backend.abort()
+        if aborted.phase is Phase.FORWARD:
+            self._watch.clear()  # a backward pass of `training_step`'s own gives no parameter its gradient
         changed = kept is not None and kept.was_changed
         failure = FailedAttempt(kept.chunk if kept else chunk, aborted.phase, cause, self.finished, changed)
         self.touched |= bool(failure.finished) or (aborted.phase is Phase.BACKWARD and not watched)
@@ -159,5 +160,6 @@ class Attempts:
         self._before_batch = self._state.snapshot()
 
     def _watch_parameters(self) -> None:
+        self._watch.clear()
         # Only now, since the forward pass may have built or unfrozen parameters.
         self._watch.watch(parameters_of(self._backend.optimizers[0]))

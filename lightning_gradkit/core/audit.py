@@ -46,7 +46,7 @@ class Audit(Stage):
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
         # Where the loop takes the steps, a window may just not have closed yet.
-        self._wants_step = self._wants_step or not self._backend.progress.accumulating
+        self._wants_step = self._wants_step or self._has_trained or not self._backend.progress.accumulating
 
     def begin_step(self, step: Step) -> None:
         self._stepping = step.optimizer

@@ -21,8 +21,10 @@ from lightning_gradkit.core.schedule import WindowPolicy
 from lightning_gradkit.core.step import Step, WindowSummary
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.sync import Agreement, RankStatus
+from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.ops.losses import plain_value
 from lightning_gradkit.ops.sums import add_gradients_, move_to_gradients_
+from lightning_gradkit.ops.tensors import assign_gradient
 
 _STEPS = "steps/"
 
@@ -35,6 +37,7 @@ class _Window:
         unit: Its first count. Sums are kept in that unit, which keeps them near the size of one gradient.
         size: The size of its batches over all ranks, for a policy that goes by size.
         loss: This rank's losses, each times its count.
+        has_loss: Whether any gradient came from a loss, and not by assignment.
     """
 
     calls: int = 0
@@ -43,6 +46,7 @@ class _Window:
     items: float = 0.0
     size: float = 0.0
     loss: Tensor | float = 0.0
+    has_loss: bool = False
     overflow: Tensor | bool = False
     sums: dict[Tensor, Tensor] = field(default_factory=dict)
 
@@ -79,6 +83,8 @@ class BufferedAccumulator(Accumulator):
         self._passes = 0
         self._losses: list[Tensor] = []
         self._is_weighed = self._flushing = False
+        # The batch's own gradient of each parameter that another optimizer holds too, while `.grad` holds the mean.
+        self._shared: list[tuple[Tensor, Tensor]] = []
 
     @property
     @override
@@ -110,6 +116,8 @@ class BufferedAccumulator(Accumulator):
             self._own_count, self._count = count, self._control.sum([count])[0] / self._control.size
         elif self._chunk.count is None:
             self._weigher.compare_terms(count, self._own_count, slot=self._passes)
+        if not self._is_weighed:  # the earlier losses have had their steps
+            self._losses = []
         self._is_weighed = True
         self._status.rescale(1.0 if self._summed else self._count)
         self._passes += 1
@@ -143,13 +151,14 @@ class BufferedAccumulator(Accumulator):
         window.calls += 1
         window.size += self._size
         self._calls[step.optimizer_index] += 1
-        losses, self._losses, self._is_weighed = self._losses, [], False
+        self._is_weighed = False
         if not self._count:
             return
         window.unit = window.unit or self._count
         window.count += self._count
         window.items += self._items
-        window.loss = sum(losses, window.loss)
+        window.loss = sum(self._losses, window.loss)
+        window.has_loss |= self._passes > 0
         window.overflow = window.overflow + step.overflow  # type: ignore[assignment]
         weight = (1.0 if self._summed else self._count) / window.unit
         add_gradients_(window.sums, step.gradients.parameters, weight)
@@ -166,6 +175,7 @@ class BufferedAccumulator(Accumulator):
             )
         if not self._flushing:
             self.absorb(step)
+            self._keep_shared(step)
         window = self._windows.pop(step.optimizer_index)
         self._steps[f"{_STEPS}{step.optimizer_index}"] += 1
         move_to_gradients_(window.sums, step.gradients, window.unit / (window.count or 1))
@@ -174,9 +184,20 @@ class BufferedAccumulator(Accumulator):
             scaling.set_overflow(step.optimizer, window.overflow)
         if window.count:
             loss, share = window.loss, 1 / (window.count * self._control.size)
-            step.set_window(WindowSummary(lambda: torch.as_tensor(loss), share, window.items, 1 / window.count))
+            summary = WindowSummary(lambda: torch.as_tensor(loss), share, window.items, 1 / window.count)
+            step.set_window(summary._replace(has_loss=window.has_loss))
         else:
             step.skip(SkipReason.EMPTY)
+
+    def _keep_shared(self, step: Step) -> None:
+        others = {p for each in self._backend.optimizers if each is not step.optimizer for p in parameters_of(each)}
+        self._shared = [(p, p.grad.clone()) for p in step.gradients.parameters if p in others and p.grad is not None]
+
+    @override
+    def end_step(self) -> None:
+        shared, self._shared = self._shared, []
+        for parameter, gradient in shared:
+            assign_gradient(parameter, gradient)
 
     @override
     def preview(self, index: int, parameter: Tensor, gradient: Tensor | None) -> Tensor | None:

@@ -91,7 +91,7 @@ class DropLog:
     def _count_streaks(self, result: MicroBatchResult, totals: RankStatus) -> None:
         self._batches_in_a_row = self._batches_in_a_row + 1 if result.failed else 0
         self._window_has_failure |= bool(totals.failed)
-        if not self._progress.accumulating:
+        if (self._window_has_failure or self._steps_in_a_row) and not self._progress.accumulating:
             is_lost = self._window_has_failure and (totals.spoils_window or totals.stuck or not totals.count)
             self._steps_in_a_row = self._steps_in_a_row + 1 if is_lost else 0
             self._window_has_failure = False

@@ -21,7 +21,7 @@ from lightning_gradkit.core.recorder import Recorder
 from lightning_gradkit.core.records import SkipReason, StepRecord
 from lightning_gradkit.core.repair import RepairingStage, Rerun
 from lightning_gradkit.core.runner import MicroBatchRunner
-from lightning_gradkit.core.stage import Stage, overrides
+from lightning_gradkit.core.stage import Hooks, Stage
 from lightning_gradkit.core.state import RunState
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.core.timer import Phase, Timer
@@ -60,11 +60,11 @@ class Engine:
         *,
         modifies_training: bool,
     ) -> None:
-        self._backend, self._state, self._stages = backend, state, stages
+        self._backend, self._state, self._hooks = backend, state, Hooks(stages)
         self._accumulator, self._runner, self._sync, self._drops = accumulator, runner, sync, drops
         self._timer, self._recorder = timer, Recorder(backend, state.stats, stages)
         self.modifies_training = modifies_training
-        self._clipping_rules = sum(overrides(stage, "clip") for stage in stages)
+        self._clipping_rules = len(self._hooks.clip)
         self._repairer = next((each for each in stages if isinstance(each, RepairingStage) and each.repairs), None)
         self.batch: MicroBatch | None = None
         self._records: list[StepRecord] = []
@@ -103,8 +103,8 @@ class Engine:
     def begin_batch(self, batch: MicroBatch) -> None:
         self.batch, self._records = batch, []
         self._accumulator.begin(batch)
-        for stage in self._stages:
-            stage.before_forward(batch)
+        for hook in self._hooks.before_forward:
+            hook(batch)
         self._timer.switch(Phase.FORWARD)
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
@@ -113,16 +113,16 @@ class Engine:
             return run(loss)
         share = self._accumulator.share_of(loss)
         if share:
-            for stage in self._stages:
-                stage.before_backward(self.batch, loss)
+            for hook in self._hooks.before_backward:
+                hook(self.batch, loss)
         interrupted = self._timer.switch(Phase.BACKWARD)
         try:
             with nullcontext() if share else zero_backward(loss):
                 result = run(loss if share == 1 else loss * share)
         finally:
             self._timer.switch(interrupted)
-        for stage in self._stages:
-            stage.after_backward(self.batch)
+        for hook in self._hooks.after_backward:
+            hook(self.batch)
         return result
 
     def begin_step(self, optimizer: Optimizer) -> Step:
@@ -131,8 +131,8 @@ class Engine:
         suffix = f"/opt{index}" if len(optimizers) > 1 else ""
         record = StepRecord(progress.global_step, progress.log_step, suffix, progress.logs_now)
         step = Step(optimizer, index, record, self._accumulator.preview)
-        for stage in self._stages:
-            stage.begin_step(step)
+        for hook in self._hooks.begin_step:
+            hook(step)
         return step
 
     def begin_evaluation(self) -> None:
@@ -157,15 +157,16 @@ class Engine:
         if (scaling := self._backend.scaling) is not None:
             scaling.end_without_step(step.optimizer, update=False)
         self._state.stats.record_deferred_step()
-        for stage in self._stages:
-            stage.after_step(step)
+        for hook in self._hooks.after_step:
+            hook(step)
         self._timer.switch(Phase.FORWARD)
 
     def end_step(self, step: Step) -> None:
         record = step.finish()
         self._records.append(record)
-        for stage in self._stages:
-            stage.after_step(step)
+        for hook in self._hooks.after_step:
+            hook(step)
+        self._accumulator.end_step()
         self._recorder.add(record)
         self._timer.switch(Phase.FORWARD)
 
@@ -177,8 +178,8 @@ class Engine:
             self._accumulator.end_window()
         self._state.stats.record_time(self._timer.end_batch(ends_step=ends_step))
         try:
-            for stage in self._stages:
-                stage.after_batch(batch, self._records)
+            for hook in self._hooks.after_batch:
+                hook(batch, self._records)
         finally:
             self._recorder.write(with_counters=ends_step and self._backend.progress.logs_now)
         return self._records
@@ -192,6 +193,12 @@ class Engine:
         self._accumulator.end_window()
         self._drops.end_window()
 
+    def lose_window(self) -> None:
+        """Close the window without a step, and count its batches as lost."""
+        self._state.keep_window(self._accumulator.state_dict())
+        self._state.lose_open_batches()
+        self.end_empty_window()
+
     def step_open_windows(self) -> None:
         """In manual optimisation, take the steps that are waiting as an epoch ends."""
         self._accumulator.step_open_windows()
@@ -201,8 +208,8 @@ class Engine:
         self._drops.record_missing_batch()
 
     def end_epoch(self) -> None:
-        for stage in self._stages:
-            stage.after_epoch()
+        for hook in self._hooks.after_epoch:
+            hook()
 
     def flush(self) -> None:
         """Bring the run's statistics up to date. This waits for the device."""
@@ -211,8 +218,8 @@ class Engine:
     def before_checkpoint(self) -> None:
         self.flush()
         self._state.keep_window(self._accumulator.state_dict())
-        for stage in self._stages:
-            stage.before_checkpoint()
+        for hook in self._hooks.before_checkpoint:
+            hook()
 
     def end_run(self, error: BaseException | None) -> None:
         self.batch = None
@@ -225,16 +232,16 @@ class Engine:
         self._state.keep_window(self._accumulator.state_dict())
         self._state.lose_open_batches()
         self._recorder.write(with_counters=False)
-        for stage in self._stages:
-            stage.after_run(error)
+        for hook in self._hooks.after_run:
+            hook(error)
 
     def _complete(self, step: Step) -> None:
         """Make `.grad` the true gradient."""
         self._unscale(step)
         self._accumulator.normalize(step)
         if not step.skip_reason:
-            for stage in self._stages:
-                stage.before_hooks(step)
+            for hook in self._hooks.before_hooks:
+                hook(step)
             self._backend.before_step(step)  # the user's `on_before_optimizer_step`
 
     def _repair(self, step: Step) -> Rerun | None:
@@ -253,20 +260,20 @@ class Engine:
 
     @torch.no_grad()
     def _unscale(self, step: Step) -> None:
-        for stage in self._stages:
-            stage.before_unscale(step)
+        for hook in self._hooks.before_unscale:
+            hook(step)
         if (scaling := self._backend.scaling) is not None:
             step.record.note(scale=scaling.scale())
             step.set_overflow(scaling.unscale(step.optimizer))
 
     def _measure(self, step: Step) -> None:
         if step.evaluations == 1:
-            for stage in self._stages:
-                stage.measure(step)
+            for hook in self._hooks.measure:
+                hook(step)
 
     def _check(self, step: Step) -> None:
-        for stage in self._stages:
-            stage.check(step)
+        for hook in self._hooks.check:
+            hook(step)
         scaling = self._backend.scaling
         if scaling is None or not self.modifies_training:
             return
@@ -279,13 +286,13 @@ class Engine:
 
     def _clip(self, step: Step) -> None:
         if not step.skip_reason:
-            for stage in self._stages:
-                stage.clip(step)
+            for hook in self._hooks.clip:
+                hook(step)
 
     @torch.no_grad()
     def _finalize(self, step: Step) -> None:
         if step.evaluations == 1:
             step.note_clipping()
-        for stage in self._stages:
-            stage.finalize(step)
+        for hook in self._hooks.finalize:
+            hook(step)
         self._timer.switch(Phase.OPTIMIZER)

@@ -25,7 +25,9 @@ from lightning_gradkit.core.step import Step, WindowSummary
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.sync import Action, Agreement, GradSync, RankStatus
 from lightning_gradkit.ops.gradients import scale_all_
+from lightning_gradkit.ops.losses import as_scalar
 from lightning_gradkit.ops.tensors import HALF_DTYPES
+from lightning_gradkit.utils.messages import warn
 
 # The reference falls slowly, so that one short window can't make the next one overflow.
 REFERENCE_DECAY = 0.9
@@ -49,6 +51,7 @@ class _Window:
         entered: How many micro-batches have run in it.
         kept: Those of them that count on this rank.
         own: Their sums.
+        own_before: How many were kept, and their sums, before the running one.
         totals: The sums of all ranks, as of the latest micro-batch.
         out_of_memory: Whether any rank has dropped data for lack of memory.
         corrected: Whether `.grad` has been made the true mean.
@@ -60,6 +63,7 @@ class _Window:
         self.entered = 0
         self.kept: list[_Kept] = []
         self.own, self.totals = RankStatus(), RankStatus()
+        self.own_before = 0, RankStatus()
         self.out_of_memory = self.corrected = False
         self.shares: Mapping[MicroBatchStatus, float] = {}
 
@@ -97,6 +101,7 @@ class InPlaceAccumulator(Accumulator):
         self._own_size: float | None = None
         self._zero_grad_for: MicroBatch | None = None
         self._dropped = DroppedData()
+        self._is_first_batch = True
 
     @property
     @override
@@ -112,6 +117,11 @@ class InPlaceAccumulator(Accumulator):
     def skips_if_empty(self) -> bool:
         return self._skips_empty or self._window.out_of_memory
 
+    @property
+    def steps_when_cut_short(self) -> bool:
+        """Whether a window is applied if its epoch is ended from inside."""
+        return not self._policy.keeps_framework_results
+
     def is_full(self) -> bool | None:
         """Whether the running batch closes the window; None if the framework says.
 
@@ -124,6 +134,10 @@ class InPlaceAccumulator(Accumulator):
     @override
     def begin(self, batch: MicroBatch) -> None:
         self._batch = None
+        # A run that was stopped in mid-window may go on with a new epoch.
+        if self._is_first_batch and batch.index == 0 and not batch.is_filler:
+            self._window = _Window(self._progress.batches_begun - 1)
+        self._is_first_batch = False
         if (sizes := self._policy.measure(batch)) is not None:
             self._own_size = sizes[0]
             self._window.size += sizes[1]
@@ -134,14 +148,23 @@ class InPlaceAccumulator(Accumulator):
         if batch.status is not self._batch:
             self._batch = batch.status
             window.entered += 1
+            window.own_before = len(window.kept), window.own
         elif window.entered > 1:
-            raise RuntimeError(
-                f"{type(self._backend.optimizers[0]).__name__} evaluates the loss several times a step, but a "
-                "window's earlier batches are gone by then. Accumulate over 1 batch, or use another optimizer."
-            )
+            self._enter_again_in_mid_window()
         else:
             window.kept, window.own, window.corrected = [], RankStatus(), False
         self._zero_grad_for = batch if window.entered == 1 else None
+
+    def _enter_again_in_mid_window(self) -> None:
+        message = (
+            f"{type(self._backend.optimizers[0]).__name__} evaluates the loss several times a step, but a "
+            "window's earlier batches are gone by then. Accumulate over 1 batch, or use another optimizer."
+        )
+        if not self._policy.keeps_framework_results:
+            raise RuntimeError(message)
+        warn(message)
+        kept, self._window.own = self._window.own_before
+        del self._window.kept[kept:]
 
     @property
     @override
@@ -232,7 +255,7 @@ class InPlaceAccumulator(Accumulator):
     def _mean_loss(self) -> Tensor:
         """The mean loss of this rank's items, or zero if it has none."""
         window = self._window
-        losses = [entry for kept in window.kept for entry in kept.losses]
+        losses = [(as_scalar(loss), factor) for kept in window.kept for loss, factor in kept.losses]
         if len(losses) == 1 and losses[0][1] == window.own.count:
             return losses[0][0]
         if not losses:
@@ -240,7 +263,7 @@ class InPlaceAccumulator(Accumulator):
         first = losses[0][0]
         total = first.new_zeros((), dtype=torch.promote_types(first.dtype, torch.float32))
         for loss, factor in losses:
-            total.add_(loss.reshape(()), alpha=factor / window.own.count)
+            total.add_(loss, alpha=factor / window.own.count)
         return total
 
     @override

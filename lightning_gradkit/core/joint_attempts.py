@@ -61,15 +61,26 @@ class _NoLossError(WithdrawalError):
 
 
 class _JointChunks(ChunkRunner):
-    """Opens the window, which runs the user's hooks, on all ranks or on none."""
+    """Opens the window, which runs the user's hooks, on all ranks or on none.
+
+    Attributes:
+        may_share_counts: Whether any `training_step` has exchanged a few numbers, as DETR's does for its loss.
+    """
 
     def __init__(self, backend: Backend, accumulator: Accumulator, sync: GradSync, lockstep: Lockstep) -> None:
         super().__init__(backend, accumulator, sync, drops_stand_ins=True)
         self._lockstep = lockstep
-        self._is_due = False
+        self._is_due = self.may_share_counts = False
 
     def begin(self) -> None:
         self._is_due = True
+
+    @override
+    def forward(self, batch: MicroBatch, data: object, *, synced: bool) -> Forward:
+        before = self._lockstep.small_collectives
+        forward = super().forward(batch, data, synced=synced)
+        self.may_share_counts |= self._lockstep.small_collectives > before
+        return forward
 
     @override
     def _usable_loss(self, forward: Forward) -> Tensor | None:
@@ -111,6 +122,10 @@ class JointAttempts:
         self._running: Chunk | None = None
         self._setbacks = 0
         self.statuses: Sequence[RankStatus] = ()
+
+    @property
+    def may_share_counts(self) -> bool:
+        return self._chunks.may_share_counts
 
     def begin(self) -> None:
         self._sync.begin(lambda: None)

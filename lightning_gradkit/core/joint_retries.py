@@ -25,6 +25,12 @@ from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.lockstep import Outcome
 from lightning_gradkit.utils.messages import Notices
 
+_COUNTED_TWICE = (
+    "A rank has too few rows for its share of a split batch's chunks, so it repeats one, and `training_step` adds up "
+    "numbers over the ranks. If the loss is divided by such a number, as DETR's is, the repeated rows are counted "
+    "twice, and this step's gradient is off. Give the ranks batches of equal size, or use OOMSkip."
+)
+
 
 class JointSkippingRunner(MicroBatchRunner):
     """Drops a micro-batch on all ranks if it does not fit on one, or if one has no loss for it."""
@@ -176,7 +182,7 @@ class JointSplittingRunner(JointSkippingRunner):
         if isinstance(verdict, Setback):
             return verdict
         act_on(verdict, self._on_inexact, self._notices)
-        passes = int(self._control.max([len(parts)])[0])
+        passes = self._passes_for(parts)
         if weigher.needs_total:
             # A rank's gradient can't be rescaled once it is mixed with others, so the chunks' total must come first.
             counts = self._attempts.dry_run(batch, parts, passes, lambda *ran: _count(weigher, *ran))
@@ -184,6 +190,13 @@ class JointSplittingRunner(JointSkippingRunner):
                 return counts
             weigher = weigher.corrected(sum(counts))
         return self._attempts.run(batch, parts, passes, weigher.weigh)
+
+    def _passes_for(self, parts: list[Chunk]) -> int:
+        """As many as the rank with the most parts has."""
+        most, negated_fewest, shares = self._control.max([len(parts), -len(parts), self._attempts.may_share_counts])
+        if shares and most > -negated_fewest:
+            self._notices.warn_once("repeated_chunk", _COUNTED_TWICE)
+        return int(most)
 
 
 def _count(weigher: SplitWeigher, chunk: Chunk, forward: Forward) -> float:

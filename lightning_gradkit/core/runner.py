@@ -15,7 +15,7 @@ from lightning_gradkit.core.backend import Backend
 from lightning_gradkit.core.batch import ChunkResult, Forward, MicroBatch, MicroBatchResult
 from lightning_gradkit.distributed.sync import GradSync, RankStatus
 from lightning_gradkit.model.parameters import parameters_of
-from lightning_gradkit.ops.cuda_graphs import lasting, lasting_gradients
+from lightning_gradkit.ops.cuda_graphs import lasting, lasting_gradients, may_replay_graphs
 from lightning_gradkit.ops.graph import zero_backward
 from lightning_gradkit.ops.losses import plain_value, trains_nothing
 
@@ -87,10 +87,10 @@ class ChunkRunner:
     def _backward(self, forward: Forward, loss: Tensor, weight: Weight, *, synced: bool) -> None:
         if synced:
             self._sync.before_backward(loss)
-        more_to_come = not synced or self._backend.progress.accumulating
+        must_last = may_replay_graphs() and (not synced or self._backend.progress.accumulating)
         with (
             nullcontext() if weight.count else zero_backward(loss),
-            lasting_gradients(self._backend.model.parameters) if more_to_come else nullcontext(),
+            lasting_gradients(self._backend.model.parameters) if must_last else nullcontext(),
         ):
             self._backend.backward(forward if weight.count else replace(forward, logs=()), loss)
         if synced:

@@ -56,6 +56,9 @@ def _first_step(key: object) -> int:
 class WindowPolicy:
     """Leaves the windows to the framework's own setting. Subclasses draw their own edges."""
 
+    # Whether a run in which nothing fails must get the framework's own weights, also where those are wrong.
+    keeps_framework_results = False
+
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
 
@@ -78,6 +81,8 @@ class WindowPolicy:
 
 class AsFramework(WindowPolicy):
     """Also leaves a short window as the framework has it: divided by the full number of batches."""
+
+    keeps_framework_results = True
 
     def batches_in_mean(self, step: int, entered: int) -> int:
         return entered

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -68,6 +69,18 @@ HOOKS = tuple(name for name, member in vars(Stage).items() if callable(member))
 
 def overrides(stage: Stage, hook: str) -> bool:
     return getattr(getattr(stage, hook), "__func__", None) is not getattr(Stage, hook)
+
+
+class Hooks:
+    """Under each hook's name, the methods of the stages that override it, in their order."""
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        for hook in HOOKS:
+            setattr(self, hook, [getattr(stage, hook) for stage in stages if overrides(stage, hook)])
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, hook: str) -> list[Callable[..., None]]: ...
 
 
 class FailSafe(Stage):

@@ -1,10 +1,11 @@
 """What the engine carries from one run to the next, in memory or through a checkpoint."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from lightning_gradkit.core.stats import RunStats
-from lightning_gradkit.utils.versions import NUMBER, MapOf, check_state, with_version
+from lightning_gradkit.utils.versions import NUMBER, MapOf, check_state, damaged, with_version
 
 CHECKPOINT_KEY = "lightning_gradkit"
 
@@ -35,6 +36,9 @@ class RunState:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         schema = {**RunStats.SCHEMA, "window": MapOf(str, NUMBER)}
-        check_state(state, schema, f"The checkpoint's {CHECKPOINT_KEY!r} state")
+        check_state(state, schema, what := f"The checkpoint's {CHECKPOINT_KEY!r} state")
+        for key, value in state["window"].items():
+            if not 0 <= value < math.inf:
+                raise damaged(what, f"['window'][{key!r}] can't be {value}")
         self.stats.load_state_dict(state)
         self.window = dict(state["window"])

@@ -21,6 +21,7 @@ class WindowSummary(NamedTuple):
     items: float
     # What the ranks' averaged gradient has been multiplied by, to make it the mean.
     correction: float
+    has_loss: bool = True
 
 
 class Step:

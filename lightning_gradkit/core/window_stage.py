@@ -48,12 +48,15 @@ class WindowStage(Stage):
     def measure(self, step: Step) -> None:
         window = step.window
         if window is not None and (step.record.logs or self._always):
-            step.record.note(window_loss=self._mean_loss(window), window_items=window.items / self._copies)
+            step.record.note(window_items=window.items / self._copies)
+            if window.has_loss:
+                step.record.note(window_loss=self._mean_loss(window))
             step.record.deliver_to(self)
 
     def on_record(self, record: StepRecord) -> None:
         if self in record.readers:
-            metrics = {f"grad/{name}{record.suffix}": record.metrics[name] for name in ("window_loss", "window_items")}
+            names = (name for name in ("window_loss", "window_items") if name in record.metrics)
+            metrics = {f"grad/{name}{record.suffix}": record.metrics[name] for name in names}
             self._backend.publish(metrics)
             if record.logs:
                 self._backend.log(metrics, record.log_step)

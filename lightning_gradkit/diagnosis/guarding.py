@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +18,13 @@ from lightning_gradkit.diagnosis.bad_samples import BadSamples
 from lightning_gradkit.diagnosis.growth import NormGrowth
 from lightning_gradkit.diagnosis.memory import GuardMemory
 from lightning_gradkit.diagnosis.missing import MissingGradients
-from lightning_gradkit.diagnosis.replay import Diagnosis, describe_incident
+from lightning_gradkit.diagnosis.replay import Diagnosis, Verdict, describe_incident
 from lightning_gradkit.diagnosis.spikes import SpikeSources
 from lightning_gradkit.diagnosis.weights import WeightCheck
 from lightning_gradkit.diagnosis.window import HeldWindow
 from lightning_gradkit.model.bindings import poisoned_attributes
+from lightning_gradkit.model.isolation import untouched
+from lightning_gradkit.ops.losses import as_scalar
 from lightning_gradkit.ops.norms import total_norm
 from lightning_gradkit.ops.tensors import local
 from lightning_gradkit.trainer.context import RunContext
@@ -70,7 +73,7 @@ class GuardStage(RepairingStage):
         self.repairs = tools.bad_samples is not None
         self.counters = ("skipped_steps", "bad_samples") if self.repairs else ("skipped_steps",)
         self._weights = WeightCheck(context.backend, context.control)
-        self._errors = NumericErrors(context.trainer, context.patches)
+        self._errors = NumericErrors(context.trainer, context.backend.interruptions, context.patches)
         self._losses: deque[tuple[MicroBatchStatus, Tensor]] = deque(maxlen=MOST_LOSSES)
         self._reading: list[float] | None = None
         self._damaged: list[str] = []
@@ -105,12 +108,13 @@ class GuardStage(RepairingStage):
             self._tools.peers.begin_step(step)
 
     def repair(self, step: Step) -> Rerun | None:
-        losses = [loss.reshape(()).abs() for status, loss in self._losses if status.kept]
+        losses = [as_scalar(loss).abs() for status, loss in self._losses if status.kept]
         norm, overflow, loss = self._control.max([step.gradients.norm(), step.overflow, sum(losses)])
         self._reading = [norm, overflow]
         is_bad = bool(overflow) or not math.isfinite(norm)
         if not is_bad and (math.isfinite(loss) or self._idle_searches >= MOST_IDLE_SEARCHES):
             return None
+        self._undo.restore_poisoned_weights()
         if self._tools.bad_samples is None or self._weights.are_to_blame():
             return None
         rerun = self._tools.bad_samples.drop(step.record.step)
@@ -120,6 +124,7 @@ class GuardStage(RepairingStage):
         return rerun
 
     def measure(self, step: Step) -> None:
+        self._undo.before_update()
         if self._tools.missing:
             self._tools.missing.observe()
 
@@ -170,7 +175,8 @@ class GuardStage(RepairingStage):
             self._memory.forgive(0)
         bad = [bool(record.skip_reason and record.skip_reason.is_bad_gradient) for record in records]
         if bad and all(bad):
-            self._undo.restore()
+            is_routine = all(record.skip_reason is SkipReason.OVERFLOW for record in records)
+            (self._undo.restore_after_overflow if is_routine else self._undo.restore)()
             self._undo.bindings.restore(only_poisoned=True)
         # A module that meets NaN and returns early gives no bad step, but its buffers are poisoned all the same.
         elif any(bad) or not (batch.status.kept and self._ran_backward):
@@ -185,7 +191,7 @@ class GuardStage(RepairingStage):
             raise RuntimeError(
                 f"GradientGuard stops the run: it has skipped `max_consecutive={self._limits.max_consecutive}` steps "
                 f"in a row, up to step {records[-1].step}. The weights are those from before the first of them."
-                f"{self._latest_fault}{self._poisoned_state()}{self._growth.hint() or _REMEDY}"
+                f"{self._latest_fault}{self._poisoned_state()}{self._own_repair()}{self._growth.hint() or _REMEDY}"
             )
         if self._tools.missing:
             self._tools.missing.report(at_epoch_end=False)
@@ -215,6 +221,14 @@ class GuardStage(RepairingStage):
             "as it does a hidden state, make it a buffer with `register_buffer`."
         )
 
+    def _own_repair(self) -> str:
+        if not self._backend.may_repair_in_clipping:
+            return ""
+        return (
+            " The gradient is judged before it is clipped. If you count on clipping to remove NaN or inf, do that in "
+            "`on_before_optimizer_step`."
+        )
+
     def _stop_if_damaged(self, names: list[str]) -> None:
         if names and self._limits.stops_on_bad_weights:
             raise self._weights.error(names)
@@ -233,6 +247,7 @@ class GuardStage(RepairingStage):
     def _judge_bad_step(self, step: Step) -> None:
         """An overflow is routine if the losses are finite, the scale can fall, and it does not recur unscaled."""
         bad_losses = {status for status, loss in self._losses if status.kept and not local(loss).isfinite().all()}
+        self._undo.restore_poisoned_weights()
         damaged = self._weights.damaged()
         has_bad_loss, has_bad_weights = self._control.max([bool(bad_losses), bool(damaged)])
         if has_bad_weights:
@@ -241,9 +256,8 @@ class GuardStage(RepairingStage):
             return
         scaling, diagnosis = self._backend.scaling, self._diagnosis
         routine = scaling is not None and not has_bad_loss and float(scaling.scale()) > scaling.floor
-        if self._backend.model.automatic_optimization:
-            self._undo.restore_buffers()
-        verdict = diagnosis.examine(bad_losses) if diagnosis else None
+        keeps_state = routine and self._undo.is_first_window
+        verdict = self._examine(diagnosis, bad_losses, keeps_state=keeps_state) if diagnosis else None
         if routine and not (verdict and verdict.finding):
             step.skip(SkipReason.OVERFLOW)
         elif diagnosis is None or verdict is None:
@@ -251,7 +265,16 @@ class GuardStage(RepairingStage):
             self._skip(step, SkipReason.NONFINITE, raised or "its gradient is not finite.")
         else:
             step.skip(SkipReason.NONFINITE)
+            if self._backend.model.automatic_optimization:  # the file may hold the buffers
+                self._undo.restore_buffers()
             self._tell_incident(step, diagnosis.file(verdict, step.record.step))
+
+    def _examine(self, diagnosis: Diagnosis, bad_losses: set[MicroBatchStatus], *, keeps_state: bool) -> Verdict:
+        if self._tools.window.obstacle:
+            return diagnosis.examine(bad_losses)
+        with untouched(self._backend.model) if keeps_state else nullcontext():
+            self._undo.restore_buffers()
+            return diagnosis.examine(bad_losses)
 
     def _tell_incident(self, step: Step, incident: dict[str, Any]) -> None:
         self._latest_fault = f" At step {step.record.step}: {describe_incident(incident)}"

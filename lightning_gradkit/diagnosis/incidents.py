@@ -16,7 +16,7 @@ from lightning_gradkit.diagnosis.trace import ROOT, Finding, bad_input, loss_of,
 from lightning_gradkit.diagnosis.window import HeldBatch
 from lightning_gradkit.model.groups import plain_name
 from lightning_gradkit.model.isolation import untouched
-from lightning_gradkit.model.randomness import RandomState, accelerators_of
+from lightning_gradkit.model.randomness import Randomness, RandomState
 from lightning_gradkit.trainer.files import read_bytes, write_atomically
 from lightning_gradkit.trainer.stand_in import lend_trainer
 from lightning_gradkit.utils.messages import truncate_list, warn
@@ -95,7 +95,7 @@ def replay_incident(path: str | os.PathLike[str], model: nn.Module) -> Finding |
                 tensor.data = incident["weights"][name].to(tensor.device, tensor.dtype)
         for entry in incident["batches"]:
             arguments = unpack(entry["arguments"], device)
-            RandomState.from_plain(entry["random"], accelerators_of(model)).restore()
+            RandomState.from_plain(entry["random"], Randomness(model).accelerators).restore()
             try:
                 finding = trace(model, arguments.get("batch"), partial(compute_loss, arguments, entry["divisor"]))
             except Exception as error:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_gradkit.batches.trees import mapped, tensors_in
 from lightning_gradkit.model.groups import plain_name, suggest
 from lightning_gradkit.model.isolation import untouched
-from lightning_gradkit.model.randomness import RandomState, accelerators_of
+from lightning_gradkit.model.randomness import Randomness
 
 TRIALS = 4
 
@@ -115,7 +115,7 @@ def find_sample_leaks(model: nn.Module, *inputs: Any, training: bool = False) ->
 
     with _probing(model):
         model.train(training)
-        start = RandomState(accelerators_of(model, *(tensor for _, tensor in tensors_in(inputs))))
+        start = Randomness(model, *(tensor for _, tensor in tensors_in(inputs))).state()
         kinds = {tensor.is_floating_point() for _, tensor in tensors_in(inputs) if per_sample(tensor)}
         depends = torch.zeros(size, size, dtype=torch.bool)
         if True in kinds:

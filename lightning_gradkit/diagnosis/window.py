@@ -15,7 +15,8 @@ from lightning_gradkit.distributed.ddp import forget_gradients
 from lightning_gradkit.model.bindings import Binding
 from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.parameters import parameters_of
-from lightning_gradkit.model.randomness import RandomState, accelerators_of
+from lightning_gradkit.model.randomness import Randomness, RandomState
+from lightning_gradkit.model.weights import with_gradient
 from lightning_gradkit.trainer import data, strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs
@@ -91,7 +92,7 @@ class HeldWindow:
         self._trainer, self._backend, self._ban = context.trainer, context.backend, context.ban
         self._indices, self._guards_data = indices, guards_data
         self._takes_iterator = data.takes_iterator(context.trainer)
-        self._accelerators = accelerators_of(context.backend.model)
+        self._randomness = Randomness(context.backend.model)
         self._copies = False
         self.batches: list[HeldBatch] = []
         self.obstacle = why_no_replay(context.trainer)
@@ -111,7 +112,7 @@ class HeldWindow:
         tensors = tensors_in(arguments.get("batch")) if self._guards_data else ()
         versions = [(tensor, tensor._version) for _, tensor in tensors if not tensor.is_inference()]
         indices = self._indices.latest() if self._indices else None
-        random_state = RandomState(self._accelerators)
+        random_state = self._randomness.state()
         self.batches.append(HeldBatch(arguments, batch.index, random_state, batch.status, indices, versions, assigned))
         if self.obstacle:  # a module that steps by itself may never close its window
             del self.batches[:-MOST_HELD_UNREPLAYED]
@@ -126,7 +127,7 @@ class HeldWindow:
         """Surrounds calls of `loss`, and undoes whatever they change."""
         logs, model = DeferredLogs(), self._backend.model
         ban = self._ban.enforced("`training_step` makes a collective call, which one rank can't replay")
-        with Patches() as patches, untouched(model, self.trained), logs.holding(), ban:
+        with Patches() as patches, untouched(model, with_gradient(self.trained)), logs.holding(), ban:
             wrap_seam(patches, self._trainer, "log", logs.intercept)
             patches.callback(forget_gradients, self._trainer.strategy.model or model)
             yield

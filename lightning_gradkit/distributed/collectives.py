@@ -1,6 +1,7 @@
 """A collective as plain data, and how a rank that never reached it takes part with zeros."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -30,6 +31,10 @@ _METHODS = {
     "barrier": ("barrier", "BarrierOptions"),
 }
 POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
+# An all-reduce of so few values is taken for one of counts, and not of weights or activations.
+MOST_COUNTS = 8
+# An older torch does not tell the kind of reduction.
+_ADDING = (None, dist.ReduceOp.SUM.value, dist.ReduceOp.AVG.value)
 
 
 class Operator:
@@ -76,6 +81,11 @@ class Collective(NamedTuple):
     @property
     def can_be_stood_in_for(self) -> bool:
         return self.operator in _METHODS
+
+    @property
+    def may_share_a_count(self) -> bool:
+        adds = self.operator == "allreduce_" and self.reduction in _ADDING
+        return adds and math.prod(self.tensors[0][0]["shape"]) <= MOST_COUNTS
 
 
 @dataclass

@@ -95,6 +95,7 @@ class Lockstep:
 
     Attributes:
         statuses: After a pass that came through, what each rank's `status_of` made of it.
+        small_collectives: How many this rank has issued on so few values that they may be counts.
     """
 
     def __init__(
@@ -112,6 +113,7 @@ class Lockstep:
         self._unprotected: BaseException | None = None
         self._in_section = False
         self.statuses: list[RankStatus] = []
+        self.small_collectives = 0
 
     @property
     def stopped(self) -> bool:
@@ -180,6 +182,7 @@ class Lockstep:
             raise StoppedError
         result = issue()
         self._issued[collective.group] += 1
+        self.small_collectives += collective.may_share_a_count
         return result
 
     def _end_section(self, status: RankStatus = _NO_STATUS) -> None:

@@ -35,10 +35,14 @@ class _Kept(NamedTuple):
 
 
 class AttributeSnapshot:
-    """What each attribute is bound to, and the contents of the containers, tensors and arrays among them."""
+    """What each attribute is bound to, and the contents of the containers, tensors and arrays among them.
+
+    Forward hooks that are added later go too, since the attribute that says that they are there is put back.
+    """
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._bindings = [(vars(module), dict(vars(module))) for module in modules]
+        self._hooks = [(table, set(table)) for m in modules for table in (m._forward_hooks, m._forward_pre_hooks)]
         self._kept: list[_Kept] = []
         self._values_left = MOST_VALUES
         attributes = (item for module in modules if not isinstance(module, Metric) for item in vars(module).items())
@@ -51,6 +55,9 @@ class AttributeSnapshot:
     def restore(self) -> None:
         for live, saved in self._bindings:
             _refill(live, saved)
+        for table, earlier in self._hooks:
+            for key in table.keys() - earlier:
+                del table[key]
         for kept in self._kept:
             if not kept.is_same():  # some containers forbid writes
                 kept.restore()
@@ -61,7 +68,7 @@ class AttributeSnapshot:
             name
             for live, saved in self._bindings
             for name, value in saved.items()
-            if live.get(name) is not value and (isinstance(value, Number) or _is_total(value))
+            if live.get(name) is not value and (isinstance(value, Number) or is_total(value))
         ]
         return list(dict.fromkeys([*rebound, *(kept.name for kept in self._kept if not kept.is_same())]))
 
@@ -80,13 +87,13 @@ class AttributeSnapshot:
         return members if isinstance(value, dict) or length <= MOST_SEARCHED else ()
 
     def _keep_values(self, name: str, value: Tensor | np.ndarray) -> None:
-        is_kept = _is_total(value) if isinstance(value, Tensor) else value.flags.writeable and value.dtype.kind in "iuf"
+        is_kept = is_total(value) if isinstance(value, Tensor) else value.flags.writeable and value.dtype.kind in "iuf"
         if not is_kept or (size := math.prod(value.shape)) > self._values_left:
             return
         self._values_left -= size
         if isinstance(value, Tensor):
             copy = value.clone()
-            self._kept.append(_Kept(name, partial(_is_as_saved, value, copy), lambda: value.data.copy_(copy)))
+            self._kept.append(_Kept(name, partial(_is_as_saved, value, copy), partial(_put_back, value, copy)))
         else:
             array = value.copy()
             is_same = partial(np.array_equal, value, array, equal_nan=True)
@@ -106,16 +113,22 @@ def _refill(container: Any, saved: Any) -> None:
     (container.update if isinstance(container, (dict, set)) else container.extend)(saved)
 
 
-def _is_total(value: object) -> bool:
-    """FSDP1 leaves views of its parameters among the attributes, and frees their memory."""
+def is_total(value: object) -> bool:
+    """FSDP1 leaves views of its parameters among the attributes, and frees their memory. `vmap`'s have none."""
     if not isinstance(value, Tensor) or not is_plain(value) or value.requires_grad or value.is_meta:
         return False
-    return value._base is None and value.untyped_storage().nbytes() >= value.nbytes > 0
+    return value._base is None and torch._C._has_storage(value) and value.untyped_storage().nbytes() >= value.nbytes > 0
+
+
+def _put_back(tensor: Tensor, saved: Tensor) -> None:
+    (tensor if tensor.grad_fn is None else tensor.detach_()).data.copy_(saved)
 
 
 def _is_as_saved(tensor: Tensor, saved: Tensor) -> bool:
     """Also if it can't be put back."""
-    can_write = _is_total(tensor) and (torch.is_inference_mode_enabled() or not tensor.is_inference())
+    if tensor.grad_fn is not None:  # a loss has been added to it
+        return False
+    can_write = is_total(tensor) and (torch.is_inference_mode_enabled() or not tensor.is_inference())
     if not can_write or (tensor.shape, tensor.dtype, tensor.device) != (saved.shape, saved.dtype, saved.device):
         return True
     return tensor.equal(saved)

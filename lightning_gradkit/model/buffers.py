@@ -122,8 +122,8 @@ class BufferSnapshot:
         self._saved = [_Saved(*slot, value) for slot, value in zip(found, values, strict=True)]
 
     @torch.no_grad()
-    def restore(self, *, only_poisoned: bool = False) -> None:
-        """Put the values back: in every module, or in those where NaN or inf has appeared."""
+    def restore(self, *, only_poisoned: bool = False, always: tuple[type, ...] = ()) -> None:
+        """Put the values back: in every module, or in those where NaN or inf has appeared and those of these kinds."""
         changed = [saved for saved in self._saved if not saved.is_untouched()]
         unsaved = self._poisoned_newcomers()
         wanted = set(self._slots)
@@ -131,12 +131,22 @@ class BufferSnapshot:
             now = [saved.present for saved in changed]
             bad = _not_finite([*now, *(saved.value for saved in changed)])
             poisoned = [saved.module for i, saved in enumerate(changed) if bad[i] and not bad[len(changed) + i]]
+            poisoned += [slots.module for slots in self._slots.values() if isinstance(slots.module, always)]
             wanted &= {id(module) for module in [*poisoned, *(module for module, _ in unsaved)]}
         for key in wanted:
             self._slots[key].restore()
         _restore_values([saved for saved in changed if id(saved.module) in wanted])
         for module, name in unsaved:
             self._discard(module, name)
+
+    def written(self) -> list[str]:
+        """The dotted names of the buffers that have other values now. One that was resized is taken for a cache."""
+        paths = {id(module): path for path, module in self._model.named_modules()}
+        return [
+            f"{paths[id(saved.module)]}.{saved.name}".lstrip(".")
+            for saved in self._saved
+            if not saved.is_untouched() and _has_other_values(saved.present, saved.value)
+        ]
 
     def _poisoned_newcomers(self) -> list[tuple[nn.Module, str]]:
         """The buffers that had no values when the snapshot was taken, and hold NaN or inf now."""
@@ -164,6 +174,12 @@ def _buffers_of(modules: Sequence[nn.Module]) -> list[tuple[nn.Module, str, Tens
 
 def _shape(buffer: Tensor | None) -> torch.Size | None:
     return None if buffer is None or nn.parameter.is_lazy(buffer) else buffer.shape
+
+
+def _has_other_values(buffer: Tensor | None, value: Tensor) -> bool:
+    if buffer is None or not is_plain(buffer) or (buffer.shape, buffer.device) != (value.shape, value.device):
+        return False
+    return bool(((buffer != value) & (value == value)).any())
 
 
 def _restore_values(entries: Sequence[_Saved]) -> None:

@@ -46,8 +46,13 @@ def _matching(pattern: str, named: dict[str, nn.Module], argument: str) -> list[
 
 def _callable(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """A container such as ModuleList is never called, so its children stand for it. Scripted modules take no hooks."""
-    if type(module).forward is nn.Module.forward:
+    if is_container(module):
         for key, child in module.named_children():
             yield from _callable(f"{name}.{key}", child)
     elif not isinstance(module, torch.jit.ScriptModule):
         yield name, module
+
+
+def is_container(module: nn.Module) -> bool:
+    """The class of a scripted module raises when it is asked for `forward`."""
+    return "forward" not in vars(module) and getattr(type(module), "forward", None) is nn.Module.forward

@@ -1,51 +1,85 @@
-"""The weights that no optimizer trains and a pass moves all the same, such as a momentum teacher's."""
+"""The weights that no optimizer moves and a pass does, such as a momentum teacher's or an EMA codebook."""
 
 import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from lightning_gradkit.model.isolation import WeightSnapshot
+from lightning_gradkit.model.weights import Slot, WeightSnapshot
 from lightning_gradkit.ops.norms import tensor_norms
 from lightning_gradkit.ops.tensors import main_device
 
 # A teacher starts as a copy of its student, and so may stand still at first.
 TRIAL_WINDOWS = 4
+MOST_VALUES = 1 << 25
 
 
 class MovingWeights:
-    """Learns in a run's first windows which of the candidates move, so that a frozen backbone costs nothing."""
+    """Learns in a run's first windows which weights move, so that a frozen backbone costs nothing.
 
-    def __init__(self, candidates: Sequence[Tensor]) -> None:
-        self._candidates = candidates
-        self._moving: list[Tensor] = []
+    Args:
+        untrained: Those that no optimizer trains.
+        trained: The others. One of them that gets no gradient is a candidate too.
+        for_reruns: Whether they go back in any case. Otherwise only NaN and inf are undone, which spares a value that a
+            step sets once, and at most `MOST_VALUES` are kept. That suits codebooks, and leaves out large teachers.
+    """
+
+    def __init__(self, untrained: Sequence[Slot], trained: Sequence[Slot], *, for_reruns: bool = False) -> None:
+        self._for_reruns, self._most_values = for_reruns, math.inf if for_reruns else MOST_VALUES
+        self._candidates, self._trained = self._measurable(untrained), trained
+        self._moving: list[Slot] = []
+        self._kept: list[Slot] = []
+        self._norms: dict[Slot, float] = {}
         self._windows = 0
-        self._norms: list[float] = []
         self._snapshot: WeightSnapshot | None = None
 
     def begin_batch(self, *, opens_window: bool) -> None:
         self._windows += opens_window
+        if not (self._candidates or self._moving or self._snapshot):
+            return
         if self._windows > TRIAL_WINDOWS:
             self._candidates = []
-        if opens_window and (watched := [*self._moving, *self._candidates]):
-            self._snapshot = WeightSnapshot(watched)
-        elif opens_window:
-            self._snapshot = None
-        self._norms = self._measure()
+        if opens_window:
+            self._snapshot = None  # first, so that there are never two copies
+            choices = ([*self._moving, *self._candidates], self._moving)
+            fitting = (each for each in choices if sum(slot.size for slot in each) <= self._most_values)
+            self._kept = list(next(fitting, ()))
+            self._snapshot = WeightSnapshot(self._kept) if self._kept else None
+        self._norms = dict(zip(self._candidates, _norms(self._candidates), strict=True))
+
+    def before_update(self) -> None:
+        """An optimizer is about to move the weights that have a gradient."""
+        if self._trained or self._candidates:
+            slots, self._trained = [*self._candidates, *self._trained], ()
+            self._candidates = self._measurable([slot for slot in slots if not slot.has_gradient])
 
     def end_batch(self) -> None:
-        pairs = list(zip(self._candidates, self._norms, self._measure(), strict=True))
-        self._moving += [weight for weight, before, now in pairs if _differ(before, now)]
-        self._candidates = [weight for weight, before, now in pairs if not _differ(before, now)]
+        if not self._candidates:
+            return
+        measured = [slot for slot in self._candidates if slot in self._norms]
+        moved = {slot for slot, now in zip(measured, _norms(measured), strict=True) if _differ(self._norms[slot], now)}
+        self._moving += [slot for slot in measured if slot in moved]
+        self._candidates = [slot for slot in self._candidates if slot not in moved]
 
-    def restore(self) -> None:
+    def restore(self, *, only_poisoned: bool) -> None:
         """To the start of the window."""
-        if self._snapshot is not None:
-            self._snapshot.restore()
+        only_poisoned |= not self._for_reruns
+        if self._snapshot is None or (only_poisoned and all(map(math.isfinite, _norms(self._kept)))):
+            return
+        self._snapshot.restore()
 
-    def _measure(self) -> list[float]:
-        values = [weight.detach() for weight in self._candidates]
-        return tensor_norms(values, 1.0, main_device(values)).tolist() if values else []
+    def _measurable(self, slots: Sequence[Slot]) -> list[Slot]:
+        return [slot for slot in slots if 0 < slot.size <= self._most_values and _has_norm(slot.parameter)]
+
+
+def _has_norm(weight: Tensor | None) -> bool:
+    """Quantised weights have none, and fp8 has no arithmetic."""
+    return weight is not None and (weight.is_floating_point() or weight.is_complex()) and weight.element_size() > 1
+
+
+def _norms(slots: Sequence[Slot]) -> list[float]:
+    values = [None if (weight := slot.parameter) is None else weight.detach() for slot in slots]
+    return tensor_norms(values, 1.0, main_device(v for v in values if v is not None)).tolist() if values else []
 
 
 def _differ(before: float, now: float) -> bool:

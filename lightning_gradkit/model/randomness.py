@@ -1,29 +1,85 @@
 """The random state that a model's passes draw from."""
 
 import random
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_gradkit.model.buffers import all_modules
 
-def accelerators_of(model: nn.Module, *inputs: Tensor) -> list[torch.device]:
-    """The model's own `device`, and those of the inputs and of its parameters, which CPU offload leaves on none."""
-    named = [getattr(model, "device", None), *(tensor.device for tensor in (*model.parameters(), *inputs))]
-    devices = dict.fromkeys(each for each in named if isinstance(each, torch.device) and each.type != "cpu")
-    return [device for device in devices if hasattr(getattr(torch, device.type, None), "get_rng_state")]
+
+class _Kind(NamedTuple):
+    """How to work one class of generator."""
+
+    state: Callable[[Any], Any]
+    restore: Callable[[Any, Any], object]
+    draw: Callable[[Any], object]
+
+
+_KINDS: dict[type, _Kind] = {
+    torch.Generator: _Kind(
+        torch.Generator.get_state, torch.Generator.set_state, lambda g: torch.rand(64, generator=g, device=g.device)
+    ),
+    random.Random: _Kind(random.Random.getstate, random.Random.setstate, lambda g: g.getrandbits(4096)),
+    np.random.RandomState: _Kind(
+        lambda g: g.get_state(legacy=False), np.random.RandomState.set_state, lambda g: g.bytes(512)
+    ),
+    np.random.Generator: _Kind(
+        lambda g: g.bit_generator.state,
+        lambda g, state: setattr(g.bit_generator, "state", state),
+        lambda g: g.bytes(512),
+    ),
+}
+
+
+class Randomness:
+    """The global generators, those of a model's accelerators, and those that its modules have as attributes.
+
+    Attributes:
+        accelerators: The model's `device`, and those of the inputs and its parameters, which offload leaves on none.
+    """
+
+    def __init__(self, model: nn.Module, *inputs: Tensor) -> None:
+        self._model = model
+        named = [getattr(model, "device", None), *(tensor.device for tensor in (*model.parameters(), *inputs))]
+        devices = dict.fromkeys(each for each in named if isinstance(each, torch.device) and each.type != "cpu")
+        self.accelerators = [each for each in devices if hasattr(getattr(torch, each.type, None), "get_rng_state")]
+        self._own: list[object] = []
+        self._states = 0
+
+    def state(self) -> "RandomState":
+        """Modules may make their generators late, so the 1st, 2nd, 4th call and so on look for them anew."""
+        self._states += 1
+        if self._states.bit_count() == 1:
+            self._own = _generators_in(self._model)
+        return RandomState(self.accelerators, self._own)
+
+    def move_on(self) -> None:
+        """Draw from each generator. A new seed would also reach devices whose state is not restored."""
+        for device in (torch.device("cpu"), *self.accelerators):
+            torch.rand(64, device=device)
+        random.getrandbits(4096), np.random.bytes(512)  # noqa: NPY002
+        for generator in _generators_in(self._model):
+            _KINDS[type(generator)].draw(generator)
+
+
+def _generators_in(model: nn.Module) -> list[object]:
+    values = (value for module in all_modules(model) for value in vars(module).values())
+    return list({id(value): value for value in values if type(value) in _KINDS}.values())
 
 
 class RandomState:
-    """The state of torch's, Python's and NumPy's global generators, and that of each of the accelerators."""
+    """The state of torch's, Python's and NumPy's global generators, of the accelerators', and of some others."""
 
-    def __init__(self, accelerators: Sequence[torch.device]) -> None:
+    def __init__(self, accelerators: Sequence[torch.device], generators: Sequence[object] = ()) -> None:
         self._torch = torch.get_rng_state()
         self._accelerators = {device: getattr(torch, device.type).get_rng_state(device) for device in accelerators}
         self._python: Any = random.getstate()
         self._numpy: Any = np.random.get_state()  # noqa: NPY002
+        self._others = [(each, _KINDS[type(each)].state(each)) for each in generators]
 
     def restore(self) -> None:
         torch.set_rng_state(self._torch)
@@ -31,9 +87,11 @@ class RandomState:
             getattr(torch, device.type).set_rng_state(state, device)
         random.setstate(self._python)
         np.random.set_state(self._numpy)  # noqa: NPY002
+        for generator, state in self._others:
+            _KINDS[type(generator)].restore(generator, state)
 
     def as_plain(self) -> dict[str, Any]:
-        """Of the accelerators, this keeps the first."""
+        """This keeps the global generators, and the first accelerator's."""
         kind, keys, *rest = self._numpy
         return {
             "torch": self._torch,

@@ -1,9 +1,7 @@
 """Copies of the state that a forward pass or an optimizer changes, so that it can be undone."""
 
 import copy
-import operator
 from collections.abc import Callable, Sequence
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +9,9 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_gradkit.model.bindings import Bindings
-from lightning_gradkit.model.buffers import BufferCopier, all_modules
+from lightning_gradkit.model.buffers import BufferCopier
 from lightning_gradkit.model.buffers import BufferSnapshot as BufferSnapshot
+from lightning_gradkit.model.tree import ModuleTree
 from lightning_gradkit.ops.foreach import clone_all, copy_all_
 from lightning_gradkit.ops.tensors import local
 
@@ -21,10 +20,9 @@ class ModuleState:
     """Takes snapshots of a model's buffers and metrics, including those that are added in mid-run."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
+        self._tree = ModuleTree(model)
         self._copier = BufferCopier()
         self._modules: list[nn.Module] = []
-        self._children: list[nn.Module | None] = []
         self._metrics: list[Metric] = []
 
     def bindings(self) -> Bindings:
@@ -40,19 +38,8 @@ class ModuleState:
         return Snapshot(buffers, self._metrics)
 
     def _follow_changes(self) -> None:
-        """Walk the model only if a module has other children. A Metric's `==` is no test, so identity is compared."""
-        children = _children(self._modules)
-        if self._modules and len(children) == len(self._children) and all(map(operator.is_, children, self._children)):
-            return
-        self._modules = all_modules(self._model)
-        self._children = _children(self._modules)
-        self._metrics = [module for module in self._modules if isinstance(module, Metric)]
-
-
-def _children(modules: list[nn.Module]) -> list[nn.Module | None]:
-    return list(
-        chain.from_iterable(map(operator.methodcaller("values"), map(operator.attrgetter("_modules"), modules)))
-    )
+        if (modules := self._tree.modules()) is not self._modules:
+            self._modules, self._metrics = modules, [module for module in modules if isinstance(module, Metric)]
 
 
 class Snapshot:

@@ -21,7 +21,9 @@ def with_inner(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
     """Also those that they wrap, where ZeroRedundancyOptimizer and the like keep their state."""
     found = list(optimizers)
     for optimizer in found:
-        found += [v for v in vars(optimizer).values() if isinstance(v, Optimizer) and not any(v is f for f in found)]
+        for value in vars(optimizer).values():
+            members = value if isinstance(value, (list, tuple)) else [value]
+            found += [each for each in members if isinstance(each, Optimizer) and not any(each is f for f in found)]
     return found
 
 

@@ -21,6 +21,13 @@ def nodes(loss: Tensor) -> list[Any]:
     return found
 
 
+def has_graph(value: object) -> bool:
+    """FSDP1's views of its parameters don't count. To ask one of them for its `grad_fn` can raise."""
+    if not isinstance(value, Tensor) or not value.requires_grad:
+        return False
+    return value.grad_fn is not None if value._base is None else not isinstance(value._base, torch.nn.Parameter)
+
+
 def leaves(loss: Tensor) -> list[Tensor]:
     return [node.variable for node in nodes(loss) if hasattr(node, "variable")]
 
@@ -101,13 +108,20 @@ class FinishWatch:
 @contextmanager
 def preserve_grads(parameters: Sequence[Tensor]) -> Iterator[None]:
     """Keep these parameters' gradients as they are through backward passes, at the cost of one gradient's memory."""
-    kept = [(parameter, parameter.grad) for parameter in parameters]
-    with ExitStack() as hooks:
+    with gradients_aside(parameters), ExitStack() as hooks:
         for parameter in parameters:
-            parameter.grad = None
             hooks.enter_context(parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None)))
-        try:
-            yield
-        finally:
-            for parameter, gradient in kept:
-                parameter.grad = gradient
+        yield
+
+
+@contextmanager
+def gradients_aside(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """The block finds no gradients, and those that it leaves are dropped."""
+    kept = [(parameter, parameter.grad) for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in kept:
+            parameter.grad = gradient

@@ -15,6 +15,11 @@ def plain_value(loss: Tensor) -> Tensor:
     return loss.full_tensor() if is_dtensor(loss) else loss  # type: ignore[attr-defined]
 
 
+def as_scalar(loss: Tensor) -> Tensor:
+    """A module that overrides `backward` may return a loss for each sample."""
+    return loss.mean() if loss.dim() else loss
+
+
 def trains_nothing(loss: Tensor, is_trained: Callable[[Tensor], bool]) -> bool:
     """Whether the loss is a stand-in, such as `torch.zeros((), requires_grad=True)`, that reaches no parameter."""
     if loss.grad_fn is None:

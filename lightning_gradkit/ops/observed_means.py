@@ -28,6 +28,10 @@ class ObservedMeans(TorchFunctionMode):
             self._means.append((result, count))
         return result
 
+    @property
+    def has_empty_mean(self) -> bool:
+        return any(not count for _, count in self._means)
+
     def denominator_of(self, value: object) -> float | None:
         """That of the latest mean with this value. `self.log` copies its tensor, so only the value can tell."""
         if not isinstance(value, Tensor) or value.numel() != 1:

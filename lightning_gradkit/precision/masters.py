@@ -5,16 +5,18 @@ The optimizer keeps the model's own parameters, so `zero_grad`, `toggle_optimize
 loads its state. From unscaling on, a parameter's `.grad` is the fp32 gradient of its master.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_gradkit.model.groups import plain_name
 from lightning_gradkit.model.parameters import parameters_of
+from lightning_gradkit.model.training_state import with_inner
 from lightning_gradkit.ops.foreach import Pack, copy_all_, is_plain, kinds, pack_size, packs
 from lightning_gradkit.ops.tensors import CHUNK, assign_gradient, flat_view, is_cpu, main_device
 from lightning_gradkit.utils.patches import Patches
@@ -38,6 +40,8 @@ class MasterWeights:
         self.dtype = dtype
         self._masters: dict[Tensor, Tensor] = {}
         self._names: dict[str, Tensor] = {}
+        # Those that may have been edited since their masters were last compared with them.
+        self._unchecked: dict[Tensor, None] = {}
 
     def convert(self, model: nn.Module, device: torch.device | None = None) -> None:
         """Make the weights half. Their present values become the masters, also for a `fit` that comes later."""
@@ -48,7 +52,8 @@ class MasterWeights:
         for parameter in self._names.values():
             if parameter in kept or not parameter.is_floating_point() or parameter.dtype == self.dtype:
                 continue
-            self._masters[parameter] = parameter.detach().to("cpu", torch.float32)
+            if not is_lazy(parameter):
+                self._masters[parameter] = parameter.detach().to("cpu", torch.float32)
             parameter.grad = None
             parameter.data = parameter.data.to(self.dtype)
 
@@ -61,7 +66,8 @@ class MasterWeights:
             for master in self._masters.values():
                 torch.distributed.broadcast(dense := master.contiguous(), src=0)  # NCCL takes no other
                 master.copy_(dense)
-        for optimizer in optimizers:
+        # A wrapper that has not called `Optimizer.__init__` takes no hooks.
+        for optimizer in [each for each in with_inner(optimizers) if hasattr(each, "_optimizer_state_dict_pre_hooks")]:
             # Loading casts the state to the dtype of the parameters.
             loading = Patches()
             enter = optimizer.register_load_state_dict_pre_hook(
@@ -72,16 +78,19 @@ class MasterWeights:
 
     def release(self) -> None:
         self.narrow_gradients(self._names.values())
+        self._unchecked = {}
         self._masters = {parameter: master.cpu() for parameter, master in self._masters.items()}
 
     def weight_of(self, parameter: Tensor) -> Tensor:
-        return self._masters.get(parameter, parameter).detach()
+        if self._unchecked:
+            self._adopt_edits(list(self._unchecked))
+        return (self._masters.get(parameter, parameter) if parameter.dtype == self.dtype else parameter).detach()
 
     @torch.no_grad()
-    def widen_gradients(self, parameters: Iterable[Tensor]) -> None:
-        """Make the gradients fp32, and bring the masters up to date with any edit of the half weights."""
+    def widen_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Make the gradients fp32. A step has begun, so whoever reads a master next has it brought up to date."""
+        self._unchecked.update(dict.fromkeys(p for p in parameters if p.dtype == self.dtype and not is_lazy(p)))
         narrow = [p for p in parameters if p.grad is not None and p.grad.dtype is self.dtype]
-        self._adopt_edits(narrow)
         _cast_gradients(narrow, lambda _: torch.float32)
 
     @torch.no_grad()
@@ -91,6 +100,7 @@ class MasterWeights:
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:
         halves = [p for p in parameters_of(optimizer) if p.dtype == self.dtype and p.grad is not None]
+        self._adopt_edits(halves)
         masters = [self._master(parameter) for parameter in halves]
         for parameter, master in zip(halves, masters, strict=True):
             master.grad = parameter.grad.float()  # type: ignore[union-attr]
@@ -104,11 +114,12 @@ class MasterWeights:
                 copy_all_(halves, masters)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {name: self._masters[p].detach() for name, p in self._names.items() if p in self._masters}
+        halves = {name: p for name, p in self._names.items() if p.dtype == self.dtype}
+        return {name: self._masters[p].detach() for name, p in halves.items() if p in self._masters}
 
     def load_state_dict(self, masters: Mapping[str, Tensor]) -> None:
         for name, parameter in self._names.items():
-            if name not in masters or masters[name].shape != parameter.shape:
+            if name not in masters or is_lazy(parameter) or masters[name].shape != parameter.shape:
                 continue
             if parameter.dtype == self.dtype:
                 self._masters[parameter] = masters[name].to(parameter.device, copy=True)
@@ -116,7 +127,7 @@ class MasterWeights:
                 parameter.detach().copy_(masters[name])
 
     def _master(self, parameter: Tensor) -> Tensor:
-        if parameter not in self._masters:
+        if parameter not in self._masters or self._masters[parameter].shape != parameter.shape:
             self._masters[parameter] = parameter.detach().float()
         return self._masters[parameter]
 
@@ -127,8 +138,10 @@ class MasterWeights:
             master = self._masters[parameter] = torch.empty_like(parameter, dtype=torch.float32).copy_(master)
         return master
 
+    @torch.no_grad()
     def _adopt_edits(self, parameters: list[Tensor]) -> None:
         """Compare values, since a write through `.data`, as in WGAN's clamp, leaves no other trace."""
+        self._unchecked = {}
         for device, _, halves, _ in kinds(parameters):
             masters = [self._aligned_master(parameter) for parameter in halves]
             size = CHUNK if is_cpu(device) else pack_size(halves, 13)
@@ -139,6 +152,7 @@ class MasterWeights:
     @contextmanager
     def _swapped(self, optimizer: Optimizer) -> Iterator[None]:
         halves = [parameter for parameter in parameters_of(optimizer) if parameter.dtype == self.dtype]
+        halves = [parameter for parameter in halves if not is_lazy(parameter)]
         masters = {parameter: self._master(parameter) for parameter in halves}
         self._replace(optimizer, masters)
         try:
@@ -146,7 +160,11 @@ class MasterWeights:
         finally:
             self._replace(optimizer, {master: parameter for parameter, master in masters.items()})
 
-    def _replace(self, optimizer: Optimizer, replacements: Mapping[Tensor, Tensor]) -> None:
+    def _replace(self, outermost: Optimizer, replacements: Mapping[Tensor, Tensor]) -> None:
+        for optimizer in with_inner([outermost]):
+            self._replace_in(optimizer, replacements)
+
+    def _replace_in(self, optimizer: Optimizer, replacements: Mapping[Tensor, Tensor]) -> None:
         for group in optimizer.param_groups:
             group["params"][:] = [replacements.get(parameter, parameter) for parameter in group["params"]]
         for old in [key for key in optimizer.state if key in replacements]:

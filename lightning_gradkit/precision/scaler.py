@@ -52,12 +52,16 @@ class LossScaler(GradScaler):
         self._unscaled.clear()
         self._all_unscaled = False
 
+    def is_true(self, parameter: Tensor) -> bool:
+        """Whether its gradient is free of the scale."""
+        return self._all_unscaled or id(parameter) in self._unscaled
+
     def before_backward(self, parameters: list[Tensor], widen: Callable[[list[Tensor]], None]) -> None:
         """Scale again the true gradients that the coming pass adds to."""
         self.settle(parameters, widen)
         if not self._all_unscaled and not self._unscaled:
             return
-        true = [p for p in parameters if self._all_unscaled or id(p) in self._unscaled]
+        true = list(filter(self.is_true, parameters))
         gradients = [p.grad for p in true if p.requires_grad]
         with torch.no_grad():
             scale_all_(gradients, self._init_scale if self._scale is None else self._scale)
@@ -121,7 +125,7 @@ class LossScaler(GradScaler):
         inverse = self._scale.to(wide_dtype(self._scale.device)).reciprocal().float()
         flags = self._check(scaled, inverse)
         if len(scaled) < len(parameters):
-            true = [p for p in parameters if self._all_unscaled or id(p) in self._unscaled]
+            true = list(filter(self.is_true, parameters))
             for device, flag in self._check(true, torch.ones_like(inverse)).items():
                 flags[device] = flags[device] + flag if device in flags else flag
         self._unscaled.update(map(id, scaled))

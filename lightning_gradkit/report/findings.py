@@ -145,6 +145,7 @@ _OF_A_RUN = (
 )
 _OF_AN_OPTIMIZER = (
     symptoms.zero_rate,
+    symptoms.spent_rate,
     symptoms.growing_norm,
     symptoms.stalled_blocks,
     symptoms.vanishing_gradients,

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lightning_gradkit.core.backend import Progress
 from lightning_gradkit.core.step import Step
+from lightning_gradkit.ops.losses import as_scalar
 from lightning_gradkit.ops.tensors import local
 
 
@@ -24,9 +25,10 @@ class StepLoss:
 
     def add(self, loss: Tensor) -> None:
         value = local(loss.detach())
-        if value.numel() == 1:  # `manual_backward` also takes a tensor with its gradient, which is no loss
+        # `manual_backward` also takes a tensor with its gradient, which is no loss.
+        if value.numel() == 1 or self._is_automatic:
             # A copy, since a CUDA graph writes its next result over this one.
-            value = value.reshape(()).to(torch.float32, copy=self._total is None)
+            value = as_scalar(value).to(torch.float32, copy=self._total is None)
             self._total = value if self._total is None else self._total + value.to(self._total.device)
             self._passes += 1
 
@@ -36,7 +38,7 @@ class StepLoss:
     def of(self, step: Step) -> Tensor | None:
         """The loss, on the device; None if this rank gave the step none."""
         if (window := step.window) is not None:
-            if not window.share:
+            if not (window.share and window.has_loss):
                 return None
             loss = window.loss().reshape(())
             return loss.clone() if self._is_automatic else loss * (window.share * self._ranks)

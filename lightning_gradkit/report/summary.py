@@ -12,6 +12,7 @@ from lightning_gradkit.report.symptoms import NO_BETTER
 from lightning_gradkit.utils.messages import truncate_list
 
 FEWEST_FOR_A_TREND = 100
+_TRY_OTHER_RATES = "If the model is new, try a learning rate 10 times lower, then higher"
 
 
 def rows(run: Run) -> list[tuple[str, str]]:
@@ -59,18 +60,22 @@ def _loss_rows(run: Run) -> Iterator[tuple[str, str]]:
         if suffix in not_finite and not_finite[suffix].peaks[-1] >= losses.steps[-1] + losses.counts[-1]:
             last = "not finite"
         yield f"Loss{label(suffix)}", f"first {first:.3g}, lowest {min(first, losses.means.min()):.3g}, last {last}"
-        if len(run.curves.of(LOSS)) == 1 and _is_flat(losses, first) and not findings(run):
-            yield "Loss trend", f"flat. {_after_flat_loss(run.curves.of(RATE).get(suffix))}"
+        if len(run.curves.of(LOSS)) == 1 and _is_flat(losses, first):
+            cause = _rate_behind_flat_loss(run.curves.of(RATE).get(suffix))
+            if cause or not findings(run):
+                yield "Loss trend", f"flat. {cause or _TRY_OTHER_RATES}"
     for suffix, bad in not_finite.items():
         span = f"from step {int(bad.steps[0]):,} to {int(bad.peaks[-1]):,}"
         yield f"Loss not finite{label(suffix)}", f"in {int(bad.counts.sum()):,} applied steps, {span}"
 
 
-def _after_flat_loss(rates: Series | None) -> str:
+def _rate_behind_flat_loss(rates: Series | None) -> str:
     if rates is not None and rates.peaks.any() and not rates.peaks[len(rates) // 2 :].any():
         since = int(rates.steps[np.flatnonzero(rates.peaks)[-1] + 1])
         return f"The learning rate has been 0 since step {since:,}: check the scheduler's length and `interval`"
-    return "If the model is new, try a learning rate 10 times lower, then higher"
+    if rates is not None and rates.peaks[-1] == rates.peaks.max() > rates.peaks[len(rates) // 4]:
+        return "The learning rate is still rising: check the warm-up's length and the scheduler's `interval`"
+    return ""
 
 
 def _is_flat(losses: Series, first: float) -> bool:

@@ -25,6 +25,8 @@ DEAD = 0.995
 HUGE_RMS = 1e4
 LEAST_MASK = 1e4
 FP16_LARGEST = 65504
+# A learning rate below this share of its peak does next to nothing.
+SPENT = 1e-4
 # Update ratios. The first is far below what float32 can add to a weight.
 STILL, MOVING = 1e-10, 1e-6
 
@@ -169,6 +171,20 @@ def zero_rate(run: Run, suffix: str, history: History) -> Iterator[Finding]:
             f"Nothing has been learned{label(suffix)}: the learning rate has been 0 at every step.",
             "Check the scheduler. Lightning steps it once an epoch, unless `configure_optimizers` gives it "
             '`"interval": "step"`, so a warm-up from 0 can last for whole epochs.',
+        )
+
+
+def spent_rate(run: Run, suffix: str, history: History) -> Iterator[Finding]:
+    """A schedule for epochs that is stepped in each batch is over almost at once."""
+    rates = run.curves.of(RATE).get(suffix)
+    if rates is None or rates.counts.sum() < 5 * FEWEST_STEPS or not rates.peaks.any():
+        return
+    end = np.flatnonzero(rates.peaks > SPENT * rates.peaks.max())[-1] + 1
+    if rates.counts[:end].sum() < rates.counts.sum() / 4:
+        yield Finding(
+            f"The learning rate{label(suffix)} fell from {rates.peaks.max():.3g} to {rates.peaks[end]:.3g} by step "
+            f"{int(rates.steps[end]):,}, and has stayed that low for most of the run.",
+            'Check the scheduler\'s length and `interval`: one that counts epochs needs `"interval": "epoch"`.',
         )
 
 

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -15,10 +15,13 @@ from torch import Tensor
 from lightning_gradkit.core.backend import Aborted
 from lightning_gradkit.core.batch import Forward, MicroBatch
 from lightning_gradkit.core.timer import Phase
+from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.trainer.backend import TrainerBackend
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs, LogCall
+from lightning_gradkit.trainer.held_values import HeldValues
 from lightning_gradkit.trainer.internals import keeping_forward
 from lightning_gradkit.trainer.seams import wrap_seam
+from lightning_gradkit.trainer.stray_gradients import ChunkShield, Shield, WindowShield
 from lightning_gradkit.utils.patches import Patches
 
 
@@ -40,22 +43,29 @@ class AutomaticBackend(TrainerBackend):
         self._logs = DeferredLogs()
         # Otherwise a batch is sure to count once its backward pass begins.
         self._holds_logs_to_the_end = retries or trainer.world_size > 1
+        self._shield: Shield = ChunkShield(self._shielded)
         self._phase = Phase.FORWARD
         self._ran_before_backward = False
         self._after_backward: Callable[[], object] | None = None
         wrap_seam(patches, trainer, "log", self._logs.intercept)
         if not self._holds_logs_to_the_end:
             wrap_seam(patches, trainer, "read_logs", self._logs.release_on_read)
+        self._held_values = HeldValues(trainer, patches)
         if retries:
             wrap_seam(patches, trainer, "before_backward", self._before_backward_once)
             wrap_seam(patches, trainer, "after_backward", self._defer_after_backward)
+
+    def shield_windows(self) -> None:
+        """Make a window's batches add up as its chunks do, whatever `training_step` does to `.grad`."""
+        self._shield = WindowShield(self._shielded, self.progress)
 
     @contextmanager
     def micro_batch(self, batch: MicroBatch) -> Iterator[list[LogCall]]:
         """Surrounds all passes of a micro-batch, and collects what hooks log in them."""
         self._ran_before_backward = False
-        with ExitStack() as stack:
-            calls = stack.enter_context(self._logs.holding()) if self._holds_logs_to_the_end else []
+        holding: AbstractContextManager[list[LogCall]]
+        holding = self._logs.holding() if self._holds_logs_to_the_end else nullcontext([])
+        with self._held_values, holding as calls:
             yield calls
             after_backward, self._after_backward = self._after_backward, None
             if after_backward is not None and batch.status.kept:
@@ -67,7 +77,9 @@ class AutomaticBackend(TrainerBackend):
     def forward(self, batch: MicroBatch, data: object, *, synced: bool) -> Forward:
         self._phase = Phase.FORWARD
         arguments = {**batch.arguments, "batch": data} if "batch" in batch.arguments else batch.arguments
-        with self._logs.holding() as calls:
+        is_chunk = not synced or data is not batch.data
+        shield = self._shield.around(is_chunk=is_chunk, opens_window=batch.opens_window)
+        with self._logs.holding() as calls, shield:
             output = self._step_with_all_ranks(arguments) if synced else self.step_alone(arguments)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if output is not None and not isinstance(loss, Tensor):
@@ -110,6 +122,10 @@ class AutomaticBackend(TrainerBackend):
     def result(self, output: Any) -> ClosureResult:
         """Lightning's record of what `training_step` returned."""
         return self._loop.output_result_cls.from_training_step_output(output, self._trainer.accumulate_grad_batches)
+
+    def _shielded(self) -> list[Tensor]:
+        """FSDP reads a missing `.grad` as `zero_grad`, and keeps gradients elsewhere too."""
+        return [] if self.sharding else parameters_of(self._trainer.optimizers[0])
 
     def _step_with_all_ranks(self, arguments: Mapping[str, object]) -> object:
         with self._keeping_hook_name(), keeping_forward(self.model):

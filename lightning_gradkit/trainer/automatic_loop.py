@@ -84,6 +84,8 @@ class WindowedLoop(AutomaticLoop):
         try:
             original(fetcher)
         except StopIteration:
+            if not self._window.steps_when_cut_short:
+                self._engine.lose_window()
             self._close_window()
             raise
         if not self._ran and self._progress.batches_begun > begun:

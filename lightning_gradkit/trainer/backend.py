@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -20,6 +20,7 @@ from lightning_gradkit.ops.gradients import Gradients
 from lightning_gradkit.ops.tensors import is_cpu
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.internals import anyone_overrides
+from lightning_gradkit.trainer.interruptions import Interruptions
 from lightning_gradkit.trainer.loggers import LoggerWriter
 from lightning_gradkit.trainer.progress import TrainerProgress
 from lightning_gradkit.trainer.scaling import Scaling, plain_optimizer, skips_on_device
@@ -39,6 +40,7 @@ class TrainerBackend(ABC):
         parameters: The model's parameters by name.
         sharding: How they are spread over ranks; None if each rank holds all.
         loggers: Writes to the Trainer's loggers.
+        interruptions: Tidies up after a `training_step` that raised.
     """
 
     def __init__(self, trainer: Trainer, patches: Patches, weight_of: Callable[[Tensor], Tensor]) -> None:
@@ -51,6 +53,7 @@ class TrainerBackend(ABC):
         self.sharding = strategies.sharding(trainer.strategy)
         self.weight_of = weight_of
         self.loggers = LoggerWriter(trainer, patches)
+        self.interruptions = Interruptions(trainer, patches)
         self.has_zero_grad_hooks = anyone_overrides(trainer, "on_before_zero_grad", "optimizer_zero_grad")
         self._run_hooks = self._plugin._after_closure
         self._clipping: list[Callable[[], None]] = []
@@ -62,6 +65,11 @@ class TrainerBackend(ABC):
     @property
     def optimizers(self) -> list[Optimizer]:
         return [plain_optimizer(each) for each in self._trainer.optimizers]
+
+    @property
+    def may_repair_in_clipping(self) -> bool:
+        """Whether clipping could make a gradient finite."""
+        return self._module_clips or self._trainer.gradient_clip_algorithm == "value"
 
     @abstractmethod
     def forward(self, batch: MicroBatch, data: object, *, synced: bool) -> Forward: ...
@@ -100,9 +108,7 @@ class TrainerBackend(ABC):
         limit = self._trainer.gradient_clip_val
         if limit and self._trainer.gradient_clip_algorithm in (None, "norm"):
             step.gradients.set_limit(float(limit))
-        with Patches() as patches:
-            if self._module_clips:
-                patches.wrap(self._plugin, "clip_grad_by_norm", partial(_noting_limit, step.gradients))
+        with self._noting_limit(step) if self._module_clips else nullcontext():
             for clip in held:
                 clip()
         if limit or self._module_clips:
@@ -136,6 +142,11 @@ class TrainerBackend(ABC):
             self.model._current_fx_name = "training_step"
             return self.model.training_step(*values)
 
+    def _noting_limit(self, step: Step) -> Patches:
+        patches = Patches()
+        patches.wrap(self._plugin, "clip_grad_by_norm", partial(_clip_and_note, step.gradients))
+        return patches
+
     def _hold_clipping(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
         if self._holds_clipping:
             self._clipping.append(partial(original, *args, **kwargs))
@@ -152,7 +163,7 @@ class TrainerBackend(ABC):
             self.model._current_fx_name = name
 
 
-def _noting_limit(
+def _clip_and_note(
     gradients: Gradients,
     clip: Callable[..., None],
     optimizer: Optimizer,

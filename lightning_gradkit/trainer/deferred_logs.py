@@ -1,6 +1,6 @@
 """Holding `self.log` calls back until it is known that their batch counts."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -75,6 +75,7 @@ def merged_calls(
     *,
     are_denominators: Callable[[Sequence[tuple[int, LogCall]]], bool],
     summed: bool = False,
+    sound: Collection[int] = (),
 ) -> list[LogCall]:
     """The calls that the whole batch would have made, from those of its chunks.
 
@@ -84,6 +85,7 @@ def merged_calls(
         samples: The size of the whole batch.
         are_denominators: Whether the weights are known to be right for a value, given its call in each chunk.
         summed: Whether such a value is a sum.
+        sound: The chunks whose data is sound, so that NaN in one of their values is taken for a mean over nothing.
     """
     alike: dict[tuple[str, int], list[tuple[int, LogCall]]] = {}
     for index, calls in enumerate(chunks):
@@ -96,14 +98,14 @@ def merged_calls(
     for entries in alike.values():
         last = entries[-1][1]
         options = dict(last.options)
-        shares = [weights[index] for index, _ in entries]
+        shares = [0 if index in sound and is_nan(call.value) else weights[index] for index, call in entries]
         given = [call.options.get("batch_size") for _, call in entries]
         if None not in given and set(given) != {samples}:
             sizes = [size or 0 for size in given]
             options["batch_size"] = sum(sizes)
             # `batch_size=len(x)` weighs the batch in its epoch, and need not be what the value is a mean over.
             if sum(sizes) != samples or isinstance(last.value, Metric) or not are_denominators(entries):
-                shares = [0 if _is_void(call, weights[i]) else n for (i, call), n in zip(entries, sizes, strict=True)]
+                shares = [0 if _is_void(call, w) else n for (_, call), w, n in zip(entries, shares, sizes, strict=True)]
         if isinstance(last.value, Metric):
             shown = [call.shown for _, call in entries]
             mean = weighted_mean(shown, shares) if all(isinstance(value, Tensor) for value in shown) else None
@@ -124,4 +126,8 @@ def merged_calls(
 
 def _is_void(call: LogCall, weight: float) -> bool:
     """Whether the value is a mean over nothing."""
-    return not weight and isinstance(call.value, Tensor) and bool(call.value.isnan())
+    return not weight and is_nan(call.value)
+
+
+def is_nan(value: object) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1 and bool(value.isnan())

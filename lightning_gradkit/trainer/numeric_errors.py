@@ -14,6 +14,7 @@ from lightning_gradkit.batches.weighing import ERROR_KEY
 from lightning_gradkit.distributed.exchange import collectives_issued
 from lightning_gradkit.ops.tensors import stored_values
 from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.interruptions import Interruptions
 from lightning_gradkit.utils.patches import Patches
 
 # The checks of torch, torchmetrics and SciPy. A check that the user has written still ends the run.
@@ -46,8 +47,8 @@ class NumericErrors:
         latest: The first line of the latest error, with its type.
     """
 
-    def __init__(self, trainer: Trainer, patches: Patches) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, interruptions: Interruptions, patches: Patches) -> None:
+        self._trainer, self._interruptions = trainer, interruptions
         self.latest: str | None = None
         # None until a pass has come through.
         self._makes_collectives: bool | None = None if trainer.world_size > 1 else False
@@ -55,6 +56,7 @@ class NumericErrors:
         # Other ranks may be waiting inside the forward pass, and a manual step may be half taken.
         if strategies.why_backward_is_needed(strategy) or not trainer.lightning_module.automatic_optimization:
             return
+        interruptions.watch()
         if isinstance(strategy.model, DistributedDataParallel):
             patches.wrap(strategy.model, "_run_ddp_forward", self._catch)
         elif strategy.model is trainer.lightning_module:
@@ -73,6 +75,7 @@ class NumericErrors:
             if self._makes_collectives is None or self._collectives() != before or not is_numeric_error(error):
                 raise
             self.latest = summary(error)
+            self._interruptions.tidy_up()
         else:
             if output is not None:
                 self._makes_collectives = self._collectives() != before

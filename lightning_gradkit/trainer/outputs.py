@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_gradkit.batches.counting import Counting
 from lightning_gradkit.batches.merging import merged
 from lightning_gradkit.core.batch import ChunkResult, MicroBatchResult
+from lightning_gradkit.ops.losses import as_scalar
 from lightning_gradkit.trainer.deferred_logs import LogCall, merged_calls
 
 
@@ -27,17 +28,19 @@ def batch_output(result: MicroBatchResult, counting: Counting) -> tuple[object, 
     losses: list[Tensor] = [output.pop("loss") for output in outputs]
     counts = [chunk.weight.count for chunk in chunks]
     output = merged(outputs, [chunk.samples for chunk in chunks], counts, [chunk.data for chunk in chunks])
-    output["loss"] = _loss(chunks, 1.0 if counting.summed else result.count)
+    per_sample = any(loss.numel() > 1 for loss in losses)  # which an overridden `backward` reduces
+    output["loss"] = torch.cat(losses) if per_sample else _loss(chunks, 1.0 if counting.summed else result.count)
     if counting.weight_by == "output":
         output[counting.count_key] = sum(part[counting.count_key] for part in outputs)
     summed = counting.summed or any(chunk.weight.factor != chunk.weight.count for chunk in chunks)
     calls, is_loss = list(map(_calls, chunks)), partial(_is_loss, losses)
-    return output, merged_calls(calls, counts, result.samples, are_denominators=is_loss, summed=summed)
+    sound = [index for index, loss in enumerate(losses) if loss.isfinite().all()] if any(calls) else []
+    return output, merged_calls(calls, counts, result.samples, are_denominators=is_loss, summed=summed, sound=sound)
 
 
 def _is_loss(losses: Sequence[Tensor], calls: Sequence[tuple[int, LogCall]]) -> bool:
     """`self.log` has copied the value, so only its number tells."""
-    pairs = ((cast(Tensor, call.value).item(), losses[index].item()) for index, call in calls)
+    pairs = ((cast(Tensor, call.value).item(), as_scalar(losses[index]).item()) for index, call in calls)
     return all(value == loss or math.isnan(loss) for value, loss in pairs)
 
 

@@ -51,13 +51,15 @@ class Peers:
             # They can't be unscaled now: torch's scaler forgets that it has, once another optimizer steps.
             scale = None if scaling is None or scaling.is_unscaled(optimizer) else step.record.metrics["scale"]
             values = [
-                None if id(each) in seen else step.preview(index, each, _unscaled(each.grad, scale))
+                None if id(each) in seen else step.preview(index, each, self._unscaled(each, scale))
                 for each in gradients.parameters
             ]
             seen.update(map(id, gradients.parameters))
             norms = to_device(gradients.norms_of(values, p), device, wide_dtype(device))
             yield PeerNorms(index, gradients.names, norms)
 
-
-def _unscaled(gradient: Tensor | None, scale: Tensor | None) -> Tensor | None:
-    return gradient if gradient is None or scale is None else gradient.float() / to_device(scale, gradient.device)
+    def _unscaled(self, parameter: Tensor, scale: Tensor | None) -> Tensor | None:
+        gradient, scaling = parameter.grad, self._backend.scaling
+        if gradient is None or scale is None or scaling is None or scaling.is_true(parameter):
+            return gradient
+        return gradient.float() / to_device(scale, gradient.device)

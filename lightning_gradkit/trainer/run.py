@@ -25,6 +25,7 @@ from lightning_gradkit.trainer.manual_loop import ManualLoop
 from lightning_gradkit.trainer.optimizer_step import OptimizerSteps
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.trainer.recovery import PassBuilder
+from lightning_gradkit.trainer.shared_counts import watch_for_shared_counts
 from lightning_gradkit.trainer.wiring import make_context, make_timer, plan_of, route_backward, window_ranks
 from lightning_gradkit.utils.patches import Patches
 
@@ -35,6 +36,10 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     weight_of = next(filter(None, (piece._master_weights() for piece in pieces)), Tensor.detach)
     kind = AutomaticBackend if trainer.lightning_module.automatic_optimization else ManualBackend
     backend = kind(trainer, patches, weight_of, retries=plan.recovery is not None)
+    if plan.recovery is not None:
+        backend.interruptions.watch()
+    if plan.accumulation is not None and isinstance(backend, AutomaticBackend):
+        backend.shield_windows()
     context = make_context(trainer, plan, backend, state, patches)
     stages = [*(piece._build_stage(context) for piece in pieces), Audit(backend, state.stats.notices, patches)]
     modifies_training = any(piece._modifies_training for piece in pieces)
@@ -45,6 +50,8 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     passes = PassBuilder(plan, context, control)
     sync = passes.sync
     weigher = make_weigher(plan, context.reader, state.stats)
+    if plan.counting.reads_loss and isinstance(trainer.strategy.model, DistributedDataParallel):
+        watch_for_shared_counts(trainer.strategy.model, weigher, patches)
     policy = make_policy(plan, backend.progress, context.reader, control, strategies.batch_copies(trainer.strategy))
     accumulator = Accumulator()
     if isinstance(backend, AutomaticBackend) and plan.needs_window:

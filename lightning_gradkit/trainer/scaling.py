@@ -65,6 +65,10 @@ class Scaling:
         state = self._scaler._per_optimizer_states.get(id(optimizer))
         return state is not None and state["stage"] is OptState.UNSCALED
 
+    def is_true(self, parameter: Tensor) -> bool:
+        """Whether its gradient is known to carry no scale, though its optimizer has not been unscaled."""
+        return hasattr(self._scaler, "is_true") and bool(self._scaler.is_true(parameter))
+
     def set_overflow(self, optimizer: Optimizer, overflow: Tensor | bool) -> None:
         """Overrule the scaler's finding. Given as a bool, it also spares the scaler its own read of the device."""
         shape = self._scaler._scale.shape

@@ -1,11 +1,11 @@
 """Undoing what a window's passes have left in buffers, in torchmetrics and in the epoch's logged values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_gradkit.core.batch import MicroBatch
@@ -35,19 +35,20 @@ class WindowUndo:
     Args:
         trainer: The Trainer.
         patches: Undone when the run ends.
-        untrained: Parameters to put back along with the buffers, if a pass moves them.
+        weights: Those to put back along with the buffers.
         keeps_bindings: Whether to keep what plain attributes are bound to, for a window that may be run again.
 
     Attributes:
         bindings: Those of the start of the window, if they are kept.
+        is_first_window: Whether the window is that of the run's step 0.
     """
 
     def __init__(
-        self, trainer: Trainer, patches: Patches, untrained: Sequence[Tensor] = (), *, keeps_bindings: bool = False
+        self, trainer: Trainer, patches: Patches, weights: MovingWeights | None = None, *, keeps_bindings: bool = False
     ) -> None:
         self._keeps_bindings, self.bindings = keeps_bindings, Bindings(())
         self._after_batch = Bindings(())
-        self._weights = MovingWeights(untrained)
+        self._weights = weights or MovingWeights((), ())
         self._results = trainer.fit_loop.epoch_loop._results
         self._state = ModuleState(trainer.lightning_module)
         self._snapshot: Snapshot | None = None
@@ -56,6 +57,7 @@ class WindowUndo:
         self._updates: dict[int, int] = {}
         self._updated_elsewhere: set[int] = set()
         self._is_suspect = self._has_buffers = False
+        self._trainer, self.is_first_window = trainer, False
         wrap_seam(patches, trainer, "advance", self._advance)
         patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate)
 
@@ -65,12 +67,16 @@ class WindowUndo:
             self._updated_elsewhere |= {key for key, count in self._counts().items() if count != self._updates[key]}
             return
         self._snapshot, self._has_buffers = self._state.snapshot(), True
+        self.is_first_window = self._trainer.global_step == 0
         if self._keeps_bindings:
             self.bindings = self._state.bindings()
         self._updates = self._updates_at_start = self._counts()
         self._updated_elsewhere = set()
         # Lightning replaces these tensors and never writes into them, so they need no copy.
         self._sums = {key: [vars(entry).get(name) for name in _SUMS] for key, entry in self._results.items()}
+
+    def before_update(self) -> None:
+        self._weights.before_update()
 
     def end_batch(self) -> None:
         self._weights.end_batch()
@@ -99,15 +105,28 @@ class WindowUndo:
         self.restore_buffers()
         self._restore_figures(only_poisoned=False)
 
+    def restore_after_overflow(self) -> None:
+        """The run's first window may have initialised a buffer, behind a flag that would not let it do so again."""
+        if not self.is_first_window or self._snapshot is None:
+            self.restore()
+            return
+        self._snapshot.buffers.restore(only_poisoned=True, always=(nn.modules.batchnorm._NormBase,))
+        self.restore_poisoned_weights()
+        self._restore_figures(only_poisoned=False)
+
     def restore_poisoned(self) -> None:
         self.restore_buffers(only_poisoned=True)
         self._restore_figures(only_poisoned=True)
 
+    def restore_poisoned_weights(self) -> None:
+        """NaN that a bad batch has put into a codebook is no fault of the weights."""
+        if self._has_buffers:
+            self._weights.restore(only_poisoned=True)
+
     def restore_buffers(self, *, only_poisoned: bool = False) -> None:
         if self._snapshot is not None and self._has_buffers:
             self._snapshot.buffers.restore(only_poisoned=only_poisoned)
-            if not only_poisoned:
-                self._weights.restore()
+            self._weights.restore(only_poisoned=only_poisoned)
 
     def _restore_figures(self, *, only_poisoned: bool) -> None:
         self._is_suspect = True

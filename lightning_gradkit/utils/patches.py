@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
+from torch import nn
+
 T = TypeVar("T")
 
 _ABSENT = object()
@@ -27,11 +29,17 @@ class _Wrapper(partial[Any]):
         return self.recipe
 
 
-class Hook(partial[Any]):
-    """A `partial` for a hook on a module. In a pickle or a copy of that module it does nothing."""
+class _Hook(partial[Any]):
+    """In a pickle or a copy of its module it does nothing. `copied` is told of each deep copy."""
+
+    copied: Callable[[dict[int, Any]], object]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _identity, (_do_nothing,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> object:
+        self.copied(memo)
+        return _do_nothing
 
 
 class Patches(ExitStack):
@@ -47,6 +55,12 @@ class Patches(ExitStack):
         # A copy's attributes are set last, so until then `getattr` finds the method of its class.
         wrapped.recipe = (_identity, (original,)) if name in vars(owner) else (getattr, (owner, name))
         self.set(owner, name, wrapped)
+
+    def hook_forward(self, module: nn.Module, function: Callable[..., object]) -> None:
+        """Add a forward hook. Closing also takes it off any copy that is made of the module until then."""
+        hook = _Hook(function)
+        key = self.enter_context(module.register_forward_hook(hook)).id
+        hook.copied = lambda memo: self.callback(memo.get(id(module._forward_hooks), {}).pop, key, None)
 
     @staticmethod
     def _restore(owner: object, name: str, previous: object) -> None:

@@ -142,3 +142,15 @@ def test_a_value_for_each_class_keeps_its_shape_through_a_split():
     fit(model, [batch], OOMSplit())
     assert shortage.failures == 1
     torch.testing.assert_close(model.scores, batch[0].repeat(1, 3)[:, :CLASSES].mean(0))
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (1, 4)])
+def test_a_table_that_is_as_wide_as_the_chunks_are_long_keeps_its_shape(shape):
+    chunks = [torch.zeros(4, 5, 2)] * 2
+    assert merged([torch.zeros(shape), torch.ones(shape)], [4, 4], [4, 4], chunks).equal(torch.full(shape, 0.5))
+
+
+def test_time_major_tags_from_even_chunks_are_joined():
+    tags = torch.arange(40).view(5, 8) % 3
+    chunks = [torch.zeros(4, 5, 2)] * 2
+    assert merged(tags.split(4, dim=1), [4, 4], [4, 4], chunks).equal(tags)

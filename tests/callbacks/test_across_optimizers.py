@@ -1,10 +1,12 @@
 import math
 
+import lightning.pytorch as pl
 import pytest
 import torch
 
-from lightning_gradkit import GradientAccumulation, GradientGuard, GradientNormClipping, GradKitPrecision
+from lightning_gradkit import GradientAccumulation, GradientGuard, GradientNormClipping, GradKitPrecision, unscaled_grad
 from tests.helpers import (
+    MemoryLogger,
     Regressor,
     assert_same_training,
     fit,
@@ -12,6 +14,7 @@ from tests.helpers import (
     pack_warnings,
     plain_torch,
     regression,
+    rows,
     stock_fp16,
     weights,
 )
@@ -101,3 +104,56 @@ def test_the_default_keeps_its_state_key():
         GradientNormClipping(1).state_key == "GradientNormClipping{'groups': None, 'max_norm': 1.0, 'norm_type': 2.0}"
     )
     assert GradientNormClipping(1, across_optimizers=True).state_key != GradientNormClipping(1).state_key
+
+
+class Pair(pl.LightningModule):
+    """One loss and two optimizers. Each weight's gradient is the batch's mean."""
+
+    def __init__(self, assigns=False, overlaps=False):
+        super().__init__()
+        self.automatic_optimization, self.assigns, self.overlaps = False, assigns, overlaps
+        self.one, self.other = (torch.nn.Parameter(torch.zeros(1)) for _ in range(2))
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD([self.one], 1.0), torch.optim.SGD([self.other, *[self.one] * self.overlaps], 1.0)]
+
+    def training_step(self, batch):
+        self.zero_grad()
+        loss = ((self.one + self.other) * batch + 5).mean()
+        if self.assigns:
+            self.one.grad, self.other.grad = map(torch.clone, unscaled_grad(self, loss, [self.one, self.other]))
+        else:
+            self.manual_backward(loss)
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+
+@pytest.mark.parametrize("assigns", [False, True])
+def test_assigned_gradients_are_clipped_together_in_fp16(assigns):
+    model, clipping = Pair(assigns), GradientNormClipping(1.0, across_optimizers=True)
+    fit(model, rows(10), clipping, plugins=GradKitPrecision(init_scale=256))
+    assert weights(model).norm() == pytest.approx(1, rel=1e-4)
+
+
+def test_a_weight_in_two_optimizers_gets_the_windows_mean_from_each():
+    fit(model := Pair(overlaps=True), rows(1, 9), GradientAccumulation(2))
+    assert weights(model).tolist() == [-10, -5]
+
+
+def test_an_edit_of_a_shared_gradient_between_two_steps_is_kept():
+    class Reversing(Pair):
+        def training_step(self, batch):
+            self.zero_grad()
+            self.manual_backward((self.one * batch).mean())
+            for optimizer in self.optimizers():
+                optimizer.step()
+                self.one.grad.mul_(-2)
+
+    fit(model := Reversing(overlaps=True), rows(1, 9), GradientAccumulation(2))
+    assert model.one.item() == -5 + 10
+
+
+@pytest.mark.parametrize(("assigns", "logged"), [(False, [5]), (True, [])])
+def test_optimizers_that_share_a_loss_both_log_it(assigns, logged):
+    fit(Pair(assigns), rows(1, 9), GradientAccumulation(2), logger=(logger := MemoryLogger()))
+    assert [logger.values(f"grad/window_loss/opt{index}") for index in range(2)] == [logged] * 2

@@ -41,20 +41,34 @@ def chunked(chunks=4):
     return kit.ChunkedForward(["left", "right"], chunks)
 
 
+def note_rows_with_a_graph(layer, sizes):
+    layer.register_forward_hook(lambda _, __, output: sizes.append(len(output)) if output.requires_grad else None)
+
+
 @pytest.mark.parametrize("chunks", [1, 3, 50])
 def test_a_contrastive_loss_is_exact(chunks):
     batches, model, sizes = regression(0, [10, 7]), Contrastive(), []
-    model.left.first.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
+    note_rows_with_a_graph(model.left.first, sizes)
     fit(model, batches, chunked(chunks))
     assert max(sizes) == -(-10 // chunks)
     assert_same_training(weights(model), plain_torch(Contrastive(), in_windows(batches, 1)), Contrastive())
     assert "forward" not in vars(model.left)
 
 
-@pytest.mark.parametrize("draw", [random.random, np.random.rand])
-def test_draws_from_python_and_numpy_are_the_same_in_backward(draw):
+@pytest.mark.parametrize(
+    "generator",
+    [random, np.random, torch.Generator(), random.Random(0), np.random.default_rng(0), np.random.RandomState(0)],
+)
+def test_draws_from_any_generator_are_the_same_in_backward(generator):
+    def scaled(module, inputs, output):
+        gains.append(
+            float(torch.rand((), generator=generator)) if type(generator) is torch.Generator else generator.random()
+        )
+        return gains[-1] * output
+
     model, wanted, (batch,), gains = Contrastive(), Contrastive(), regression(1), []
-    model.left.middle.register_forward_hook(lambda _, __, output: gains.append(draw()) or gains[-1] * output)
+    model.left.generator = generator
+    model.left.middle.register_forward_hook(scaled)
     fit(model, [batch], chunked(2))
     by_row = torch.tensor(gains[:2]).repeat_interleave(torch.tensor([5, 3]))[:, None]
     wanted.left.middle.register_forward_hook(lambda _, __, output: by_row * output)
@@ -71,7 +85,7 @@ def test_a_compiled_model_is_chunked_too(whole):
     batches, model, sizes = regression(2, 10), Contrastive(), []
     torch.compiler.reset()
     if whole:
-        model.left.first.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
+        note_rows_with_a_graph(model.left.first, sizes)
     model.left = torch.compile(model.left, backend=backend, dynamic=False)
     fit(torch.compile(model, backend="aot_eager") if whole else model, batches, chunked(2))
     assert set(sizes) == ({6, 4} if whole else {6, 4, 8})  # the chunks, and in a graph the first layer's weight

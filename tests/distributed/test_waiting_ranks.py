@@ -1,7 +1,6 @@
 """`OOMSplit` and `OOMSkip` where ranks wait for each other inside a pass."""
 
 import threading
-import time
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -28,11 +27,10 @@ from tests.helpers import (
     Tagger,
     assert_same_training,
     fit,
-    out_of_memory,
+    flat,
     pack_warnings,
     plain_torch,
     regression,
-    scheduler_steps,
     short_at,
     token_batches,
     weights,
@@ -73,6 +71,36 @@ def test_a_contrastive_loss_over_all_ranks_is_called_inexact(on_inexact, kind):
     wanted = {"warn": ("is inexact", "skipped: 0"), "skip": ("be inexact", "skipped: 1"), "raise": ("stops", "inexact")}
     found = on_ranks(2, run)[0]
     assert all(words in found for words in wanted[on_inexact]), found
+
+
+class SharedCount(Regressor):
+    """Divides by the ranks' mean count, as DETR does."""
+
+    def training_step(self, batch):
+        count = torch.tensor([float(batch[1].numel())])
+        torch.distributed.all_reduce(count)
+        return F.mse_loss(self(batch[0]), batch[1], reduction="sum") / (count.item() / 2)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+@pytest.mark.parametrize(
+    ("make", "rows", "warns"), [(SharedCount, 1, True), (SharedCount, 5, False), (Regressor, 1, False)]
+)
+def test_a_split_with_a_shared_count_is_exact_or_says_that_a_chunk_is_counted_twice(make, rows, warns, kind):
+    data = [regression(3, rows), regression(3, 8, seed=1)]
+
+    def run(rank):
+        model = make()
+        short_at(model, {1: "forward"} if rank else {}, fits=4)
+        with pack_warnings() as texts:
+            trainer = fit(model, data[rank], OOMSplit(), GradientAccumulation(1), **parallel(kind, model))
+        assert trainer.callback_metrics["grad/split_batches"] >= 1
+        return whole_weights(trainer), sum("counted twice" in text for text in texts)
+
+    found, warnings = zip(*on_ranks(2, run), strict=True)
+    assert warnings == (warns, warns)
+    if not warns:
+        assert_all_learned(found, windows_of(data, 1))
 
 
 @pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
@@ -158,6 +186,25 @@ def test_a_healthy_micro_batch_takes_one_exchange_which_carries_the_counts(plan,
     for found, exchanges in on_ranks(2, run):
         assert exchanges == [0, 1, 2, 3, 4]
         assert_same_training(found, plain_torch(Tagger(), windows_of(data, 2)), Tagger())
+
+
+def test_a_large_frozen_unit_that_fsdp2_leaves_gathered_comes_through_dry_runs():
+    data = [token_batches([10, 12, 9, 11], seed=rank) for rank in range(2)]
+
+    def make():
+        model = Tagger()
+        torch.manual_seed(0)
+        model.embed = nn.Sequential(nn.Embedding(model.embed.num_embeddings, 4096), nn.Linear(4096, 8))
+        model.embed.requires_grad_(False)
+        return model
+
+    def run(rank):
+        short_at(model := make(), dict.fromkeys(range(4), "forward"), fits=2)
+        trainer = fit(model, data[rank], OOMSplit(), **parallel("fsdp2", model))
+        return flat(trainer.optimizers[0].param_groups[0]["params"])
+
+    for found in on_ranks(2, run):
+        assert_same_training(found, plain_torch(make(), windows_of(data, 1)), make())
 
 
 def test_fp16_with_a_loss_scale_under_fsdp2():
@@ -257,59 +304,3 @@ def test_remedies_come_before_a_split(enough, kind):
         return weights(model)
 
     assert_all_learned(on_ranks(2, run) if kind else [run(0)], windows_of(DATA if kind else DATA[:1], 2))
-
-
-class TwoOptimizers(Regressor):
-    """The last layer steps first, then the rest, then a scheduler."""
-
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization, self.place = False, nn.Identity()
-
-    def configure_optimizers(self):
-        optimizers = [torch.optim.SGD(parameters, 0.1) for parameters in self.groups()]
-        return optimizers, [torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 1.0)]
-
-    def groups(self):
-        return list(self.last.parameters()), [*self.first.parameters(), *self.middle.parameters()]
-
-    def training_step(self, batch, batch_idx):
-        for index, optimizer in enumerate(self.optimizers()):
-            self.toggle_optimizer(optimizer)
-            self.place((batch_idx, index))
-
-            def closure(optimizer=optimizer):
-                optimizer.zero_grad()
-                self.manual_backward(loss := self.loss(batch))
-                return loss
-
-            self.log(f"loss{index}", optimizer.step(closure=closure), sync_dist=True, on_epoch=True)
-            self.untoggle_optimizer(optimizer)
-        self.place((batch_idx, 2))
-        self.lr_schedulers().step()
-
-
-def test_in_manual_optimisation_all_ranks_take_the_same_steps():
-    failing = [(0, 0), (1, 1), (2, 2)]
-
-    def run(rank):
-        def fail(module, inputs):
-            if rank and inputs[0] in failing:
-                time.sleep(0.05)
-                raise out_of_memory()
-
-        model = TwoOptimizers()
-        model.place.register_forward_pre_hook(fail)
-        trainer = fit(model, DATA[rank], OOMSkip(), **parallel("ddp", find_unused_parameters=True))
-        assert all(parameter.requires_grad for parameter in model.parameters())
-        assert (trainer.global_step, scheduler_steps(trainer)) == (5, 1)
-        return weights(model)
-
-    wanted = TwoOptimizers().double()
-    for index, group in [(1, 0), (2, 0), (2, 1), (3, 0), (3, 1)]:
-        loss = sum(wanted.loss([each.double() for each in batch]) for batch in STEPS[index]) / 2
-        parameters = wanted.groups()[group]
-        for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
-            parameter.data -= 0.1 * gradient
-    for found in on_ranks(2, run):
-        assert_same_training(found, weights(wanted), Regressor())

@@ -47,7 +47,7 @@ def test_a_chunk_keeps_the_dropout_between_an_lstms_layers():
     class Recording(nn.LSTM):
         def forward(self, x):
             output = super().forward(x)[0]
-            passes.append(output.detach().clone())
+            passes.extend([output.detach().clone()] if torch.is_grad_enabled() else [])
             return output.tanh(), None  # so that the second pass does not stop early
 
     model, passes = Recurrent(), []

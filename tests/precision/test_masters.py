@@ -3,10 +3,12 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
-from lightning_gradkit import GradientNormClipping, GradKitPrecision
+from lightning_gradkit import GradientNormClipping, GradientStatsLogger, GradKitPrecision
 from tests.helpers import (
     Given,
+    MemoryLogger,
     Regressor,
     adamw,
     assert_same_training,
@@ -84,3 +86,107 @@ def test_validating_first_does_not_round_the_masters():
     trainer.validate(model, loader(regression(1)), verbose=False)
     trainer.fit(model, loader(regression(1)))
     assert torch.equal(flat(trainer.precision_plugin.state_dict()["masters"].values()), weights(Regressor()))
+
+
+class ClampingBeforeTheStep(Given):
+    def on_before_optimizer_step(self, optimizer):
+        self.weight.data.clamp_(-0.5, 0.5)
+
+
+class ClampingByHand(Given):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        (optimizer := self.optimizers()).zero_grad()
+        self.manual_backward(self.loss(batch))
+        self.clip_gradients(optimizer, 10.0, "norm")
+        self.weight.data.clamp_(-0.5, 0.5)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("make", [ClampingBeforeTheStep, ClampingByHand])
+@pytest.mark.parametrize("precision", ["16-true", "bf16-true"])
+def test_an_edit_after_unscaling_goes_into_the_step(make, precision):
+    fit(model := make(), rows(*[1] * 5), plugins=GradKitPrecision(precision, 256))
+    assert model.weight.item() == -1.5
+
+
+def test_logged_weights_follow_a_frozen_layer_that_a_hook_moves():
+    class Following(Regressor):
+        def on_train_batch_end(self, *_):
+            self.middle.weight.data.mul_(2)
+
+    model, logger = Following(), MemoryLogger()
+    model.middle.requires_grad_(False)
+    stats = GradientStatsLogger(1, groups=["middle.weight"])
+    fit(model, regression(3), stats, logger=logger, plugins=GradKitPrecision("bf16-true"))
+    start = Regressor().middle.weight.norm().item()
+    assert logger.values("weight_norm/middle.weight") == pytest.approx([start, 2 * start, 4 * start], rel=0.01)
+
+
+class Delegating(torch.optim.Optimizer):
+    """Shares its groups with the optimizer that it wraps."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.inner = torch.optim.Adam(self.param_groups, 0.01)
+        self.param_groups = self.inner.param_groups
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+        self.param_groups = self.inner.param_groups
+
+
+class Uninitialised(Delegating):
+    def __init__(self, parameters):
+        self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks = {}, {}
+        self.inner = torch.optim.Adam(parameters, 0.01)
+        self.param_groups, self.defaults, self.state = self.inner.param_groups, self.inner.defaults, self.inner.state
+
+
+class Composite(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters := list(parameters), {})
+        self.parts = [torch.optim.Adam(parameters[:2], 0.01), torch.optim.Adam(parameters[2:], 0.01)]
+
+    def step(self, closure):
+        closure()
+        for part in self.parts:
+            part.step()
+
+
+@pytest.mark.parametrize("wrapper", [Delegating, Uninitialised, Composite])
+def test_a_wrapped_optimizer_steps_on_the_masters(wrapper):
+    def masters(make, epochs, checkpoint=None):
+        plugin, model = GradKitPrecision("bf16-true"), Regressor().using(make)
+        fit(model, regression(4), plugins=plugin, max_epochs=epochs, ckpt_path=checkpoint).save_checkpoint("a.ckpt")
+        return flat(plugin.state_dict()["masters"].values())
+
+    wanted = [masters(lambda parameters: torch.optim.Adam(parameters, 0.01), epochs) for epochs in (1, 2)]
+    assert masters(wrapper, 1).equal(wanted[0])
+    if wrapper is not Composite:  # which saves no state
+        assert masters(wrapper, 2, "a.ckpt").equal(wanted[1])
+
+
+@pytest.mark.filterwarnings("ignore:The total number of parameters detected may be inaccurate")
+def test_a_layer_that_is_built_or_grown_in_the_run_gets_a_master():
+    class Growing(Regressor):
+        def loss(self, batch):
+            return F.mse_loss(self(batch[0])[:, :2].float(), batch[1].float())
+
+        def on_train_epoch_end(self):
+            for parameter in self.last.parameters():
+                parameter.data, parameter.grad = torch.cat([parameter.data, parameter.data[:1]]), None
+
+    model, plugin = Growing(), GradKitPrecision("bf16-true")
+    model.first = nn.LazyLinear(8)
+    fit(model, regression(2), plugins=plugin, max_epochs=2)
+    masters = plugin.state_dict()["masters"]
+    assert masters["first.weight"].bfloat16().equal(model.first.weight)
+    assert masters["last.weight"].bfloat16().equal(model.last.weight[:3])

@@ -52,6 +52,22 @@ def test_a_warm_up_that_counts_epochs_by_mistake_is_found():
 
 
 @pytest.mark.usefixtures("no_charts")
+def test_a_decay_that_counts_steps_by_mistake_is_found():
+    assert found_in(Scheduled(lambda count: 0.5**count, "epoch"), labelled(120)) == []
+    assert found_in(Scheduled(lambda count: 0.9**count), labelled(120)) == []
+    (finding,) = found_in(Scheduled(lambda count: 0.5**count), labelled(120))
+    assert "fell from 0.1 to 6.1e-06 by step 14" in finding
+
+
+@pytest.mark.parametrize(("warm_up", "advice"), [(10, "10 times lower"), (10_000, "still rising")])
+def test_a_flat_loss_is_put_down_to_a_warm_up_that_is_not_over(warm_up, advice):
+    run = with_losses(np.full(400, 1.4))
+    for step in range(400):
+        run.curves.add("learning_rate", "", step, min((step + 1) / warm_up, 1))
+    assert advice in dict(rows(run))["Loss trend"]
+
+
+@pytest.mark.usefixtures("no_charts")
 def test_rollbacks_after_a_jump_of_the_rate_point_at_it():
     jump = At(60, lambda _, optimizer: optimizer.param_groups[0].update(lr=10.0))
     with pack_warnings():

@@ -17,6 +17,7 @@ from lightning_gradkit.distributed.rollback import Rollback
 from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.randomness import RandomState
 from lightning_gradkit.model.training_state import reshard
+from lightning_gradkit.model.weights import with_gradient
 from lightning_gradkit.ops.losses import plain_value
 from lightning_gradkit.ops.memory import is_out_of_memory, release_memory
 from lightning_gradkit.trainer.context import RunContext
@@ -64,7 +65,8 @@ class Replayer:
 
     def _loss(self, held: Held) -> float | None:
         reshard(self._model)
-        with Patches() as patches, untouched(self._model), torch.set_grad_enabled(self._needs_graph):
+        trained = None if self._backend.sharding else with_gradient(self._model.parameters())
+        with Patches() as patches, untouched(self._model, trained), torch.set_grad_enabled(self._needs_graph):
             wrap_seam(patches, self._trainer, "log", _drop)
             patches.callback(reshard, self._model)
             held.random_state.restore()

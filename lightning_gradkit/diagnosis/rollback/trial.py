@@ -10,7 +10,7 @@ from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.diagnosis.rollback.alarm import Level, is_clearly_better, level_of, would_heal
 from lightning_gradkit.diagnosis.rollback.replay import Held, JointReplayer, Replayer, copied
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
-from lightning_gradkit.model.randomness import RandomState, accelerators_of
+from lightning_gradkit.model.randomness import Randomness
 from lightning_gradkit.trainer.context import RunContext
 
 STEPS = 4
@@ -39,7 +39,7 @@ class Trial:
     """Collects the batches of a few steps, and then judges. Every rank must make the same calls."""
 
     def __init__(self, context: RunContext, snapshots: Snapshots) -> None:
-        self._control, self._accelerators = context.control, accelerators_of(context.backend.model)
+        self._control, self._randomness = context.control, Randomness(context.backend.model)
         self._snapshots = snapshots
         self._replayer = (JointReplayer if context.recovers and context.control.size > 1 else Replayer)(context)
         self.clear()
@@ -55,7 +55,7 @@ class Trial:
             self._open = _Window()
         if len(self._open.batches) >= MOST_BATCHES_A_STEP or self._control.any(not batch.arguments):
             return
-        held = Held(copied(batch.arguments), RandomState(self._accelerators), batch.status)
+        held = Held(copied(batch.arguments), self._randomness.state(), batch.status)
         self._open.batches.append(held)
         self._open.losses.append(self._replayer.loss(held))
 

@@ -7,7 +7,7 @@ from functools import partial
 from lightning_gradkit.batches.merging import merged
 from lightning_gradkit.batches.weighing import Chunk
 from lightning_gradkit.ops.observed_means import ObservedMeans
-from lightning_gradkit.trainer.deferred_logs import LogCall, merged_calls
+from lightning_gradkit.trainer.deferred_logs import LogCall, is_nan, merged_calls
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,12 @@ def _denominators(results: Sequence[Result], values: Sequence[object]) -> list[f
 
 
 def _weights(results: Sequence[Result], values: Sequence[object]) -> list[float]:
-    return _denominators(results, values) or [result.chunk.samples for result in results]
+    if denominators := _denominators(results, values):
+        return denominators
+    is_void = [
+        is_nan(v) and r.means is not None and r.means.has_empty_mean for r, v in zip(results, values, strict=True)
+    ]
+    return [0 if void else result.chunk.samples for result, void in zip(results, is_void, strict=True)]
 
 
 def whole_calls(results: Sequence[Result]) -> list[LogCall]:

@@ -1,0 +1,235 @@
+"""Finding out whether a submodule gives in chunks what it gives whole, by trying both on a few rows."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import Context
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gradkit.batches.chunking import Chunker, Inputs, Run, Target, first_rows
+from lightning_gradkit.batches.trees import cloned, tensors_in
+from lightning_gradkit.model.attributes import TORCHS_OWN, AttributeSnapshot
+from lightning_gradkit.model.buffers import all_modules
+from lightning_gradkit.model.groups import plain_name
+from lightning_gradkit.model.randomness import Randomness
+from lightning_gradkit.model.snapshots import ModuleState
+from lightning_gradkit.ops.graph import has_graph
+from lightning_gradkit.ops.memory import emptied, is_out_of_memory
+from lightning_gradkit.ops.noise import SameNoise
+from lightning_gradkit.ops.outputs import differ, rounding_step, values_of
+from lightning_gradkit.ops.passes import in_backward, trial_pass
+from lightning_gradkit.utils.messages import Notices, truncate_list
+
+# These make two chunks of different sizes, neither of them a single row.
+ROWS_TRIED = 5
+# A branch that starts at zero hides what it mixes, so the check is repeated.
+CHECKED_CALLS = (1, 16, 256, 4096)
+MOST_SHORTAGES = 8
+
+_UNREPEATABLE = (
+    "it gives another result each time that it runs, so backward would not see what forward saw. If it draws from a "
+    "generator, make that an attribute of a module. If it reads a counter, advance that in a hook"
+)
+_MIXES_ROWS = (
+    "its result changes when its inputs are cut along dimension 0. If that dimension is time, use `batch_first=True`. "
+    "Otherwise name a part of it that treats each row alone"
+)
+_BY_ROWS = (
+    "over the chunks, by their rows. If it is a loss that averages over tokens, and rows differ in their number, the "
+    "gradient is wrong. Return a value for each row or token, and take the mean outside"
+)
+
+
+class _Outcome(NamedTuple):
+    """The tensors that a call returned, and those that it left in attributes."""
+
+    output: list[Tensor]
+    attributes: dict[str, list[Tensor]]
+
+
+class _Saved:
+    """What a forward pass may change in a model, apart from its parameters, which FSDP may be holding."""
+
+    def __init__(self, model: nn.Module, randomness: Randomness) -> None:
+        self.snapshot, self._random_state = ModuleState(model).snapshot(), randomness.state()
+        self._attributes = AttributeSnapshot(all_modules(model))
+
+    def restore(self) -> None:
+        self._attributes.restore()
+        self.snapshot.restore()
+        self._random_state.restore()
+
+
+class CheckedChunks:
+    """Runs one submodule in chunks, and whole from the call on in which chunks are found to change its result.
+
+    Training and eval mode are judged apart.
+
+    Args:
+        chunker: Runs the chunks.
+        target: The submodule's name and generators. It must have no peers, since this rank runs its trials alone.
+        module: The submodule.
+        model: The whole model, where hooks on the submodule may keep things.
+        alone: Makes the context for a trial.
+        notices: Where warnings go.
+    """
+
+    def __init__(
+        self,
+        chunker: Chunker,
+        target: Target,
+        module: nn.Module,
+        model: nn.Module,
+        alone: Callable[[], AbstractContextManager[None]],
+        notices: Notices,
+    ) -> None:
+        self._chunker, self._target, self._module, self._model = chunker, target, module, model
+        self._alone, self._notices = alone, notices
+        self._calls: Counter[bool] = Counter()
+        self._whole_in: set[bool] = set()
+        self._in_graph: list[str] = []
+        self._shortages = 0
+
+    def __call__(self, run: Run, inputs: Inputs) -> object:
+        mode = self._module.training
+        if mode in self._whole_in:
+            return run(inputs)
+        if (rows := self._rows_to_try(inputs)) is None:
+            self._calls[mode] += not self._is_due  # a check that this call can't have waits for the next
+            return self._chunker.forward(self._target, run, inputs)
+        # The real pass comes first, so that whatever it caches is computed as training needs it.
+        before = _Saved(self._model, self._target.randomness)
+        output = self._chunker.forward(self._target, run, inputs)
+        self._calls[mode] += 1
+        # Hugging Face's models collect their layers' outputs in a context variable, which must not get the trials'.
+        if (fault := Context().run(self._fault, run, rows)) is None:
+            if any(not tensor.dim() and has_graph(tensor) for _, tensor in tensors_in(output)):
+                self._warn("scalar", f"averages a scalar that `{self._target.name}` returns {_BY_ROWS}.")
+            return output
+        self._whole_in.add(mode)
+        self._warn("whole", f"runs `{self._target.name}` on the whole batch, which saves no memory: {fault}.")
+        del output
+        before.restore()
+        return run(inputs)
+
+    @property
+    def _is_due(self) -> bool:
+        return self._calls[self._module.training] + 1 in CHECKED_CALLS
+
+    def _rows_to_try(self, inputs: Inputs) -> Inputs | None:
+        if not self._is_due or self._chunker.chunks < 2 or in_backward():
+            return None
+        if torch.is_inference_mode_enabled():  # what a trial puts back could never be written to again
+            return None
+        if any(map(nn.parameter.is_lazy, self._module.parameters())):
+            return None
+        return first_rows(self._target.name, inputs, ROWS_TRIED, self._chunker.chunks)
+
+    def _fault(self, run: Run, rows: Inputs) -> str | None:
+        self._in_graph = [name for name, tensors in self._attributes().items() if any(map(has_graph, tensors))]
+        try:
+            with self._alone(), trial_pass(), torch.compiler.set_stance("force_eager"), _without_graph():
+                return self._try(run, rows)
+        except Warning:  # the user has asked for warnings to be errors
+            raise
+        except Exception as error:
+            self._give_up(emptied(error))
+            return None
+        finally:
+            torch.clear_autocast_cache()  # a weight that was cast without a graph would get no gradient
+
+    def _give_up(self, error: BaseException) -> None:
+        """Memory may be short only for now, so the next call tries again."""
+        self._shortages += is_out_of_memory(error)
+        if is_out_of_memory(error) and self._shortages <= MOST_SHORTAGES:
+            self._calls[self._module.training] -= 1
+        else:
+            detail = str(error).partition("\n")[0][:200]
+            self._cannot_tell(f"trying it on a few rows raised {type(error).__name__}: {detail}")
+
+    def _try(self, run: Run, rows: Inputs) -> str | None:
+        with self._undone(run) as (same_draws, saved):
+            first, again = (self._outcome(same_draws, rows) for _ in range(2))
+            written = saved.snapshot.buffers.written()
+        if written:
+            names = truncate_list([f"`{plain_name(name)}`" for name in written], 3)
+            return f"each chunk would update {names} again. Name a part of it that has no such buffers"
+        differs = partial(differ, step=rounding_step([*first.output, *self._module.parameters()]))
+        if differs(first.output, again.output):
+            return _UNREPEATABLE
+        whole, chunked = self._without_noise(run, rows, 1), self._without_noise(run, rows, 2)
+        if differs(whole.output, chunked.output):
+            with self._undone(run):
+                self._target.randomness.move_on()
+                redrawn = self._without_noise(run, rows, 1)
+            if not differs(whole.output, redrawn.output):
+                return _MIXES_ROWS
+            self._cannot_tell("it draws random numbers in a way that the check can't hold still")
+        elif stale := [name for name, left in whole.attributes.items() if differs(left, chunked.attributes[name])]:
+            self._warn(
+                "attributes",
+                f"runs `{self._target.name}` once for each chunk, so {truncate_list(stale, 3)} is not what the whole "
+                "batch would leave there. If the loss uses it, the gradient is wrong: return it from `forward`. If "
+                "not, store it with `.detach()`.",
+            )
+        return None
+
+    def _without_noise(self, run: Run, rows: Inputs, chunks: int) -> _Outcome:
+        with self._undone(run) as (same_draws, _), SameNoise():  # type: ignore[no-untyped-call]
+            in_chunks = partial(Chunker(chunks).forward, self._target, same_draws)
+            return self._outcome(in_chunks if chunks > 1 else same_draws, rows)
+
+    @contextmanager
+    def _undone(self, run: Run) -> Iterator[tuple[Run, _Saved]]:
+        """Gives a `run` that starts from the same random state each time."""
+        saved, start = _Saved(self._model, self._target.randomness), self._target.randomness.state()
+
+        def same_draws(inputs: Inputs) -> object:
+            start.restore()
+            return run(inputs)
+
+        try:
+            yield same_draws, saved
+        finally:
+            saved.restore()
+
+    def _outcome(self, run: Run, rows: Inputs) -> _Outcome:
+        output = values_of(tensor for _, tensor in tensors_in(run(cloned(rows))))
+        found = self._attributes()
+        left = {name: [each for each in found.get(name, ()) if not each.requires_grad] for name in self._in_graph}
+        return _Outcome(output, {name: values_of(tensors) for name, tensors in left.items()})
+
+    def _attributes(self) -> dict[str, list[Tensor]]:
+        """The tensors in each plain attribute, where layers and hooks leave auxiliary losses."""
+        return {
+            f"`{plain_name(f'{path}.{name}').lstrip('.')}`": [each for each in _members(value) if type(each) is Tensor]
+            for path, module in self._model.named_modules()
+            for name, value in vars(module).items()
+            if name not in TORCHS_OWN and isinstance(value, (Tensor, list, tuple, dict))
+        }
+
+    def _cannot_tell(self, why: str) -> None:
+        self._warn(
+            "unknown",
+            f"can't tell whether `{self._target.name}` gives the same result in chunks: {why}. It does if it treats "
+            "each row alone, which `find_sample_leaks` can check.",
+        )
+
+    def _warn(self, topic: str, message: str) -> None:
+        self._notices.warn_once(f"chunked_{topic}_{self._target.name}", f"ChunkedForward {message}")
+
+
+@contextmanager
+def _without_graph() -> Iterator[None]:
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # from reentrant checkpointing
+        yield
+
+
+def _members(value: Any) -> list[object]:
+    return [value] if isinstance(value, Tensor) else list(value.values() if isinstance(value, dict) else value)

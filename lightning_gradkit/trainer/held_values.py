@@ -1,0 +1,46 @@
+"""Showing values that `self.log` is holding back to code that reads `trainer.callback_metrics` in the same batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_gradkit.trainer.seams import wrap_seam
+from lightning_gradkit.utils.patches import Patches
+
+
+class HeldValues:
+    """Has the latest value under each name, which in a split is that of the latest chunk."""
+
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self._results, self._connector = trainer.fit_loop.epoch_loop._results, trainer._logger_connector
+        self._values: dict[str, Tensor] | None = None
+        self._seeded: list[str] = []
+        wrap_seam(patches, trainer, "log", self._note)
+        wrap_seam(patches, trainer, "read_logs", self._read)
+
+    def __enter__(self) -> None:
+        self._values = {}
+
+    def __exit__(self, *_: object) -> None:
+        for name in self._seeded:
+            self._connector._callback_metrics.pop(name, None)
+        self._values, self._seeded = None, []
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _note(self, original: Callable[..., None], fx: str, name: str, value: object, **options: Any) -> None:
+        original(fx, name, value, **options)
+        if self._values is None or not isinstance(value, Tensor) or not options["on_step"]:
+            return
+        shown = dict.fromkeys([name, f"{name}_step"] if options["on_epoch"] else [name], value.detach())
+        self._values.update(shown)
+        if not self._results:  # Lightning does not ask an empty collection
+            self._seeded += shown.keys() - self._connector._callback_metrics.keys()
+            self._connector._callback_metrics.update(shown)
+
+    def _read(self, original: Callable[..., Any], *args: object, **kwargs: object) -> object:
+        metrics = original(*args, **kwargs)
+        metrics["callback"].update(self._values or {})
+        return metrics
