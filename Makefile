@@ -9,10 +9,12 @@ QUICK := tests/core tests/test_properties.py tests/test_compatibility.py tests/t
 OLDEST_TORCH_SAMPLE := tests/core tests/distributed/test_ddp.py tests/model tests/ops tests/test_compatibility.py \
 	tests/test_support.py
 SOAK ?= 10000
+# Version 0.1.0.
+RELEASE := 0c31786
 
 
 .PHONY: demo test test-quick test-oldest test-oldest-torch test-simulated test-ecosystem test-deepspeed
-.PHONY: soak gpu lint bench
+.PHONY: soak gpu lint bench bench-release
 
 demo: .venv/has-report
 	$(BIN)/python examples/train.py fit --config examples/config.yaml $(ARGS)
@@ -59,6 +61,9 @@ lint: .venv/has-lint .venv/has-report
 bench: .venv/has-test
 	$(BIN)/python -m benchmarks $(ARGS)
 
+bench-release: .venv/has-test .venv/release
+	$(BIN)/python -m benchmarks.release $(CURDIR)/.venv/release $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -70,6 +75,12 @@ $(BIN)/python:
 .venv/oldest: Makefile | $(BIN)/python
 	rm -rf $@
 	$(INSTALL) --no-deps --target $@ $(OLDEST)
+
+# The release, and the one library that only it needs.
+.venv/release: Makefile | $(BIN)/python
+	rm -rf $@
+	$(INSTALL) --no-deps --target $@ google-crc32c
+	git archive $(RELEASE) lightning_gradkit | tar -x -C $@
 
 # Other projects' libraries, in a folder that only their tests see.
 .venv/ecosystem: tests/ecosystem/requirements.txt | $(BIN)/python

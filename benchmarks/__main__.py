@@ -6,7 +6,7 @@ import lightning
 import torch
 
 from benchmarks import bundle, chunking, gradients, healing, memory, reports, rules, sharded, steps, weighting
-from benchmarks.common import DEVICE
+from benchmarks.common import DEVICE, start
 
 ALL = [
     gradients.histograms,
@@ -33,4 +33,4 @@ print(
     flush=True,
 )
 for name in sys.argv[1:] or BY_NAME:
-    BY_NAME[name]()
+    start(BY_NAME[name])()  # A process that has used torch's threads hangs its later forks.

@@ -70,7 +70,7 @@ class Probe(pl.LightningModule):
             self.hook(self)
 
 
-def measure(size, variants, rounds, memory=False, steps=4):
+def measure(size, variants, rounds, memory=False, steps=4, flush=False):
     """The median milliseconds of each variant, or with `memory` its largest extra megabytes."""
     if memory:
         exact_memory()
@@ -82,7 +82,7 @@ def measure(size, variants, rounds, memory=False, steps=4):
     for _ in range(rounds):
         for name, make in variants.items():
             what = make()
-            probe = Probe(model, what if callable(what) else None, flush="add_histogram" in variants)
+            probe = Probe(model, what if callable(what) else None, flush or "add_histogram" in variants)
             # The guard copies the weights in the first steps of an optimizer that is not torch's own, as `Idle` is not.
             guarded = not callable(what) and any(isinstance(each, kit.GradientGuard) for each in what)
             trial = TRIAL_STEPS * guarded
@@ -152,7 +152,7 @@ def stock_clipping(limit):
     return lambda probe: nn.utils.clip_grad_norm_(probe.parameters(), limit)
 
 
-def our_clipping(limit):
+def our_clipping(limit, kit=kit):
     return [kit.GradientNormClipping(limit), kit.GradientGuard()]
 
 

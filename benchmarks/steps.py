@@ -57,7 +57,7 @@ def batches(count, samples=16, length=24):
         yield {"tokens": tokens, "labels": labels}
 
 
-def pack(window=1):
+def pack(window=1, kit=kit):
     return [
         kit.GradientHistogramLogger(),
         kit.GradientStatsLogger(),
@@ -157,11 +157,11 @@ def steps():
         ours = lambda callback=callback: {"callbacks": [callback()]}  # noqa: E731
         report(f"`{callback.__name__}`", race(dict, ours))
     report("`OOMSplit` under 2-rank DDP", race(dict, ours, ranks=2, turns=30))
-    # Most CPUs have no fp16 matrix units and are slow at full size, which would flatter the plugin.
-    fp16 = {"turns": 40, "shape": (2, 12) if DEVICE == "cpu" else ()}
-    report("`GradKitPrecision('16-mixed')`", race(stock_fp16, lambda: {"plugins": kit.GradKitPrecision()}, **fp16))
+    # Many CPUs have no matrix units for half types and are slow at full size, which would flatter the plugin.
+    half = {"turns": 40, "shape": (2, 12) if DEVICE == "cpu" else ()}
+    report("`GradKitPrecision('16-mixed')`", race(stock_fp16, lambda: {"plugins": kit.GradKitPrecision()}, **half))
     bf16 = lambda: {"plugins": kit.GradKitPrecision("bf16-mixed")}  # noqa: E731
-    report("`GradKitPrecision('bf16-mixed')`", race(lambda: {"precision": "bf16-mixed"}, bf16))
+    report("`GradKitPrecision('bf16-mixed')`", race(lambda: {"precision": "bf16-mixed"}, bf16, **half))
 
 
 def fixed_cost():
