@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_gradkit.batches.counting import Counting, samples_in
 from lightning_gradkit.batches.layout import BatchReader
 from lightning_gradkit.ops.coupling import POOLED, needs_other_rows
-from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
+from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Doubt, Reduction
 from lightning_gradkit.ops.tensors import is_cpu
 from lightning_gradkit.utils.messages import Notices
 
@@ -24,6 +24,18 @@ FIRST_CHECKS = 4
 HOST_CHECKS = 16
 # Marks the output that stands in for a `training_step` that raised. Its loss says nothing of the real one.
 ERROR_KEY = "lightning_gradkit_error"
+_DOUBTS = {
+    Doubt.MASK: (
+        "The loss has a mask or weights that may be divided by their own mean over the whole batch, so some batches "
+        "may have had the wrong weight. Give GradientAccumulation a `weight_by`: one that adds up the mask before that "
+        "division if there is one, and 'samples' if not."
+    ),
+    Doubt.LOOP: (
+        "The loss is a mean of as many terms as the first batch had rows, and does not show whether they are one for "
+        "each row or one for each head. So some batches may have had the wrong weight. Give GradientAccumulation a "
+        "`weight_by`: 'samples' for a loop over the rows, and otherwise one that counts what each head averages over."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -147,13 +159,8 @@ class Weigher:
                 "that call averages a count over the ranks, as DETR's does, the step's gradient is too large. Then "
                 "divide by that count on this rank too: return `errors.sum() / count`, even with no errors.",
             )
-        if found.is_doubtful:
-            self._notices.warn_once(
-                "doubtful_mask",
-                "The loss has a mask that may be divided by its own mean over the whole batch. The batches so far have "
-                "left that in doubt, so some may have had the wrong weight. Give GradientAccumulation a `weight_by`: "
-                "one that counts what the mask keeps if it is divided so, and 'samples' if not.",
-            )
+        if found.doubt:
+            self._notices.warn_once(f"doubtful_{found.doubt.value}", _DOUBTS[found.doubt])
         if found.count is None:
             if found.reduction is Reduction.SUM:
                 self._say_unknown("is a sum")

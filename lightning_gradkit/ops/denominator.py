@@ -1,14 +1,16 @@
 """Reads what a loss is the mean of from the loss's own graph."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from enum import Enum
 
 from torch import Tensor
 
+from lightning_gradkit.ops.masks import Mask, NormalisedMask, masks_under
+from lightning_gradkit.ops.row_terms import RowLoop
 from lightning_gradkit.ops.tensors import local, read
-from lightning_gradkit.ops.terms import Kind, Term, TermFinder
+from lightning_gradkit.ops.terms import Found, Kind, Term, find_terms
 
 # A term with at most this share of the largest coefficient is an auxiliary loss.
 MINOR = 0.1
@@ -23,6 +25,13 @@ class Reduction(Enum):
     UNKNOWN = "unknown"
 
 
+class Doubt(Enum):
+    """What may have given a batch, or an earlier one, a wrong count."""
+
+    MASK = "mask"
+    LOOP = "loop"
+
+
 @dataclass(frozen=True)
 class Denominator:
     """What a loss is divided by.
@@ -32,14 +41,14 @@ class Denominator:
             count, as `len(x)` is, or a constant.
         count: The count of a MEAN, or the divisor of a SCALED_SUM.
         mixed: Whether no one weight suits all terms of the loss. `count` is then that of the main term.
-        is_doubtful: Whether a mask may have given this batch, or an earlier one, a wrong count.
+        doubt: Why the count may be wrong.
         is_stand_in: Whether the loss is just something times 0.
     """
 
     reduction: Reduction
     count: float | None = None
     mixed: bool = False
-    is_doubtful: bool = False
+    doubt: Doubt | None = None
     is_stand_in: bool = False
 
 
@@ -65,6 +74,10 @@ class _MainTerm:
     samples: int
 
 
+# A term, one of its masks, and what earlier batches have shown of that mask.
+_Masks = list[tuple[Term, Mask, NormalisedMask]]
+
+
 class DenominatorReader:
     """Reads the denominators of one run's losses, all in the same unit.
 
@@ -74,7 +87,8 @@ class DenominatorReader:
     """
 
     def __init__(self) -> None:
-        self._finder = TermFinder()
+        self._loop = RowLoop()
+        self._masks: dict[tuple[int, int], NormalisedMask] = defaultdict(NormalisedMask)
         self._main: _MainTerm | None = None
         self._ratios: dict[tuple[str, int, int], float] = {}
         self._counted = self._samples = 0.0
@@ -94,13 +108,23 @@ class DenominatorReader:
             samples: The number of rows that it was computed from.
         """
         try:
-            terms = self._finder.terms(loss, samples) if loss.grad_fn is not None else []
-            return self._read(terms, loss, samples)
+            found = find_terms(loss, samples) if loss.grad_fn is not None else []
+            terms = self._loop.joined(found, samples)
+            return self._read(terms, [] if self._loop.is_loop else self._masks_of(found), loss, samples)
         except Exception:
             # Any library may add nodes and tensor types, and a loss that can't be read must still train.
             return self._estimate(samples)
 
-    def _read(self, found: list[Term], loss: Tensor, samples: int) -> Denominator:
+    def _masks_of(self, found: list[Found]) -> _Masks:
+        return [
+            (term, mask, known)
+            for position, (term, value, _) in enumerate(found)
+            if term.op == "Mean"
+            for depth, mask in enumerate(masks_under(value))
+            if not (known := self._masks[position, depth]).is_ruled_out
+        ]
+
+    def _read(self, found: list[Term], masks: _Masks, loss: Tensor, samples: int) -> Denominator:
         terms = [term for term in found if term.coefficient]
         if found and not terms:
             # `output.sum() * 0` is how a step says that its batch has nothing to learn from.
@@ -109,7 +133,7 @@ class DenominatorReader:
             terms = found
         if not terms:
             return self._estimate(samples)
-        counts, is_doubtful = _counts(terms, loss)
+        counts, is_doubtful = _counts(terms, masks, loss, samples)
         main = self._main or _choose(terms, counts, samples)
         if main.reduction in (Reduction.SUM, Reduction.UNKNOWN):
             self._main = main
@@ -122,7 +146,8 @@ class DenominatorReader:
             self._main = main
         self._counted += count
         self._samples += samples
-        return Denominator(main.reduction, count, self._differ(terms, counts, count), is_doubtful)
+        doubt = Doubt.MASK if is_doubtful else Doubt.LOOP if self._loop.is_doubtful else None
+        return Denominator(main.reduction, count, self._differ(terms, counts, count), doubt)
 
     def _counts(self) -> bool:
         return self._main is None or self._main.reduction in (Reduction.MEAN, Reduction.SCALED_SUM)
@@ -152,23 +177,26 @@ class DenominatorReader:
         return differ
 
 
-def _counts(terms: list[Term], loss: Tensor) -> tuple[list[float], bool]:
+def _counts(terms: list[Term], masks: _Masks, loss: Tensor, samples: int) -> tuple[list[float], bool]:
     """Each term's denominator, and whether any is in doubt, with at most one read of the device."""
     divisors = [divisor.reshape(()) if divisor.dim() else divisor for term in terms for divisor in term.divisors]
     guarded = any(term.op == "Div" and (term.divisors or term.size == 1) for term in terms)
-    if not divisors and not guarded:
+    if not (divisors or guarded or masks):
         return [term.size for term in terms], False
-    doubts = [term.is_doubtful for term in terms if term.is_doubtful is not None]
-    values = read([*doubts, *divisors, *([local(loss).detach().reshape(())] if guarded else [])])
-    remaining = iter(values[len(doubts) :])
-    counts = [term.size * math.prod(abs(next(remaining)) for _ in term.divisors) for term in terms]
+    figures = [mask.figures() for _, mask, _ in masks]
+    values = read([*figures, *divisors, *([local(loss).detach().reshape(())] if guarded else [])])
+    remaining, shares, is_doubtful = iter(values), dict[int, float](), False
+    for term, mask, known in masks:
+        share, doubts = known.read(next(remaining), mask.values.numel(), samples)
+        shares[id(term)], is_doubtful = min(share, shares.get(id(term), 1.0)), is_doubtful or doubts
+    counts = [t.size * shares.get(id(t), 1.0) * math.prod(abs(next(remaining)) for _ in t.divisors) for t in terms]
     if guarded and values[-1] == 0:
         # An empty sum over `count.clamp(min=1)`, `max(count, 1)` or `count + eps` has counted nothing.
         counts = [
             0.0 if t.op == "Div" and n <= 1 and t.kind is not Kind.SHAPE else n
             for t, n in zip(terms, counts, strict=True)
         ]
-    return counts, any(values[: len(doubts)])
+    return counts, is_doubtful
 
 
 def _choose(terms: list[Term], counts: list[float], samples: int) -> _MainTerm:

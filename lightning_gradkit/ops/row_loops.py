@@ -1,28 +1,42 @@
 """Telling a loss that loops over the rows of its batch from one that has several terms over all of them."""
 
 from collections.abc import Sequence
-from itertools import combinations, starmap
+from enum import Enum, auto
+from itertools import combinations
 
 from lightning_gradkit.ops.nodes import Node, Value, ignores_batch
 
 # One node of these gives all the parts.
 _PARTS = frozenset({"Unbind", "Split", "SplitWithSizes"})
 _SELECTIONS = _PARTS | {"Select", "Slice", "Index", "IndexSelect", "MaskedSelect"}
+# Which operand of these is the data, by convention. The others are weights, also if they have been computed.
+_DATA_OPERAND = {"Mm": 0, "Mv": 0, "Addmm": 1, "Convolution": 0}
 MOST_COMPARED = 8
 
 
-def is_loop_over_rows(terms: Sequence[Value], alike: Sequence[Value], samples: int) -> bool:
+class Looks(Enum):
+    """What a loss's graph makes of its terms."""
+
+    LOOP = auto()
+    MAYBE_LOOP = auto()
+    MAYBE_HEADS = auto()
+    HEADS = auto()
+
+
+def looks_of(terms: Sequence[Value], alike: Sequence[Value], samples: int) -> Looks:
     """`alike` are the terms of one kind that the loss divides by the number of rows."""
     picks = [pick for term in terms if (pick := _picked_row(term, samples)) is not None]
-    if samples == 1:
-        return any(pick.op == "Unbind" for pick in picks)
     # `sources, targets = pairs` picks rows too, but a loop leaves a term for each row of the same tensor.
     rows = {(pick.inputs[0].node, _row_index(pick)) for pick in picks}
     if len(rows) > len({source for source, _ in rows}):
-        return True
-    if picks or not len(alike) == samples == sum(not takes_all_rows(term, samples) for term in terms):
-        return False
-    return not are_heads(alike)
+        return Looks.LOOP
+    if samples == 1 and any(alike or pick.op == "Unbind" for pick in picks):
+        return Looks.LOOP
+    # One row may have as many tokens as the batch has rows, and so seem to take them all.
+    partial = [term for term in terms if not takes_all_rows(term, samples)]
+    if picks or len(alike) != samples or not partial or not all(term in alike for term in partial):
+        return Looks.HEADS
+    return _compared(alike, samples)
 
 
 def takes_all_rows(term: Value, samples: int) -> bool:
@@ -35,42 +49,72 @@ def ends_on_all_rows(term: Value, samples: int) -> bool:
     for value in term.chain():
         if value.op != "AccumulateGrad" and len(value.shape) > 1 and value.shape[0] == samples:
             return True
-        if _selects_rows(value):
+        if _selects_rows(value, samples):
             break
     return False
 
 
-def are_heads(terms: Sequence[Value]) -> bool:
-    """A model may have as many heads as the batch has rows. Any two have weights of their own, or a common input.
+def are_heads(terms: Sequence[Value], samples: int) -> bool:
+    return _compared(terms, samples) is not Looks.MAYBE_LOOP
 
-    Rows that each pick one of a few heads show the first sign too, but not in every pair.
+
+def _compared(terms: Sequence[Value], samples: int) -> Looks:
+    """A model may have as many heads as the batch has rows. Any two have weights of their own, or common data.
+
+    Rows that each pick one of a few heads show the first sign too, but not in every pair. Rows that are masked out of
+    one tensor show the second.
     """
-    sources = [_unselected(term) for term in terms[:MOST_COMPARED]]
-    return len(sources) > 1 and all(starmap(_are_two_heads, combinations(sources, 2)))
+    pairs = list(combinations([_unselected(term, samples) for term in terms[:MOST_COMPARED]], 2))
+    unclear = [pair for pair in pairs if not _has_own_weights(*pair)]
+    if pairs and not unclear:
+        return Looks.HEADS
+    return Looks.MAYBE_HEADS if pairs and all(_share_data(*pair, samples) for pair in unclear) else Looks.MAYBE_LOOP
 
 
-def _are_two_heads(first: dict[Node, Value], second: dict[Node, Value]) -> bool:
-    own = [value for node, value in first.items() if node not in second and not _selects_rows(value)]
-    if any(value.op == "AccumulateGrad" and ignores_batch(value) for value in own):
-        return True
-    shared = (each for value in own for each in value.inputs if each.node in second)
-    return any(not (each.op in _PARTS and _selects_rows(each)) and not ignores_batch(each) for each in shared)
+def _has_own_weights(first: dict[Node, Value], second: dict[Node, Value]) -> bool:
+    return any(v.op == "AccumulateGrad" and ignores_batch(v) for node, v in first.items() if node not in second)
 
 
-def _unselected(term: Value) -> dict[Node, Value]:
-    """All that a term comes from, down to where it selects a part of some tensor that may be its row."""
+def _share_data(first: dict[Node, Value], second: dict[Node, Value], samples: int) -> bool:
+    pending, seen = [next(iter(first.values()))], set()
+    while pending:
+        value = pending.pop()
+        if value.node in second:
+            if not (value.op in _PARTS and _selects_rows(value, samples)) and not ignores_batch(value):
+                return True
+        elif value.node not in seen and not _selects_rows(value, samples):
+            seen.add(value.node)
+            pending += _data_inputs(value)
+    return False
+
+
+def _data_inputs(value: Value) -> list[Value]:
+    if value.op not in _DATA_OPERAND:
+        return value.inputs
+    node, output = value.node.next_functions[_DATA_OPERAND[value.op]]
+    return [] if node is None else [Value(node, output)]
+
+
+def _unselected(term: Value, samples: int) -> dict[Node, Value]:
+    """A term and all that it comes from, down to where it selects a part of some tensor that may be its row."""
     found, pending = {term.node: term}, [term]
     while pending:
         value = pending.pop()
-        for each in () if _selects_rows(value) else value.inputs:
+        for each in () if _selects_rows(value, samples) else value.inputs:
             if each.node not in found:
                 found[each.node] = each
                 pending.append(each)
     return found
 
 
-def _selects_rows(value: Value) -> bool:
-    return value.op in _SELECTIONS and getattr(value.node, "_saved_dim", 0) == 0
+def _selects_rows(value: Value, samples: int) -> bool:
+    """Along dimension 0, or where time comes first or the rows are packed, along dimension 1."""
+    if value.op not in _SELECTIONS:
+        return False
+    if (dim := getattr(value.node, "_saved_dim", 0)) != 1:
+        return bool(dim == 0)
+    first, second = value.inputs[0].shape[:2]
+    return first != samples and (second == samples or (first == 1 and value.op != "Select"))
 
 
 def _picked_row(term: Value, samples: int) -> Value | None:

@@ -1,7 +1,6 @@
 """Takes a loss apart into the terms that it adds up, and finds what each of them is divided by."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -9,9 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_gradkit.ops.masks import NormalisedMask, mask_under
 from lightning_gradkit.ops.nodes import SUMS, TRANSPARENT, Value, ignores_batch, reduced_dims, saved_scalar
-from lightning_gradkit.ops.row_loops import are_heads, ends_on_all_rows, is_loop_over_rows, takes_all_rows
+from lightning_gradkit.ops.row_loops import are_heads, ends_on_all_rows
 
 MOST_NODES = 8192
 _MEAN, _SUM = 1, 2  # The values of `reduction` in torch's own losses.
@@ -36,7 +34,6 @@ class Term:
     Attributes:
         op: The operation that divides, by which the term is known again in the next batch.
         coefficient: The size of the constant that the loss multiplies the term by.
-        is_doubtful: Whether it has a mask that may hide a count, if it has a mask.
     """
 
     op: str
@@ -44,16 +41,23 @@ class Term:
     coefficient: float
     size: float = 1.0
     divisors: tuple[Tensor, ...] = ()
-    is_doubtful: Tensor | None = None
 
 
 class _Scale(NamedTuple):
-    """What the nodes between the loss and a term do to the term."""
+    """What the nodes between the loss and a term do to the term.
+
+    Attributes:
+        outer: What those do that lie between the loss and the first one that gathers terms, as a loop's sum does.
+    """
 
     factor: float = 1.0
     constant: float | None = None
     divisors: tuple[Tensor, ...] = ()
     hidden_factor: bool = False
+    outer: "_Scale | None" = None
+
+    def gathering(self) -> "_Scale":
+        return self if self.outer else self._replace(outer=self)
 
     def over(self, divisor: Tensor | float) -> "_Scale":
         if isinstance(divisor, Tensor):
@@ -81,73 +85,38 @@ class _Scale(NamedTuple):
         return Term("", Kind.UNKNOWN, self.factor)
 
 
-class TermFinder:
-    """Walks down from a loss through its linear operations. It keeps what one batch alone may leave in doubt."""
+class Found(NamedTuple):
+    """A term, its place in the graph, and what lies between that and the loss."""
 
-    def __init__(self) -> None:
-        self._loops_over_rows: bool | None = None
-        self._masks: dict[int, NormalisedMask] = defaultdict(NormalisedMask)
-
-    def terms(self, loss: Tensor, samples: int) -> list[Term]:
-        """The terms that depend on the batch, from left to right."""
-        found: list[tuple[Term, Value]] = []
-        pending = [(Value(loss.grad_fn, loss.output_nr), _Scale())]
-        for _ in range(MOST_NODES):
-            if not pending:
-                # Some term has the batch in it, even if one row times a weight of its shape looks like a penalty.
-                of_batch = [each for each in found if not ignores_batch(each[1])] if len(found) > 1 else found
-                return self._join_rows(self._with_masks(of_batch or found, samples), samples)
-            value, scale = pending.pop()
-            step = _step(value, scale, samples)
-            if isinstance(step, Term):
-                found.append((step, value))
-            else:
-                pending += reversed(step)
-        return [_Scale().unknown()]
-
-    def _with_masks(self, found: list[tuple[Term, Value]], samples: int) -> list[tuple[Term, Value]]:
-        if not self._loops_over_rows:
-            for position, (term, value) in enumerate(found):
-                if term.op == "Mean" and (mask := mask_under(value)) is not None:
-                    share, term.is_doubtful = self._masks[position].read(mask, samples)
-                    term.divisors += (share,)
-        return found
-
-    def _join_rows(self, found: list[tuple[Term, Value]], samples: int) -> list[Term]:
-        """A loop over the rows leaves a term for each. Their own denominators say nothing of the batch's."""
-        terms = [term for term, _ in found]
-        if not terms or self._loops_over_rows is False:
-            return terms
-        if self._loops_over_rows is None:
-            self._loops_over_rows = _is_loop(found, samples)
-            if not self._loops_over_rows:
-                return terms
-        rows = terms
-        if len(terms) % samples:
-            rows = [term for term, value in found if not takes_all_rows(value, samples)]
-        if not rows:
-            return terms
-        others = [term for term in terms if not any(term is row for row in rows)]
-        # The number of rows that the loop divides by is in the coefficient, or in a sum's constant.
-        share = rows[0].coefficient / (rows[0].size if rows[0].kind is Kind.CONSTANT else 1.0)
-        if share >= 1 and samples > 1 and len(rows) > 1:
-            return [Term("Sum", Kind.NOTHING, share), *others]
-        looped = round(1 / share) if share and math.isclose(share * len(rows), 1.0) else samples
-        return [Term("Rows", Kind.SHAPE, share * looped, looped), *others]
+    term: Term
+    value: Value
+    scale: _Scale
 
 
-def _is_loop(found: list[tuple[Term, Value]], samples: int) -> bool:
-    if all(term.kind in (Kind.CONSTANT, Kind.NOTHING) or term.op == "Rows" for term, _ in found):
-        return False
-    op = found[0][0].op
-    alike = [value for term, value in found if term.op == op and math.isclose(term.coefficient * samples, 1.0)]
-    return is_loop_over_rows([value for _, value in found], alike, samples)
+def find_terms(loss: Tensor, samples: int) -> list[Found]:
+    """Walks down from a loss through its linear operations, to the terms that depend on the batch."""
+    found: list[Found] = []
+    whole = Value(loss.grad_fn, loss.output_nr)
+    pending = [(whole, _Scale())]
+    for _ in range(MOST_NODES):
+        if not pending:
+            # Some term has the batch in it, even if one row times a weight of its shape looks like a penalty.
+            return [each for each in found if len(found) == 1 or not ignores_batch(each.value)] or found
+        value, scale = pending.pop()
+        step = _step(value, scale, samples)
+        if isinstance(step, Term):
+            found.append(Found(step, value, scale))
+        else:
+            pending += reversed(step)
+    return [Found(_Scale().unknown(), whole, _Scale())]
 
 
 def _step(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[Value, _Scale]]:
     """The term that a value is, or the values that it is a linear function of."""
     op, node, inputs = value.op, value.node, value.inputs
     if op in TRANSPARENT or op in _ADDITIVE:
+        if op in ("Stack", "Cat") or (op == "Add" and len(inputs) == 1):  # Python's `sum` begins with `0 + term`
+            scale = scale.gathering()
         if op in ("Add", "Sub") and node.next_functions[-1][0] is not None and len(node.next_functions) == 2:
             return [*((each, scale) for each in inputs[:-1]), (inputs[-1], scale.times(float(node._saved_alpha)))]
         return [(each, scale) for each in inputs]
@@ -207,24 +176,38 @@ def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[V
             return [(source, scale.over(float(size)) if is_mean else scale)]
         if _filled_with(inner):
             return replace(outer, op="Rows") if is_mean and size == samples else outer
-        if not inner.shape and (samples > 1 or getattr(inner.node, "_saved_reduction", None) == _MEAN):
+        if not inner.shape and (samples > 1 or _reduces_all(inner)):
             return [(source, scale)]
         if op == "Mean" or op in SUMS:
             return _nested(inner, linear, is_mean, scale, samples) or outer
-        if (
-            op == "Div"
-            and linear
-            and not is_mean
-            and len(inner.inputs) == 1
-            and inner.node.next_functions[0][0] is not None
-        ):
-            divisor = saved_scalar(inner.node, "other")
-            # In a batch of one row, the rows' own lengths are one value too, but they have the rows' dimensions.
-            is_by_row = samples == 1 and scale.constant == 1
-            if isinstance(divisor, Tensor) and not (is_by_row and divisor.dim() == len(inner.shape) > 0):
-                return scale.over(divisor).sum()
+        if linear and (count := _count_dividing(inner, samples)) is not None:
+            if not is_mean:
+                return scale.over(count).sum()
+            # Under a mean, one value may as well be a temperature, unless it divides sums.
+            if inputs[0].op in SUMS and inputs[0].shape:
+                scale = scale.over(count)
+                outer = scale.mean("Mean", size)
+                continue
         linear &= op in TRANSPARENT or (op in ("Mul", "Add", "Sub", "Rsub") and len(inputs) == 1)
     return outer
+
+
+def _reduces_all(scalar: Value) -> bool:
+    """One row's own loss has no dimensions either once it is squeezed, but it comes from a reduction along some."""
+    if scalar.op == "Mean" or scalar.op in SUMS:
+        return not getattr(scalar.node, "_saved_dim", None)
+    return getattr(scalar.node, "_saved_reduction", None) == _MEAN
+
+
+def _count_dividing(value: Value, samples: int) -> Tensor | None:
+    """The divisor, if the value is a division by one number for the whole batch."""
+    if value.op != "Div" or len(value.inputs) != 1 or value.node.next_functions[0][0] is None:
+        return None
+    if not isinstance(divisor := saved_scalar(value.node, "other"), Tensor):
+        return None
+    # In a batch of one row, the rows' own lengths are one value too, but they have the rows' dimensions.
+    shape = value.inputs[0].shape
+    return None if samples == 1 and divisor.dim() == len(shape) and shape[:1] == (1,) else divisor
 
 
 def _batch_chain(value: Value, most: int = 8) -> Iterator[tuple[Value, list[Value]]]:
@@ -243,8 +226,8 @@ def _holds_terms(vector: Value, samples: int) -> bool:
     """Whether it was filled with the losses of several heads, and not with those of rows or of objects in them."""
     entries = _filled_with(vector)
     if vector.size == samples:
-        return len(entries) == samples and are_heads(entries)
-    return bool(entries) and (ends_on_all_rows(entries[0], samples) or are_heads(entries))
+        return len(entries) == samples and are_heads(entries, samples)
+    return bool(entries) and (ends_on_all_rows(entries[0], samples) or are_heads(entries, samples))
 
 
 def _filled_with(vector: Value) -> list[Value]:
@@ -276,6 +259,6 @@ def _nested(inner: Value, linear: bool, is_mean: bool, scale: _Scale, samples: i
             return scale.mean("Mean", math.prod(shape))
         if shape[0] == samples or samples not in kept:
             return scale.mean("Mean", math.prod(shape[dim] for dim in dims))
-    if shape[0] == samples > 1 and samples not in kept:
+    if shape[0] == samples and (samples > 1 or len(dims) > 1) and samples not in kept:
         return scale.sum() if linear else scale.unknown()
     return None

@@ -1,7 +1,6 @@
 """The test of a count is what it is for: batches weighted by it must give the gradient of their union."""
 
 import random
-import re
 
 import pytest
 import torch
@@ -55,6 +54,9 @@ class Rows:
 
     def masked(self):
         return (self.errors * self.mask).sum()
+
+    def row_means(self):
+        return (self.errors * self.mask).sum(1) / self.mask.sum(1)
 
     def each_row(self):
         return [F.cross_entropy(out, labels) for out, labels in zip(self.out, self.labels, strict=True)]
@@ -125,6 +127,20 @@ MEANS = {
     "normalised mask through where": lambda b: torch.where(b.errors.isnan(), 0, b.normalised()).mean(),
     "normalised mask in two means": lambda b: (b.normalised() / b.target[..., 0]).mean(1).mean(),
     "masks normalised by row": lambda b: (b.errors * (b.mask / b.mask.double().mean(1, keepdim=True))).mean(),
+    "normalised mask and a factor": lambda b: (b.normalised() * torch.linspace(1, 2, WIDTH) * 0.5).mean(),
+    "normalised mask inside l1": lambda b: F.l1_loss(b.normalised(), b.target[..., 0] * b.normalised().detach().sign()),
+    "normalised after the product": lambda b: (b.errors * b.mask / b.mask.double().mean()).mean(),
+    "a temperature": lambda b: (b.errors * b.mask / torch.tensor(0.1 * len(b.x)) * len(b.x)).mean(),
+    "a mean of a masked mean": lambda b: (b.masked() / b.mask.sum()).mean(),
+    "a mean of a mean": lambda b: b.errors[b.mask].mean().mean(),
+    "a masked mean of shape one": lambda b: (b.masked() / b.mask.sum().view(1)).mean(),
+    "a masked mean and a learned weight": lambda b: (b.masked() / b.mask.sum() * b.layer.bias[:1].exp()).mean(),
+    "squeezed means of rows": lambda b: b.row_means()[:, None].squeeze().mean(),
+    "weighted means of rows": lambda b: (b.row_means() * b.target[:, 0, 0]).sum() / b.target[:, 0, 0].sum(),
+    "means of rows over a tensor": lambda b: b.row_means().sum() / b.mask.any(1).sum(),
+    "sums over the mean length": lambda b: ((b.errors * b.mask).sum(1) / b.mask.sum(1).double().mean()).mean(),
+    "weighted loop": lambda b: sum(map(torch.mul, b.each_row(), b.mask.sum(1))) / b.mask.sum(),
+    "loop over sums": lambda b: sum(row.sum() for row in b.errors * b.mask) / b.mask.sum(),
     "plain weights": lambda b: (b.errors * b.mask * b.target[..., 0]).mean(),
     "plain mask": lambda b: (b.errors * b.mask.double()).mean(),
     "rows in a vector, by index": lambda b: filled([b.errors[i][b.mask[i]].mean() for i in range(len(b.x))]).mean(),
@@ -156,6 +172,7 @@ SCALED_SUMS = {
     "batchmean": lambda b: F.kl_div(b.out.log_softmax(-1), b.target, reduction="batchmean"),
     "rows over their lengths": lambda b: ((b.errors * b.mask).sum(1) / b.mask.sum(1)).sum() / len(b.x),
     "tokens over their rows' lengths": lambda b: (b.errors * b.mask / b.mask.sum(1, keepdim=True)).sum() / len(b.x),
+    "rows over twice their number": lambda b: b.row_means().sum() / (2 * len(b.x)),
     "summed rows": lambda b: sum(row.sum() for row in b.errors) / len(b.x),
 }
 
@@ -215,18 +232,15 @@ def test_terms_with_different_denominators_follow_the_main_one(other):
     assert found[-1].mixed
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in (*MEANS, *SCALED_SUMS) if not re.search("^normal|for each row$", name)]
-)
+@pytest.mark.parametrize("name", [name for name in (*MEANS, *SCALED_SUMS) if not name.startswith("normalised")])
 def test_a_run_may_begin_with_single_rows(name):
     found, weighted, whole = read_all({**MEANS, **SCALED_SUMS}[name], (1, 1, 3))
     assert not any(each.mixed for each in found)
     torch.testing.assert_close(weighted, whole)
 
 
-@pytest.mark.parametrize("first", [1, WIDTH])
-def test_a_pass_for_each_row_is_called_mixed_if_the_first_batch_hid_the_loop(first):
-    found, _, _ = read_all(MEANS["a pass for each row"], (first, WIDTH))
+def test_a_pass_for_each_row_is_called_mixed_if_the_first_batch_hid_the_loop():
+    found, _, _ = read_all(MEANS["a pass for each row"], (WIDTH, WIDTH))
     assert found[-1].mixed
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lightning_gradkit.ops.denominator import DenominatorReader
+from lightning_gradkit.ops.masks import Mask
 from tests.ops.test_denominator import MEANS, read_all
 
 
@@ -16,7 +17,7 @@ def read(masks, samples=None):
     reader = DenominatorReader()
     losses = [(torch.ones_like(mask, requires_grad=True).exp() * mask).mean() for mask in masks]
     found = [reader.read(loss, samples or len(mask)) for loss, mask in zip(losses, masks, strict=True)]
-    return pytest.approx([each.count for each in found]), any(each.is_doubtful for each in found)
+    return pytest.approx([each.count for each in found]), any(each.doubt for each in found)
 
 
 def normalised(mask, epsilon=0.0):
@@ -60,5 +61,21 @@ def test_single_rows_never_show_whether_a_mask_is_normalised_by_row(layout):
 def test_single_rows_raise_no_doubt_once_several_have_shown_it():
     for name in ("normalised mask", "masks normalised by row"):
         found, weighted, whole = read_all(MEANS[name], (3, 1, 1))
-        assert not any(each.is_doubtful for each in found)
+        assert not any(each.doubt for each in found)
         torch.testing.assert_close(weighted, whole)
+
+
+def test_weights_that_are_divided_by_their_mean_are_doubted():
+    weights = torch.tensor([[1.0, 2, 4], [1, 1, 7]]).double()
+    assert read([normalised(each) for each in weights]) == ([3, 3], True)
+
+
+def test_fixed_weights_with_a_mean_of_one_are_not():
+    assert read([torch.tensor([0.5, 1, 1.5])] * 3) == ([3, 3, 3], False)
+
+
+def test_a_mask_that_is_ruled_out_is_not_measured_again(monkeypatch):
+    measured, figures = [], Mask.figures
+    monkeypatch.setattr(Mask, "figures", lambda mask: measured.append(mask) or figures(mask))
+    assert read([kept(3, 4)] * 5) == ([20] * 5, False)
+    assert len(measured) == 1

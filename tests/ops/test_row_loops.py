@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lightning_gradkit.ops.denominator import DenominatorReader, Reduction
-from tests.ops.test_denominator import HEADS, Rows, filled, read_all
+from lightning_gradkit.ops.denominator import DenominatorReader, Doubt, Reduction
+from tests.ops.test_denominator import HEADS, MEANS, Rows, filled, read_all
 
 
 def shared_positions(b):
@@ -30,6 +30,35 @@ def a_vector_of_objects(b):
 
 def summed_rows_over_all_tokens(b):
     return sum(b.layer(x)[mask].square().sum() for x, mask in zip(b.x, b.mask, strict=True)) / b.mask.sum()
+
+
+def cosine_head(b):
+    weight = F.normalize(b.layer.weight, dim=1)
+    return sum(F.cross_entropy(x @ weight.T, y) for x, y in zip(b.x, b.labels, strict=True)) / len(b.x)
+
+
+def time_major_labels(b):
+    out = b.layer(b.x.transpose(0, 1))
+    return sum(F.cross_entropy(out[:, i], b.labels[i]) for i in range(len(b.x))) / len(b.x)
+
+
+def time_major_vector(b):
+    out = b.layer(b.x.transpose(0, 1))
+    return filled([F.cross_entropy(out[:, i], b.labels[i]) for i in range(len(b.x))]).mean()
+
+
+def masked_out_of_one_tensor(b):
+    errors, row = b.layer(b.x[b.mask]).square().sum(1), b.mask.nonzero()[:, 0]
+    return sum((errors * (row == i)).sum() / (row == i).sum() for i in range(len(b.x))) / len(b.x)
+
+
+def packed(b):
+    errors = b.layer(b.x[b.mask][None]).square().sum(2)
+    return torch.stack([row.mean() for row in errors.split(b.mask.sum(1).tolist(), dim=1)]).mean()
+
+
+def two_views(b):
+    return sum(F.cross_entropy(b.layer(x[b.mask]), b.y[b.mask]) for x in (b.x, -b.x)) / 2
 
 
 def boxes_edited_in_place(b):
@@ -61,6 +90,45 @@ def test_an_edit_to_a_vector_of_means_makes_it_neither_a_sum_nor_a_mean_of_its_e
     means = Rows().errors.mean(0)
     means[0] *= 0.1
     assert DenominatorReader().read(reduce(means), 8).reduction is Reduction.UNKNOWN
+
+
+@pytest.mark.parametrize("rows", [2, 7, 8])
+@pytest.mark.parametrize(
+    "loss_of", [cosine_head, time_major_labels, time_major_vector, masked_out_of_one_tensor, packed]
+)
+def test_ragged_rows_that_share_a_tensor_are_no_heads(loss_of, rows):
+    found, weighted, whole = read_all(loss_of, (rows, rows, rows))
+    assert not any(each.mixed or each.doubt for each in found)
+    torch.testing.assert_close(weighted, whole)
+
+
+@pytest.mark.parametrize("sizes", [(2, 2, 2), (2, 3)])
+def test_heads_that_were_taken_for_rows_are_owned_up_to(sizes):
+    found, _, _ = read_all(two_views, sizes)
+    assert Doubt.LOOP in {each.doubt for each in found}
+
+
+def test_single_rows_that_are_divided_by_one_are_a_loop_with_a_doubt():
+    found, weighted, whole = read_all(MEANS["a pass for each row"], (1, 1, 1, 1))
+    assert Doubt.LOOP in {each.doubt for each in found}
+    torch.testing.assert_close(weighted, whole)
+
+
+def test_rows_of_one_length_raise_no_doubt():
+    found, _, _ = read_all(shared_positions, (2, 2, 2))
+    assert not any(each.doubt for each in found)
+
+
+def test_a_token_loss_beside_a_loop_over_single_rows_is_called_mixed():
+    found, _, _ = read_all(lambda b: sum(b.each_row()) / len(b.x) + b.tokens(), (1, 1, 1, 1))
+    assert any(each.mixed for each in found)
+
+
+@pytest.mark.parametrize("samples", [1, 2])
+def test_a_loop_that_finds_no_row_to_learn_from_counts_nothing(samples):
+    reader, batch = DenominatorReader(), Rows(slice(samples))
+    assert reader.read(torch.stack(batch.each_row()).mean(), samples).count == samples
+    assert reader.read(batch.out.sum() * 0, samples).count == 0
 
 
 def test_a_count_of_shape_one_is_no_rows_own_length_in_single_rows():

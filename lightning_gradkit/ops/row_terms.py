@@ -1,0 +1,98 @@
+"""Joining the terms that a loop over the rows leaves, whose own denominators say nothing of the batch's."""
+
+import math
+
+from lightning_gradkit.ops.row_loops import Looks, looks_of, takes_all_rows
+from lightning_gradkit.ops.tensors import read
+from lightning_gradkit.ops.terms import Found, Kind, Term
+
+# A guess is checked for this many batches, each of which may wait for the device.
+MOST_CHECKED = 16
+
+
+class RowLoop:
+    """A run's first loss decides whether it loops over the rows.
+
+    A mean of as many terms as there are rows may also be one of heads, and the graph does not always tell. Terms with
+    different counts are then taken for rows, since for such heads no weight is exact. While the counts agree and stay
+    the same, either reading gives the same weights.
+
+    Attributes:
+        is_loop: None until a loss has decided it.
+        is_doubtful: Whether that was a guess, and the latest batch would have another weight if it is wrong.
+    """
+
+    def __init__(self) -> None:
+        self.is_loop: bool | None = None
+        self.is_doubtful = False
+        # The first batch's rows and terms, until another has shown whether the terms follow the rows.
+        self._first: tuple[int, int] | None = None
+        self._checks_left, self._first_count = 0, 0.0
+
+    def joined(self, found: list[Found], samples: int) -> list[Term]:
+        """The terms, with one in place of all the rows'."""
+        self.is_doubtful, terms = False, [each.term for each in found]
+        if not any(term.coefficient for term in terms):
+            return terms
+        if self.is_loop is None:
+            self._decide(found, samples)
+        elif self._first:
+            self._check(_first_kind(terms), samples, *self._first)
+        return _joined(found, samples) if self.is_loop else terms
+
+    def _decide(self, found: list[Found], samples: int) -> None:
+        terms = [each.term for each in found]
+        if all(term.kind in (Kind.CONSTANT, Kind.NOTHING) or term.op == "Rows" for term in terms):
+            self.is_loop = False
+            return
+        alike = [
+            value
+            for term, value, scale in found
+            if term.op == terms[0].op and math.isclose(term.coefficient * samples, 1.0)
+            if samples > 1 or scale.constant == 1
+        ]
+        looks = looks_of([each.value for each in found], alike, samples)
+        self.is_loop = looks in (Looks.LOOP, Looks.MAYBE_LOOP)
+        self._first = None if looks is Looks.HEADS else (samples, len(_first_kind(terms)))
+        if looks in (Looks.MAYBE_LOOP, Looks.MAYBE_HEADS):
+            self._first_count, *others = _own_counts(_first_kind(terms))
+            self.is_loop |= bool(others)
+            self._checks_left = 0 if others else MOST_CHECKED
+
+    def _check(self, terms: list[Term], samples: int, first_samples: int, first_terms: int) -> None:
+        if len(terms) != first_terms or samples != first_samples:
+            self._first, self.is_doubtful = None, bool(self.is_loop) and len(terms) == first_terms
+        elif self._checks_left:
+            count, *others = _own_counts(terms)
+            self._checks_left = 0 if others else self._checks_left - 1
+            self.is_doubtful = not others and 0 < count != self._first_count
+
+
+def _first_kind(terms: list[Term]) -> list[Term]:
+    return [term for term in terms if term.op == terms[0].op]
+
+
+def _own_counts(terms: list[Term]) -> set[float]:
+    divisors = iter(read([divisor.reshape(()) for term in terms for divisor in term.divisors]))
+    return {term.size * math.prod(abs(next(divisors)) for _ in term.divisors) for term in terms}
+
+
+def _joined(found: list[Found], samples: int) -> list[Term]:
+    rows = found
+    if len(found) % samples or samples == 1:
+        rows = [each for each in found if not takes_all_rows(each.value, samples)] or (found if samples == 1 else [])
+    others = [each.term for each in found if not any(each is row for row in rows)]
+    return [_whole(rows, samples), *others] if rows else others
+
+
+def _whole(rows: list[Found], samples: int) -> Term:
+    term, outer = rows[0].term, rows[0].scale.outer
+    counts = [next(iter(row.scale.divisors), None) for row in rows]
+    if outer and outer.divisors and all(count is outer.divisors[0] for count in counts):  # the rows' sum over a count
+        return Term("Div", Kind.TENSOR, term.coefficient, outer.constant or 1.0, outer.divisors)
+    # The number of rows that the loop divides by is in the coefficient, or in a sum's constant.
+    share = term.coefficient / (term.size if term.kind is Kind.CONSTANT else 1.0)
+    if share >= 1 and samples > 1 and len(rows) > 1:
+        return Term("Sum", Kind.NOTHING, share)
+    looped = round(1 / share) if share and math.isclose(share * len(rows), 1.0) else samples
+    return Term("Rows", Kind.SHAPE, share * looped, looped)
