@@ -77,6 +77,7 @@ class _Saved(NamedTuple):
     name: str
     buffer: Tensor
     value: Tensor
+    required_grad: bool
 
     @property
     def present(self) -> Tensor | None:
@@ -119,7 +120,7 @@ class BufferSnapshot:
         self._slots = {id(m): _Slots(m, dict(m._buffers.items()), dict(vars(m))) for m in modules if m._buffers}
         found = _buffers_of([slots.module for slots in self._slots.values()])
         values = copier.copies([buffer for _, _, buffer in found])
-        self._saved = [_Saved(*slot, value) for slot, value in zip(found, values, strict=True)]
+        self._saved = [_Saved(*slot, value, slot[2].requires_grad) for slot, value in zip(found, values, strict=True)]
 
     @torch.no_grad()
     def restore(self, *, only_poisoned: bool = False, always: tuple[type, ...] = ()) -> None:
@@ -184,7 +185,9 @@ def _has_other_values(buffer: Tensor | None, value: Tensor) -> bool:
 
 def _restore_values(entries: Sequence[_Saved]) -> None:
     targets, sources = [], []
-    for _, _, buffer, value in entries:
+    for _, _, buffer, value, required_grad in entries:
+        if buffer.requires_grad and not required_grad and buffer._base is None:  # a loss has been added to it
+            buffer.detach_()
         if (buffer.shape, buffer.dtype, buffer.device) != (value.shape, value.dtype, value.device):
             buffer.data = value.clone()
         elif buffer.is_inference() or (buffer.layout is torch.strided and _is_expanded(buffer)):

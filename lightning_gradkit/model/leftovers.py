@@ -1,19 +1,23 @@
 """What a `training_step` that an error cut short leaves in a model, and would have tidied up itself."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from enum import Enum
+from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
+from torchmetrics import Metric, MetricCollection
 
 from lightning_gradkit.model.attributes import MOST_SEARCHED, TORCHS_OWN, is_total
 from lightning_gradkit.ops.foreach import clone_all
 from lightning_gradkit.ops.graph import has_graph
 
 _Holder = dict[Any, Any]
-_SEQUENCES = (list, tuple)
+_SEQUENCES = (list, tuple, deque)
 _PLAIN = (int, float, str, Enum, type(None))
 
 
@@ -30,13 +34,17 @@ class Places:
     Attributes:
         modules: All its modules.
         tables: The tables of those that have parameters.
-        custom: The modules that are not torch's own.
+        custom: The modules that are not torch's own, nor metrics.
     """
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.modules = modules
         self.tables = [module._parameters for module in modules if len(module._parameters)]
-        self.custom = [module for module in modules if not type(module).__module__.startswith("torch.nn.")]
+        self.custom = [
+            module
+            for module in modules
+            if not (type(module).__module__.startswith("torch.nn.") or isinstance(module, (Metric, MetricCollection)))
+        ]
 
 
 class Leftovers:
@@ -47,9 +55,12 @@ class Leftovers:
     """
 
     def __init__(self, places: Places) -> None:
+        self._places, self._first_new_hook = places, RemovableHandle.next_id
         self._training = list(filter(attrgetter("training"), places.modules))
         self._trainable = [p for table in places.tables for p in table.values() if p is not None and p.requires_grad]
-        self._holders = [(holder, self._starts(holder)) for holder in _holders(places.custom)]
+        self._holders: list[tuple[_Holder, _Holder]] = []
+        for module in places.custom:
+            self._note(vars(module), TORCHS_OWN)
         scalars = [(starts, key) for _, starts in self._holders for key in starts if type(starts[key]) is Tensor]
         for (starts, key), copy in zip(scalars, clone_all([starts[key] for starts, key in scalars]), strict=True):
             starts[key] = copy
@@ -61,10 +72,20 @@ class Leftovers:
         if not flags:
             self._switch_on()
         for holder, starts in self._holders:
-            for key in [key for key, value in holder.items() if key not in TORCHS_OWN and _has_graph(value)]:
-                _take_back(holder, key, starts)
+            for key, value in list(holder.items()):
+                if key not in TORCHS_OWN and (_has_graph(value) or (not flags and _was_filled(value, starts.get(key)))):
+                    _take_back(holder, key, starts)
         names = flags or counters
         return Doubt(names[0], is_left_off=bool(flags)) if names and not is_all_on else None
+
+    def newly_hooked(self) -> nn.Module | None:
+        """A module on which the pass has put a forward hook, unless a flag says that this was done once and for all."""
+        hooked = (
+            module
+            for module in self._places.modules
+            if max([*module._forward_hooks, *module._forward_pre_hooks], default=-1) >= self._first_new_hook
+        )
+        return None if self._changed(_is_flag) else next(hooked, None)
 
     def _changed(self, is_wanted: Callable[[object, object], bool]) -> list[str]:
         return [
@@ -82,43 +103,49 @@ class Leftovers:
             if not parameter.requires_grad:
                 parameter.requires_grad_()
 
-    @staticmethod
-    def _starts(holder: _Holder) -> _Holder:
-        """The entries that a loss could be added to, as they are now. A range stands for a sequence."""
+    def _note(self, holder: _Holder, ignored: frozenset[str] | None = None) -> None:
+        """Keep the entries that a loss could be added to, as they are now. A range stands for a sequence.
+
+        A module's attributes come with torch's own, which are `ignored`. The small dicts among them are noted too.
+        """
         starts: _Holder = {}
-        for key in holder.keys() - TORCHS_OWN:
+        self._holders.append((holder, starts))
+        for key in holder.keys() - ignored if ignored else holder:
             kind = type(value := holder[key])
             if kind in _SEQUENCES:
                 starts[key] = range(len(value))
             elif isinstance(value, _PLAIN) or (kind is Tensor and value.numel() <= MOST_SEARCHED and is_total(value)):
                 starts[key] = value
-        return starts
-
-
-def _holders(modules: list[nn.Module]) -> Iterator[_Holder]:
-    """The modules' attributes, and the small dicts among them."""
-    for attributes in map(vars, modules):
-        yield attributes
-        for name in attributes.keys() - TORCHS_OWN:
-            if isinstance(value := attributes[name], dict) and len(value) <= MOST_SEARCHED:
-                yield value
+            elif ignored and isinstance(value, dict) and len(value) <= MOST_SEARCHED:
+                self._note(value)
 
 
 def _is_flag(key: object, value: object) -> bool:
     return isinstance(value, (bool, str, Enum)) and key != "_current_fx_name"
 
 
-def _has_graph(value: Any) -> bool:
-    """Of a list, only the latest entries are looked at."""
-    return any(map(has_graph, tree_leaves(value[-MOST_SEARCHED:]) if type(value) in _SEQUENCES else [value]))
+def _latest(value: Any) -> list[object]:
+    """What is in a value. Of a sequence, only the latest entries are looked at."""
+    return tree_leaves(list(islice(reversed(value), MOST_SEARCHED))) if type(value) in _SEQUENCES else [value]
+
+
+def _has_graph(value: object) -> bool:
+    return any(map(has_graph, _latest(value)))
+
+
+def _was_filled(value: object, start: object) -> bool:
+    """A teacher's features have no graph. They gather in a list that the step would have emptied again."""
+    is_new = type(value) in (list, deque) and isinstance(start, range) and not start
+    return is_new and any(isinstance(each, Tensor) for each in _latest(value))
 
 
 def _take_back(holder: _Holder, key: object, starts: _Holder) -> None:
     value, start = holder[key], starts.get(key)
     if key in starts and not isinstance(start, range):
         holder[key] = start
-    elif type(value) is list:
-        del value[len(start or ()) :]
+    elif type(value) in (list, deque):
+        for _ in range(len(value) - len(start or ())):
+            value.pop()
     elif type(value) is tuple:
         holder[key] = value[: len(start)] if start is not None else value
     elif not value.dim():

@@ -31,7 +31,14 @@ class Interruptions:
 
     def tidy_up(self) -> None:
         """An error that is caught inside the strategy's wrapper has to be reported here."""
-        doubt = None if self._leftovers is None else self._leftovers.clear()
+        if self._leftovers is None:
+            return
+        if (hooked := self._leftovers.newly_hooked()) is not None:
+            warn(
+                f"`training_step` was cut short after it had put a forward hook on a {type(hooked).__name__}. The hook "
+                "stays there. If the step would have removed it, do that in a `finally` block."
+            )
+        doubt = self._leftovers.clear()
         # In manual optimisation, `toggle_optimizer` freezes layers in every step, and counters are common.
         if doubt and (doubt.is_left_off or self._trainer.lightning_module.automatic_optimization):
             warn(

@@ -1,11 +1,13 @@
 """Steps that do more than compute a loss: they switch modes, collect losses in attributes, or run backward."""
 
+from collections import deque
 from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torchmetrics import MeanAbsoluteError, MeanSquaredError, MetricCollection
 
 import lightning_gradkit as kit
 from tests.helpers import (
@@ -117,6 +119,8 @@ def in_place(pool, loss):
 
 POOLS = {
     "list": (list, in_list, lambda pool: torch.stack(pool).mean()),
+    "deque": (deque, in_list, lambda pool: torch.stack(list(pool)).mean()),
+    "buffer": (lambda: torch.zeros(()), in_place, lambda pool: pool),
     "number": (int, in_place, lambda pool: pool),
     "tensor": (lambda: torch.zeros(()), in_place, lambda pool: pool),
     "vector": (lambda: torch.zeros(2), in_place, torch.mean),
@@ -132,6 +136,8 @@ class Penalised(nn.Tanh):
 
     def __init__(self, kind):
         super().__init__()
+        if kind == "buffer":
+            self.register_buffer("pool", None)
         self.kind, self.pool = kind, POOLS[kind][0]()
 
     def forward(self, x):
@@ -164,6 +170,59 @@ def test_a_loss_that_a_failed_pass_collected_is_not_added_to_the_next(kind, piec
     fit(stock, batches[::2] if piece is kit.OOMSkip else batches)
     assert_same_training(weights(model), weights(stock), Regressor())
     assert model.reported == pytest.approx(stock.reported)
+
+
+class Distilling(Regressor):
+    """Pairs two lists of features, of which the teacher's have no graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.wanted, self.found = [], []
+
+    def loss(self, batch):
+        self.wanted.append(self.first(batch[0]).detach().sin())
+        self.found.append(self.first(batch[0]))
+        loss = super().loss(batch) + sum(map(F.mse_loss, self.found, self.wanted))
+        self.wanted.clear(), self.found.clear()
+        return loss
+
+
+@pytest.mark.parametrize("piece", [kit.OOMSkip, kit.OOMSplit])
+def test_a_failed_pass_leaves_no_teachers_features_to_be_paired_with_the_next_batch(piece):
+    batches, model = regression(3), Distilling()
+    short_at(model, {1: "forward"}, model.last, fits=2)
+    fit(model, batches, piece())
+    kept = batches[::2] if piece is kit.OOMSkip else batches
+    assert_same_training(weights(model), plain_torch(Distilling(), in_windows(kept, 1)), Regressor())
+
+
+def test_what_a_metric_notes_for_itself_is_no_flag_of_the_users():
+    class Measuring(Switching):
+        def loss(self, batch):
+            self.metrics.update(batch[1], -batch[1])
+            return super().loss(batch)
+
+    batches, model = regression(2), Measuring()
+    model.metrics = MetricCollection([MeanSquaredError(), MeanAbsoluteError()])
+    short_at(model, {0: "forward"})
+    fit(model, batches, kit.OOMSkip())
+    assert_same_training(weights(model), plain_torch(Switching(), [batches[1:]]), Switching())
+
+
+@pytest.mark.parametrize("is_safe", [False, True])
+def test_a_hook_that_a_failed_pass_leaves_behind_is_named(is_safe):
+    class Tapping(Regressor):
+        def loss(self, batch):
+            handle = self.last.register_forward_hook(lambda *_: None)
+            with handle if is_safe else nullcontext():
+                loss = super().loss(batch)
+            handle.remove()
+            return loss
+
+    short_at(model := Tapping(), {1: "forward"})
+    with nullcontext() if is_safe else pytest.warns(kit.GradKitWarning, match="forward hook on a Linear"):
+        fit(model, regression(2), kit.OOMSkip())
+    assert len(model.last._forward_hooks) == (not is_safe)
 
 
 class Adversarial(Regressor):
