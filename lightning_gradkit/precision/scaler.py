@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.ops.gradients import scale_all_
 from lightning_gradkit.ops.tensors import is_dtensor, local, main_device
 from lightning_gradkit.trainer.scaling import plain_optimizer
-from lightning_gradkit.utils.devices import to_device, wide_dtype
+from lightning_gradkit.utils.devices import to_device
 
 
 class LossScaler(GradScaler):
@@ -122,7 +121,7 @@ class LossScaler(GradScaler):
             self._lazy_init_scale_growth_tracker(main_device(parameters) if parameters else torch.device(self._device))
         assert self._scale is not None
         scaled = [] if self._all_unscaled else [p for p in parameters if id(p) not in self._unscaled]
-        inverse = self._scale.to(wide_dtype(self._scale.device)).reciprocal().float()
+        inverse = self._scale.reciprocal()
         flags = self._check(scaled, inverse)
         if len(scaled) < len(parameters):
             true = list(filter(self.is_true, parameters))
@@ -132,18 +131,25 @@ class LossScaler(GradScaler):
         return flags or {self._scale.device: torch.zeros_like(self._scale)}
 
     def _check(self, parameters: Iterable[Tensor], inverse: Tensor) -> dict[torch.device, Tensor]:
-        """One call for each device and mesh: torch would not wait for the scale to reach the host, or mix meshes."""
-        places: dict[tuple[torch.device, Any], list[Tensor]] = {}
+        """torch's own method would not wait for the scale to reach the host, and would mix meshes."""
+        places: dict[tuple[torch.device, torch.dtype, Any], list[Tensor]] = {}
         for parameter in parameters:
-            if parameter.grad is not None:
-                mesh = parameter.grad.device_mesh if is_dtensor(parameter.grad) else None  # type: ignore[attr-defined]
-                places.setdefault((parameter.grad.device, mesh), []).append(parameter)
+            if (gradient := parameter.grad) is not None:
+                mesh = gradient.device_mesh if is_dtensor(gradient) else None  # type: ignore[attr-defined]
+                values = gradient._values() if gradient.is_sparse else gradient
+                places.setdefault((values.device, values.dtype, mesh), []).append(values)
+        if any(dtype is torch.float16 for _, dtype, _ in places):
+            raise ValueError(
+                "Attempting to unscale FP16 gradients. Under '16-mixed' the trained weights must be fp32: call "
+                "`float()` on them, or use '16-true', which keeps fp32 masters."
+            )
         flags: dict[torch.device, Tensor] = {}
-        for (device, _), members in places.items():
-            holder: Any = SimpleNamespace(param_groups=[{"params": members}])
-            near = to_device(inverse, device)
-            for flag in self._unscale_grads_(holder, near, torch.zeros_like(near), False).values():
-                flags[device] = flags[device] + flag if device in flags else flag
+        with torch.no_grad():
+            for (device, _, _), gradients in places.items():
+                near = to_device(inverse, device)
+                if device not in flags:
+                    flags[device] = torch.zeros_like(near)
+                torch._amp_foreach_non_finite_check_and_unscale_(gradients, flags[device], near)
         return flags
 
     def __getstate__(self) -> dict[str, Any]:

@@ -48,14 +48,12 @@ class Scaling:
         if self._state(optimizer)["stage"] is not OptState.UNSCALED:
             self._scaler.unscale_(optimizer)
             self._unscaled_here.add(id(optimizer))
-        flags = [
-            to_device(local(flag).reshape(()), device)
-            for flag in self._state(optimizer)["found_inf_per_device"].values()
-        ]
+        found = self._state(optimizer)["found_inf_per_device"].values()
+        flags = [to_device(_as_scalar(local(flag)), device) for flag in found]
         if not flags:  # torch refuses to step an optimizer for which it has checked no gradient
             self.set_overflow(optimizer, False)
             return torch.zeros((), device=device)
-        overflow = torch.stack(flags).sum()
+        overflow = flags[0] if len(flags) == 1 else torch.stack(flags).sum()
         if dist.is_available() and dist.is_initialized() and any(map(is_dtensor, parameters_of(optimizer))):
             # torch shares the finding only along the axes on which the first gradient happens to be sharded.
             self.set_overflow(optimizer, all_reduce_(overflow, dist.ReduceOp.MAX))
@@ -72,7 +70,10 @@ class Scaling:
     def set_overflow(self, optimizer: Optimizer, overflow: Tensor | bool) -> None:
         """Overrule the scaler's finding. Given as a bool, it also spares the scaler its own read of the device."""
         shape = self._scaler._scale.shape
-        flag = torch.as_tensor(overflow, dtype=torch.float32).reshape(shape).clone()
+        if isinstance(overflow, Tensor):
+            flag = overflow.to(torch.float32, copy=True).reshape(shape)
+        else:
+            flag = torch.full(shape, float(overflow), dtype=torch.float32)
         self._state(optimizer).update(stage=OptState.UNSCALED, found_inf_per_device={flag.device: flag})
 
     def end_without_step(self, optimizer: Optimizer, *, update: bool) -> None:
@@ -101,7 +102,12 @@ class Scaling:
 def current_scale(scaler: Any, device: torch.device) -> Tensor:
     """A copy of the scale, which stays on the device."""
     _start(scaler, device)
-    return scaler._scale.to(device, copy=True).reshape(())  # type: ignore[no-any-return]
+    return _as_scalar(scaler._scale.to(device, copy=True))
+
+
+def _as_scalar(value: Tensor) -> Tensor:
+    """FSDP's scaler keeps its numbers in vectors of one."""
+    return value.reshape(()) if value.dim() else value
 
 
 def _start(scaler: Any, device: torch.device) -> None:

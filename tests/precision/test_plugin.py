@@ -197,3 +197,8 @@ def test_an_overflow_in_the_first_step_of_fused_sgd_leaves_no_momentum():
     model = Given(64).using(sgd(1.0, momentum=0.5, fused=True))
     trainer = fit(model, rows([math.inf] * 64), plugins=GradKitPrecision())
     assert not trainer.optimizers[0].state
+
+
+def test_half_weights_under_mixed_precision_are_refused_with_the_remedy():
+    with pytest.raises(ValueError, match="FP16 gradients.*'16-true'"):
+        fit(Given(dtype=torch.float16), rows(1), plugins=GradKitPrecision("16-mixed"))
