@@ -1,11 +1,13 @@
 """The random state that a model's passes draw from."""
 
+import ctypes
 import random
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator
 from torch import Tensor, nn
 
 from lightning_gradkit.model.buffers import all_modules
@@ -35,6 +37,33 @@ _KINDS: dict[type, _Kind] = {
 }
 
 
+# The Mersenne twister's words, and its place in them.
+_TWISTER = ctypes.c_char * (4 * 625)
+
+
+class _NumpyState:
+    """NumPy takes longer to copy its global generator's state than all the others together, and most runs never use it.
+
+    So the first copy is handed out again for as long as the generator's memory has stayed the same.
+    """
+
+    def __init__(self) -> None:
+        self._first = cast("Any", np.random.get_state())  # noqa: NPY002
+        self._generator: Any = get_bit_generator()
+        self._memory = None
+        # A normal value that waits to be drawn is kept elsewhere.
+        if type(self._generator) is np.random.MT19937 and not self._first[3]:
+            self._memory = _TWISTER.from_address(self._generator.ctypes.state_address)
+            self._first_bytes = self._memory.raw
+
+    def get(self) -> Any:
+        is_same = self._memory is not None and self._memory.raw == self._first_bytes
+        if is_same and get_bit_generator() is self._generator:
+            return self._first
+        self._memory = None
+        return np.random.get_state()  # noqa: NPY002
+
+
 class Randomness:
     """The global generators, those of a model's accelerators, and those that its modules have as attributes.
 
@@ -48,14 +77,14 @@ class Randomness:
         devices = dict.fromkeys(each for each in named if isinstance(each, torch.device) and each.type != "cpu")
         self.accelerators = [each for each in devices if hasattr(getattr(torch, each.type, None), "get_rng_state")]
         self._own: list[object] = []
-        self._states = 0
+        self._states, self._numpy = 0, _NumpyState()
 
     def state(self) -> "RandomState":
         """Modules may make their generators late, so the 1st, 2nd, 4th call and so on look for them anew."""
         self._states += 1
         if self._states.bit_count() == 1:
             self._own = _generators_in(self._model)
-        return RandomState(self.accelerators, self._own)
+        return RandomState(self.accelerators, self._own, self._numpy.get())
 
     def move_on(self) -> None:
         """Draw from each generator. A new seed would also reach devices whose state is not restored."""
@@ -74,11 +103,13 @@ def _generators_in(model: nn.Module) -> list[object]:
 class RandomState:
     """The state of torch's, Python's and NumPy's global generators, of the accelerators', and of some others."""
 
-    def __init__(self, accelerators: Sequence[torch.device], generators: Sequence[object] = ()) -> None:
+    def __init__(
+        self, accelerators: Sequence[torch.device], generators: Sequence[object] = (), numpy: Any = None
+    ) -> None:
         self._torch = torch.get_rng_state()
         self._accelerators = {device: getattr(torch, device.type).get_rng_state(device) for device in accelerators}
         self._python: Any = random.getstate()
-        self._numpy: Any = np.random.get_state()  # noqa: NPY002
+        self._numpy: Any = numpy or np.random.get_state()  # noqa: NPY002
         self._others = [(each, _KINDS[type(each)].state(each)) for each in generators]
 
     def restore(self) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,7 @@ class ModuleState:
         self._copier = BufferCopier()
         self._modules: list[nn.Module] = []
         self._metrics: list[Metric] = []
+        self._empty: Snapshot | None = None
 
     def bindings(self) -> Bindings:
         """Of the modules that the latest snapshot found."""
@@ -34,8 +36,11 @@ class ModuleState:
         return BufferSnapshot(self._modules, self._copier)
 
     def snapshot(self) -> "Snapshot":
-        buffers = self.buffers()
-        return Snapshot(buffers, self._metrics)
+        self._follow_changes()
+        if self._metrics or any(map(attrgetter("_buffers"), self._modules)):
+            return Snapshot(BufferSnapshot(self._modules, self._copier), self._metrics)
+        self._empty = self._empty or Snapshot(BufferSnapshot(self._modules, self._copier), ())
+        return self._empty
 
     def _follow_changes(self) -> None:
         if (modules := self._tree.modules()) is not self._modules:
