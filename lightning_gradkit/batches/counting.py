@@ -11,8 +11,11 @@ from lightning_gradkit.batches.errors import TimeMajorError
 from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
 from lightning_gradkit.batches.trees import children, tensors_in
 from lightning_gradkit.ops.origins import on_host_if_known
+from lightning_gradkit.ops.tensors import is_cpu
 
 WEIGHT_MODES = ("auto", "samples", "tokens", "batches", "output")
+# Python counts so few labels sooner than two operators get started.
+MOST_LISTED = 512
 
 
 @dataclass(frozen=True)
@@ -66,11 +69,13 @@ class Counting:
                 f"`label_key` {self.label_key!r} names a {type(labels).__name__}, not a tensor of labels. "
                 "Point it at the labels, or give `weight_by` a callable."
             ) from None
-        counts = [((row[..., 1:] if self.shift_labels else row) != self.ignore_index).sum() for row in rows]
+        counts = [_count_others(row[..., 1:] if self.shift_labels else row, self.ignore_index) for row in rows]
         return float(counts[0] if len(counts) == 1 else sum(counts))
 
     def _labels(self, batch: Any) -> Any:
         key = self.label_key
+        if type(batch) is dict and key in batch:
+            return batch[key]
         position = int(key) if str(key).lstrip("-").isdigit() else None
         if isinstance(batch, (list, tuple)) and position is not None and -len(batch) <= position < len(batch):
             return batch[position]
@@ -81,6 +86,12 @@ class Counting:
             return getattr(batch, key)
         remedy = f"Set `label_key` to one of {list(entries)[:20]}" if entries else "Give `weight_by` a callable"
         raise ValueError(f"`label_key` {key!r} is not in the batch, a {type(batch).__name__}. {remedy}.")
+
+
+def _count_others(labels: torch.Tensor, ignored: int) -> torch.Tensor | int:
+    if labels.numel() <= MOST_LISTED and type(labels) is torch.Tensor and is_cpu(labels.device):
+        return labels.numel() - labels.reshape(-1).tolist().count(ignored)
+    return (labels != ignored).sum()
 
 
 def samples_in(batch: object, size: Callable[[Any], int]) -> int:

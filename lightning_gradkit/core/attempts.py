@@ -2,7 +2,7 @@
 
 from collections import Counter
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -46,7 +46,7 @@ class KeptInput:
     """A chunk as it was before a pass, which may edit the batch's containers or write into its tensors."""
 
     def __init__(self, chunk: Chunk) -> None:
-        self.chunk = replace(chunk, data=spare_copy(chunk.data))
+        self.chunk = Chunk(spare_copy(chunk.data), chunk.samples, chunk.count)
         self._versions = [(t, t._version) for _, t in tensors_in(chunk.data) if not t.is_inference()]
 
     @property

@@ -258,13 +258,13 @@ class Engine:
         self._timer.switch(Phase.GRADIENTS)
         step.gradients.forget_norms()
 
-    @torch.no_grad()
     def _unscale(self, step: Step) -> None:
         for hook in self._hooks.before_unscale:
             hook(step)
         if (scaling := self._backend.scaling) is not None:
-            step.record.note(scale=scaling.scale())
-            step.set_overflow(scaling.unscale(step.optimizer))
+            with torch.no_grad():
+                step.record.note(scale=scaling.scale())
+                step.set_overflow(scaling.unscale(step.optimizer))
 
     def _measure(self, step: Step) -> None:
         if step.evaluations == 1:
@@ -289,10 +289,10 @@ class Engine:
             for hook in self._hooks.clip:
                 hook(step)
 
-    @torch.no_grad()
     def _finalize(self, step: Step) -> None:
-        if step.evaluations == 1:
-            step.note_clipping()
-        for hook in self._hooks.finalize:
-            hook(step)
+        with torch.no_grad():
+            if step.evaluations == 1:
+                step.note_clipping()
+            for hook in self._hooks.finalize:
+                hook(step)
         self._timer.switch(Phase.OPTIMIZER)

@@ -56,14 +56,16 @@ class _Window:
         out_of_memory: Whether any rank has dropped data for lack of memory.
         corrected: Whether `.grad` has been made the true mean.
         shares: What batches that have lost rows weigh, where whole ones weigh 1.
+        verdict: How it stood when it was last asked whether it is full, as it is ten times a batch, and the answer.
     """
 
     def __init__(self, start: int, size: float = 0.0) -> None:
         self.start, self.size = start, size
         self.entered = 0
         self.kept: list[_Kept] = []
-        self.own, self.totals = RankStatus(), RankStatus()
-        self.own_before = 0, RankStatus()
+        self.own = self.totals = RankStatus()
+        self.own_before = 0, self.own
+        self.verdict: tuple[object, bool | None] = None, None
         self.out_of_memory = self.corrected = False
         self.shares: Mapping[MicroBatchStatus, float] = {}
 
@@ -128,8 +130,10 @@ class InPlaceAccumulator(Accumulator):
         This counts from the last edge, since a modulo would apply batches twice when sizes change.
         """
         seen = self._progress.batches_begun - self._window.start
-        full = self._policy.is_full(self._progress.global_step, seen, self._window.size)
-        return None if full is None else full or seen == 0
+        if (question := (seen, self._window.size, self._progress.own_window_size)) != self._window.verdict[0]:
+            full = self._policy.is_full(self._progress.global_step, seen, self._window.size)
+            self._window.verdict = question, None if full is None else full or seen == 0
+        return self._window.verdict[1]
 
     @override
     def begin(self, batch: MicroBatch) -> None:

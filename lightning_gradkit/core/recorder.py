@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lightning_gradkit.core.backend import Backend
 from lightning_gradkit.core.records import SkipReason, StepRecord, read_records
-from lightning_gradkit.core.stage import Stage
+from lightning_gradkit.core.stage import Hooks, Stage
 from lightning_gradkit.core.stats import RunStats
 from lightning_gradkit.ops.tensors import is_cpu
 
@@ -16,7 +16,7 @@ class Recorder:
     """Holds the records that have not been read, and logs the run's counters whenever one changes."""
 
     def __init__(self, backend: Backend, stats: RunStats, stages: Sequence[Stage]) -> None:
-        self._backend, self._stats, self._stages = backend, stats, stages
+        self._backend, self._stats, self._readers = backend, stats, Hooks(stages).on_record
         self._pending: list[StepRecord] = []
         self._names = list(dict.fromkeys(name for stage in stages for name in stage.counters))
         self._logged = self._counts()
@@ -33,8 +33,8 @@ class Recorder:
         read_records(records)
         for record in records:
             self._stats.record_step(record)
-            for stage in self._stages:
-                stage.on_record(record)
+            for reader in self._readers:
+                reader(record)
 
     def write(self, *, with_counters: bool) -> None:
         """Send all that is queued to the loggers."""
@@ -47,7 +47,7 @@ class Recorder:
         self._backend.flush_logs()
 
     def _counts(self) -> list[int]:
-        return [self._stats.counts[name] for name in self._names]
+        return [self._stats.counts.get(name, 0) for name in self._names]
 
     def _counters(self) -> dict[str, float]:
         counts = self._stats.counts

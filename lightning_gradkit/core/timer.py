@@ -63,5 +63,6 @@ class PhaseTimer(Timer):
             seconds["steps"] += steps
             for (phase, start), (_, end) in pairwise(marks):
                 if phase is not None:
-                    seconds[phase.value] += end - start if self._event_type is None else start.elapsed_time(end) / 1000
+                    spent = end - start if self._event_type is None else start.elapsed_time(end) / 1000
+                    seconds[phase._value_] += spent  # `value` is a property, and several times as slow
         return seconds

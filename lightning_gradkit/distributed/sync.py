@@ -119,5 +119,7 @@ class GradSync:
     def reconcile(self, status: RankStatus, known: Sequence[RankStatus]) -> Agreement:
         """Exchange statuses unless they are `known`, and finish any reduction they call for. All ranks call this."""
         assert not known or known[self._control.rank] == status
-        totals = RankStatus(*map(sum, zip(*(known or self._control.table(status)), strict=True)))
+        totals = status
+        if self._control.size > 1:
+            totals = RankStatus(*map(sum, zip(*(known or self._control.table(status)), strict=True)))
         return Agreement(choose_action(totals), totals)

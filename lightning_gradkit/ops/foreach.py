@@ -149,7 +149,7 @@ def multiply_all_(tensors: Sequence[Tensor], factor: Tensor | float) -> None:
         same = list(map(as_stored, given)) if dtype.is_complex else given
         if is_cpu(device):
             # The CPU kernel would round a Python number to a half tensor's dtype, and wrap it anew for each tensor.
-            wide = torch.full((), float(factor), dtype=torch.promote_types(dtype, torch.float32))
+            wide = torch.scalar_tensor(float(factor), dtype=torch.float32 if dtype in HALF_DTYPES else dtype)
             # The norm has just read the last tensors, and the optimizer will begin with the first, so both are cached.
             torch._foreach_mul_(same[::-1], wide)
         elif not isinstance(factor, Tensor):

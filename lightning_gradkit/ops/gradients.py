@@ -49,13 +49,18 @@ class Gradients:
         self._factors: list[Tensor] = []
         self._norms: dict[float, Tensor] = {}
         self._totals: dict[float, Tensor] = {}
+        # The factors since the norms were taken. Most steps never ask for them again.
+        self._since_norms: list[Tensor] = []
         self._parent: tuple[Gradients, Tensor] | None = None
 
     def norms(self, p: float = 2.0) -> Tensor:
         """The p-norm of each parameter's gradient."""
+        while self._since_norms:
+            factor = self._since_norms.pop(0)
+            self._norms = {each: norms * factor for each, norms in self._norms.items()}
         if p not in self._norms:
             if self._parent is not None and p in self._parent[0]._norms:
-                self._norms[p] = self._parent[0]._norms[p][self._parent[1]]
+                self._norms[p] = self._parent[0].norms(p)[self._parent[1]]
             else:
                 self._norms[p] = self.norms_of([parameter.grad for parameter in self.parameters], p)
         return self._norms[p]
@@ -138,7 +143,7 @@ class Gradients:
         return torch.stack(self._factors).min() if len(self._factors) > 1 else next(iter(self._factors), None)
 
     def forget_norms(self) -> None:
-        self._norms, self._totals = {}, {}
+        self._norms, self._totals, self._since_norms = {}, {}, []
         if self._parent is not None:
             self._parent[0].forget_norms()
 
@@ -188,8 +193,9 @@ class Gradients:
             parameter.grad = gradient.redistribute(placements=parameter.placements).detach()  # type: ignore[attr-defined]
 
     def _rescale_norms(self, factor: Tensor) -> None:
-        self._norms = {p: norms * factor for p, norms in self._norms.items()}
         self._totals = {}
+        if self._norms:
+            self._since_norms.append(factor)
         if self._parent is not None:
             parent, indices = self._parent
             ones = factor.new_ones(len(parent.parameters))

@@ -1,6 +1,7 @@
 """Norms that stay accurate on large tensors and on very large or very small values."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -73,7 +74,7 @@ def _host_norms(tensors: list[Tensor], p: float) -> Tensor:
             _careful_norm(tensor, p) if norm < SMALLEST_SAFE or norm == math.inf else norm
             for tensor, norm in zip(tensors, quick, strict=True)
         ]
-    return torch.from_numpy(np.array(norms, np.float64))
+    return torch.frombuffer(array("d", norms), dtype=torch.float64)
 
 
 def _short_norms(tensors: list[Tensor]) -> list[float]:

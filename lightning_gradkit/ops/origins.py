@@ -15,5 +15,7 @@ def note_origin(copy: Tensor, origin: Tensor) -> None:
 
 def on_host_if_known(tensor: Tensor) -> Tensor:
     """The tensor's origin if neither has been edited since, or else the tensor itself."""
+    if tensor.is_cpu:
+        return tensor
     origin, versions = _ORIGINS.get(tensor, (None, None))
     return origin if origin is not None and versions == (tensor._version, origin._version) else tensor

@@ -15,7 +15,7 @@ def clip_factor(norm: Tensor, limit: Tensor | float) -> Tensor:
     if is_cpu(norm.device) and not norm.dim():  # where a read is free, and cheaper than five operators
         value = norm.item()
         factor = min(float(limit) / (value + EPS), 1.0) if math.isfinite(value) else 1.0
-        return norm.new_full((), factor)
+        return torch.scalar_tensor(factor, dtype=norm.dtype, device=norm.device)
     return torch.where(norm.isfinite(), (limit / (norm + EPS)).clamp(max=1.0), 1.0)
 
 

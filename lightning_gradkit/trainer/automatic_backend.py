@@ -47,11 +47,17 @@ class AutomaticBackend(TrainerBackend):
         self._phase = Phase.FORWARD
         self._ran_before_backward = False
         self._after_backward: Callable[[], object] | None = None
+        self._retries, self._held_values = retries, HeldValues(trainer)
+
+    def take_over_passes(self, patches: Patches) -> None:
+        """Call it before the engine runs any. A run that leaves them to Lightning is spared these wrappers."""
+        trainer = self._trainer
         wrap_seam(patches, trainer, "log", self._logs.intercept)
         if not self._holds_logs_to_the_end:
             wrap_seam(patches, trainer, "read_logs", self._logs.release_on_read)
-        self._held_values = HeldValues(trainer, patches)
-        if retries:
+        wrap_seam(patches, trainer, "log", self._held_values.note)
+        wrap_seam(patches, trainer, "read_logs", self._held_values.read)
+        if self._retries:
             wrap_seam(patches, trainer, "before_backward", self._before_backward_once)
             wrap_seam(patches, trainer, "after_backward", self._defer_after_backward)
 
@@ -96,8 +102,7 @@ class AutomaticBackend(TrainerBackend):
         if not self._holds_logs_to_the_end:
             self._logs.release(cast("list[LogCall]", forward.logs), local_only=False)
         self._phase = Phase.BACKWARD
-        with self._keeping_hook_name():
-            call._call_strategy_hook(self._trainer, "backward", loss, self._trainer.optimizers[0])
+        self._call_strategy("backward", loss, self._trainer.optimizers[0])
         self._phase = Phase.FORWARD
 
     def abort(self) -> Aborted:
@@ -128,10 +133,19 @@ class AutomaticBackend(TrainerBackend):
         return [] if self.sharding else parameters_of(self._trainer.optimizers[0])
 
     def _step_with_all_ranks(self, arguments: Mapping[str, object]) -> object:
-        with self._keeping_hook_name(), keeping_forward(self.model):
-            output = call._call_strategy_hook(self._trainer, "training_step", *arguments.values())
+        with keeping_forward(self.model):
+            output = self._call_strategy("training_step", *arguments.values())
         self._trainer.strategy.post_training_step()
         return output
+
+    def _call_strategy(self, hook: str, *arguments: object) -> object:
+        """Lightning does not restore the name of the running hook after an exception."""
+        name = self.model._current_fx_name
+        try:
+            return call._call_strategy_hook(self._trainer, hook, *arguments)
+        except BaseException:
+            self.model._current_fx_name = name
+            raise
 
     def _before_backward_once(self, original: Callable[..., Tensor], tensor: Tensor, module: LightningModule) -> Tensor:
         if not self._ran_before_backward:

@@ -1,8 +1,8 @@
 """The Trainer as the engine's backend: the part that automatic and manual optimisation share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -138,9 +138,13 @@ class TrainerBackend(ABC):
         values, wrapper = tuple(arguments.values()), self._trainer.strategy.model
         if values and isinstance(wrapper, DistributedDataParallel) and wrapper.device_ids:
             (values,), _ = _to_kwargs(values, None, self.device, False)  # DDP moves what hooks have left on the host
-        with self._keeping_hook_name(), self._plugin.train_step_context():
-            self.model._current_fx_name = "training_step"
-            return self.model.training_step(*values)
+        name = self.model._current_fx_name
+        try:
+            with self._plugin.train_step_context():
+                self.model._current_fx_name = "training_step"
+                return self.model.training_step(*values)
+        finally:
+            self.model._current_fx_name = name
 
     def _noting_limit(self, step: Step) -> Patches:
         patches = Patches()
@@ -152,15 +156,6 @@ class TrainerBackend(ABC):
             self._clipping.append(partial(original, *args, **kwargs))
         else:
             original(*args, **kwargs)
-
-    @contextmanager
-    def _keeping_hook_name(self) -> Iterator[None]:
-        """Lightning does not restore the name of the running hook after an exception."""
-        name = self.model._current_fx_name
-        try:
-            yield
-        finally:
-            self.model._current_fx_name = name
 
 
 def _clip_and_note(

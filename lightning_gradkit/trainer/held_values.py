@@ -7,19 +7,14 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_gradkit.trainer.seams import wrap_seam
-from lightning_gradkit.utils.patches import Patches
-
 
 class HeldValues:
     """Has the latest value under each name, which in a split is that of the latest chunk."""
 
-    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._results, self._connector = trainer.fit_loop.epoch_loop._results, trainer._logger_connector
         self._values: dict[str, Tensor] | None = None
         self._seeded: list[str] = []
-        wrap_seam(patches, trainer, "log", self._note)
-        wrap_seam(patches, trainer, "read_logs", self._read)
 
     def __enter__(self) -> None:
         self._values = {}
@@ -30,7 +25,7 @@ class HeldValues:
         self._values, self._seeded = None, []
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _note(self, original: Callable[..., None], fx: str, name: str, value: object, **options: Any) -> None:
+    def note(self, original: Callable[..., None], fx: str, name: str, value: object, **options: Any) -> None:
         original(fx, name, value, **options)
         if self._values is None or not isinstance(value, Tensor) or not options["on_step"]:
             return
@@ -40,7 +35,7 @@ class HeldValues:
             self._seeded += shown.keys() - self._connector._callback_metrics.keys()
             self._connector._callback_metrics.update(shown)
 
-    def _read(self, original: Callable[..., Any], *args: object, **kwargs: object) -> object:
+    def read(self, original: Callable[..., Any], *args: object, **kwargs: object) -> object:
         metrics = original(*args, **kwargs)
         metrics["callback"].update(self._values or {})
         return metrics

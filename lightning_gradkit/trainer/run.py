@@ -36,6 +36,8 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     weight_of = next(filter(None, (piece._master_weights() for piece in pieces)), Tensor.detach)
     kind = AutomaticBackend if trainer.lightning_module.automatic_optimization else ManualBackend
     backend = kind(trainer, patches, weight_of, retries=plan.recovery is not None)
+    if plan.needs_window and isinstance(backend, AutomaticBackend):
+        backend.take_over_passes(patches)
     if plan.recovery is not None:
         backend.interruptions.watch()
     if plan.accumulation is not None and isinstance(backend, AutomaticBackend):

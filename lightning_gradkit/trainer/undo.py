@@ -12,6 +12,7 @@ from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.model.bindings import Binding, Bindings
 from lightning_gradkit.model.moving import MovingWeights
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
+from lightning_gradkit.trainer.progress import TrainerProgress
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.patches import Patches
 
@@ -57,7 +58,7 @@ class WindowUndo:
         self._updates: dict[int, int] = {}
         self._updated_elsewhere: set[int] = set()
         self._is_suspect = self._has_buffers = False
-        self._trainer, self.is_first_window = trainer, False
+        self._progress, self.is_first_window = TrainerProgress(trainer), False
         wrap_seam(patches, trainer, "advance", self._advance)
         patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate)
 
@@ -67,7 +68,7 @@ class WindowUndo:
             self._updated_elsewhere |= {key for key, count in self._counts().items() if count != self._updates[key]}
             return
         self._snapshot, self._has_buffers = self._state.snapshot(), True
-        self.is_first_window = self._trainer.global_step == 0
+        self.is_first_window = self._progress.global_step == 0
         if self._keeps_bindings:
             self.bindings = self._state.bindings()
         self._updates = self._updates_at_start = self._counts()
@@ -89,6 +90,8 @@ class WindowUndo:
 
     def assigned_by_hooks(self) -> list[Binding]:
         """What has been assigned since `watch_hooks`, which this ends."""
+        if not self._keeps_bindings:
+            return []
         earlier, self._after_batch = self._after_batch, Bindings(())
         return earlier.assigned()
 

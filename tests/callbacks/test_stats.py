@@ -207,3 +207,10 @@ def test_device_events_are_read_only_once_they_have_passed(monkeypatch):
         Event.passed = passed
         timer.switch(clock.Phase.FORWARD)
         assert timer.end_batch(ends_step=True) == wanted
+
+
+def test_a_double_norm_beyond_the_range_of_fp32_is_logged():
+    logger = MemoryLogger()
+    batches = [torch.tensor([[1e100]], dtype=torch.float64)]
+    fit(Given(dtype=torch.float64), batches, GradientStatsLogger(), logger=logger, precision="64-true")
+    assert logger.values("grad/norm") == [pytest.approx(1e100)]

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 from torch import nn
@@ -38,3 +40,15 @@ def test_an_uncached_view_passes_its_limit_on():
     assert whole.limit == 3
     whole.uncached().limit = 4.0
     assert whole.limit == whole.uncached().limit == 4
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_kept_norms_follow_any_order_of_scaling_and_asking(seed):
+    draw, whole = random.Random(seed), gradients_of(3.0, -4.0, 12.0)
+    for _ in range(12):
+        view, p = whole if draw.random() < 0.5 else whole.subset([0, 2]), draw.choice([1.0, 2.0])
+        if draw.random() < 0.5:
+            view.scale_(draw.choice([0.5, -2.0, torch.linspace(0.5, 2, len(view.parameters))]))
+        if draw.random() < 0.5:
+            values = torch.cat([parameter.grad for parameter in view.parameters])
+            assert view.norm(p).item() == pytest.approx(values.norm(p).item())

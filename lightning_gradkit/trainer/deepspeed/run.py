@@ -45,6 +45,8 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     backend = DeepSpeedBackend(
         trainer, patches, partitions, draws_windows=plan.needs_window, modifies_training=modifies
     )
+    if plan.needs_window:
+        backend.take_over_passes(patches)
     context = make_context(trainer, plan, backend, state, patches)
     stages = [piece._build_stage(context) for piece in pieces]
 
