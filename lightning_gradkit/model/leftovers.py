@@ -59,6 +59,7 @@ class Leftovers:
         self._training = list(filter(attrgetter("training"), places.modules))
         self._trainable = [p for table in places.tables for p in table.values() if p is not None and p.requires_grad]
         self._holders: list[tuple[_Holder, _Holder]] = []
+        self._empty: list[object] = []
         for module in places.custom:
             self._note(vars(module), TORCHS_OWN)
         scalars = [(starts, key) for _, starts in self._holders for key in starts if type(starts[key]) is Tensor]
@@ -72,20 +73,27 @@ class Leftovers:
         if not flags:
             self._switch_on()
         for holder, starts in self._holders:
+            may_be_cache = bool(flags) or _has_new_key(holder, starts)
             for key, value in list(holder.items()):
-                if key not in TORCHS_OWN and (_has_graph(value) or (not flags and _was_filled(value, starts.get(key)))):
+                if key not in TORCHS_OWN and (_has_graph(value) or (not may_be_cache and self._was_filled(value))):
                     _take_back(holder, key, starts)
         names = flags or counters
         return Doubt(names[0], is_left_off=bool(flags)) if names and not is_all_on else None
 
     def newly_hooked(self) -> nn.Module | None:
-        """A module on which the pass has put a forward hook, unless a flag says that this was done once and for all."""
+        """A module on which the pass has put a forward hook, unless a flag or a kept handle says that it is to last."""
+        kept = {each.id for holder, _ in self._holders for each in holder.values() if type(each) is RemovableHandle}
         hooked = (
             module
             for module in self._places.modules
-            if max([*module._forward_hooks, *module._forward_pre_hooks], default=-1) >= self._first_new_hook
+            if max({*module._forward_hooks, *module._forward_pre_hooks} - kept, default=-1) >= self._first_new_hook
         )
         return None if self._changed(_is_flag) else next(hooked, None)
+
+    def _was_filled(self, value: object) -> bool:
+        """A teacher's features have no graph. They gather in a list that the step would have emptied again."""
+        was_empty = type(value) in (list, deque) and any(value is each for each in self._empty)
+        return was_empty and any(isinstance(each, Tensor) for each in _latest(value))
 
     def _changed(self, is_wanted: Callable[[object, object], bool]) -> list[str]:
         return [
@@ -114,6 +122,8 @@ class Leftovers:
             kind = type(value := holder[key])
             if kind in _SEQUENCES:
                 starts[key] = range(len(value))
+                if not value:
+                    self._empty.append(value)
             elif isinstance(value, _PLAIN) or (kind is Tensor and value.numel() <= MOST_SEARCHED and is_total(value)):
                 starts[key] = value
             elif ignored and isinstance(value, dict) and len(value) <= MOST_SEARCHED:
@@ -133,10 +143,14 @@ def _has_graph(value: object) -> bool:
     return any(map(has_graph, _latest(value)))
 
 
-def _was_filled(value: object, start: object) -> bool:
-    """A teacher's features have no graph. They gather in a list that the step would have emptied again."""
-    is_new = type(value) in (list, deque) and isinstance(start, range) and not start
-    return is_new and any(isinstance(each, Tensor) for each in _latest(value))
+def _has_new_key(holder: _Holder, starts: _Holder) -> bool:
+    """Whether the pass has set something that could say what a cache is for, such as a length, shape or device."""
+    return any(
+        value is not starts.get(key)
+        for key, value in holder.items()
+        if key not in TORCHS_OWN and key != "_current_fx_name" and not isinstance(value, Tensor)
+        if isinstance(value, _PLAIN) or (key in starts and starts[key] is None)
+    )
 
 
 def _take_back(holder: _Holder, key: object, starts: _Holder) -> None:

@@ -196,6 +196,43 @@ def test_a_failed_pass_leaves_no_teachers_features_to_be_paired_with_the_next_ba
     assert_same_training(weights(model), plain_torch(Distilling(), in_windows(kept, 1)), Regressor())
 
 
+class Caching(Regressor):
+    """Builds its tables whenever what they are for has changed."""
+
+    def __init__(self, key_of, in_place):
+        super().__init__()
+        self.key_of, self.in_place, self.key, self.tables = key_of, in_place, None, []
+
+    def loss(self, batch):
+        x, y = batch
+        if self.key != self.key_of(x):
+            self.key, self.tables = self.key_of(x), self.tables if self.in_place else []
+            self.tables.append(torch.linspace(0, 1, x.shape[1]))
+        return super().loss((x + sum(self.tables), y))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("key_of", [lambda x: x.shape[1], lambda x: x.shape[1:], lambda x: x.device, lambda x: x.dtype])
+def test_a_cache_that_a_failed_pass_has_built_stays(key_of, in_place):
+    batches, model = regression(2), Caching(key_of, in_place)
+    short_at(model, {0: "forward"}, model.last, fits=2)
+    fit(model, batches, kit.OOMSplit())
+    assert_same_training(weights(model), plain_torch(Caching(key_of, in_place), in_windows(batches, 1)), Regressor())
+
+
+def test_a_hook_whose_handle_the_module_keeps_is_meant_to_last():
+    class Tapped(Regressor):
+        handle = None
+
+        def loss(self, batch):
+            self.handle = self.handle or self.last.register_forward_hook(lambda *_: None)
+            return super().loss(batch)
+
+    short_at(model := Tapped(), {0: "forward"})
+    fit(model, regression(2), kit.OOMSkip())
+    assert list(model.last._forward_hooks) == [model.handle.id]
+
+
 def test_what_a_metric_notes_for_itself_is_no_flag_of_the_users():
     class Measuring(Switching):
         def loss(self, batch):
