@@ -92,6 +92,7 @@ class DenominatorReader:
         self._main: _MainTerm | None = None
         self._ratios: dict[tuple[str, int, int], float] = {}
         self._counted = self._samples = 0.0
+        self._shares_count = False
 
     @property
     def unit(self) -> str | None:
@@ -108,19 +109,26 @@ class DenominatorReader:
             samples: The number of rows that it was computed from.
         """
         try:
-            found = find_terms(loss, samples) if loss.grad_fn is not None else []
+            found = self._find(loss, samples) if loss.grad_fn is not None else []
             terms = self._loop.joined(found, samples)
-            return self._read(terms, [] if self._loop.is_loop else self._masks_of(found), loss, samples)
+            return self._read(terms, [] if self._loop.is_loop else self._masks_of(found, samples), loss, samples)
         except Exception:
             # Any library may add nodes and tensor types, and a loss that can't be read must still train.
             return self._estimate(samples)
 
-    def _masks_of(self, found: list[Found]) -> _Masks:
+    def _find(self, loss: Tensor, samples: int) -> list[Found]:
+        """One row's length looks like a count of its batch, so a single row is read as several have been."""
+        found = find_terms(loss, samples, shares_count=samples > 1 or self._shares_count)
+        if samples > 1:
+            self._shares_count = any(t.op == "Mean" and len(t.divisors) > len(at.divisors) for t, _, at in found)
+        return found
+
+    def _masks_of(self, found: list[Found], samples: int) -> _Masks:
         return [
             (term, mask, known)
             for position, (term, value, _) in enumerate(found)
             if term.op == "Mean"
-            for depth, mask in enumerate(masks_under(value))
+            for depth, mask in enumerate(masks_under(value, samples))
             if not (known := self._masks[position, depth]).is_ruled_out
         ]
 

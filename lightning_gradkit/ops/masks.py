@@ -29,7 +29,7 @@ class Mask(NamedTuple):
         return torch.stack([share, mask.amax(), rows.mean(), *rows.aminmax()])
 
 
-def masks_under(mean: Value) -> Iterator[Mask]:
+def masks_under(mean: Value, samples: int) -> Iterator[Mask]:
     """Those that could be divided by their own mean."""
     divisor = None
     for value in mean.chain():
@@ -37,7 +37,8 @@ def masks_under(mean: Value) -> Iterator[Mask]:
             return
         is_first = value.node.next_functions[0][0] is not None
         if value.op == "Div" and is_first and isinstance(found := saved_scalar(value.node, "other"), Tensor):
-            divisor = found if divisor is None else divisor * found
+            if samples > 1 or not found.dim():  # or else it is the one row's own
+                divisor = found if divisor is None else divisor * found
         elif value.op == "Mul":
             mask = saved_tensor(value.node, "other" if is_first else "self")
             if type(mask) is Tensor and mask.numel() > 1 and not mask.is_complex():

@@ -13,9 +13,9 @@ MOST_CHECKED = 16
 class RowLoop:
     """A run's first loss decides whether it loops over the rows.
 
-    A mean of as many terms as there are rows may also be one of heads, and the graph does not always tell. Terms with
-    different counts are then taken for rows, since for such heads no weight is exact. While the counts agree and stay
-    the same, either reading gives the same weights.
+    A mean of as many terms as there are rows may also be one of heads, and the graph does not always tell. Terms that
+    mask different numbers of values out of one tensor are then taken for rows. While the counts stay the same, either
+    reading gives the same weights. If they move in proportion, as those of heads would, the guess matters.
 
     Attributes:
         is_loop: None until a loss has decided it.
@@ -27,7 +27,8 @@ class RowLoop:
         self.is_doubtful = False
         # The first batch's rows and terms, until another has shown whether the terms follow the rows.
         self._first: tuple[int, int] | None = None
-        self._checks_left, self._first_count = 0, 0.0
+        self._op, self._checks_left = "", 0
+        self._first_counts: list[float] = []
 
     def joined(self, found: list[Found], samples: int) -> list[Term]:
         """The terms, with one in place of all the rows'."""
@@ -37,7 +38,7 @@ class RowLoop:
         if self.is_loop is None:
             self._decide(found, samples)
         elif self._first:
-            self._check(_first_kind(terms), samples, *self._first)
+            self._check(self._watched(terms), samples, *self._first)
         return _joined(found, samples) if self.is_loop else terms
 
     def _decide(self, found: list[Found], samples: int) -> None:
@@ -49,32 +50,38 @@ class RowLoop:
             value
             for term, value, scale in found
             if term.op == terms[0].op and math.isclose(term.coefficient * samples, 1.0)
-            if samples > 1 or scale.constant == 1
+            if samples > 1 or (scale.constant == 1 and scale.outer)
         ]
         looks = looks_of([each.value for each in found], alike, samples)
         self.is_loop = looks in (Looks.LOOP, Looks.MAYBE_LOOP)
-        self._first = None if looks is Looks.HEADS else (samples, len(_first_kind(terms)))
+        rows = [each.term for each in found if looks is Looks.LOOP and not takes_all_rows(each.value, samples)]
+        self._op = (rows or terms)[0].op
+        self._first = None if looks is Looks.HEADS else (samples, len(self._watched(terms)))
         if looks in (Looks.MAYBE_LOOP, Looks.MAYBE_HEADS):
-            self._first_count, *others = _own_counts(_first_kind(terms))
-            self.is_loop |= bool(others)
-            self._checks_left = 0 if others else MOST_CHECKED
+            self._first_counts, self._checks_left = _own_counts(self._watched(terms)), MOST_CHECKED
+            self.is_loop |= terms[0].kind is Kind.TENSOR and len(set(self._first_counts)) > 1
 
     def _check(self, terms: list[Term], samples: int, first_samples: int, first_terms: int) -> None:
         if len(terms) != first_terms or samples != first_samples:
             self._first, self.is_doubtful = None, bool(self.is_loop) and len(terms) == first_terms
         elif self._checks_left:
-            count, *others = _own_counts(terms)
-            self._checks_left = 0 if others else self._checks_left - 1
-            self.is_doubtful = not others and 0 < count != self._first_count
+            counts, first = _own_counts(terms), self._first_counts
+            in_proportion = all(
+                math.isclose(a * sum(first), b * sum(counts)) for a, b in zip(counts, first, strict=True)
+            )
+            self._checks_left = self._checks_left - 1 if in_proportion else 0
+            # Heads that keep different sizes in proportion are no rows by chance.
+            is_settled = not self.is_loop and len(set(first)) > 1
+            self.is_doubtful = in_proportion and not is_settled and 0 < sum(counts) != sum(first)
+
+    def _watched(self, terms: list[Term]) -> list[Term]:
+        """Those that may be the rows'."""
+        return [term for term in terms if term.op == self._op]
 
 
-def _first_kind(terms: list[Term]) -> list[Term]:
-    return [term for term in terms if term.op == terms[0].op]
-
-
-def _own_counts(terms: list[Term]) -> set[float]:
+def _own_counts(terms: list[Term]) -> list[float]:
     divisors = iter(read([divisor.reshape(()) for term in terms for divisor in term.divisors]))
-    return {term.size * math.prod(abs(next(divisors)) for _ in term.divisors) for term in terms}
+    return [term.size * math.prod(abs(next(divisors)) for _ in term.divisors) for term in terms]
 
 
 def _joined(found: list[Found], samples: int) -> list[Term]:
@@ -89,7 +96,10 @@ def _whole(rows: list[Found], samples: int) -> Term:
     term, outer = rows[0].term, rows[0].scale.outer
     counts = [next(iter(row.scale.divisors), None) for row in rows]
     if outer and outer.divisors and all(count is outer.divisors[0] for count in counts):  # the rows' sum over a count
-        return Term("Div", Kind.TENSOR, term.coefficient, outer.constant or 1.0, outer.divisors)
+        size = outer.constant or 1.0
+        if term.op != "Div" and rows[0].scale.constant == size * len(rows):  # or their mean over a temperature
+            size *= len(rows)
+        return Term("Div", Kind.TENSOR, term.coefficient, size, outer.divisors)
     # The number of rows that the loop divides by is in the coefficient, or in a sum's constant.
     share = term.coefficient / (term.size if term.kind is Kind.CONSTANT else 1.0)
     if share >= 1 and samples > 1 and len(rows) > 1:

@@ -48,6 +48,7 @@ class _Scale(NamedTuple):
 
     Attributes:
         outer: What those do that lie between the loss and the first one that gathers terms, as a loop's sum does.
+        shares_count: Whether one value that divides the rows' sums is the batch's count, and not a lone row's length.
     """
 
     factor: float = 1.0
@@ -55,6 +56,7 @@ class _Scale(NamedTuple):
     divisors: tuple[Tensor, ...] = ()
     hidden_factor: bool = False
     outer: "_Scale | None" = None
+    shares_count: bool = True
 
     def gathering(self) -> "_Scale":
         return self if self.outer else self._replace(outer=self)
@@ -93,11 +95,11 @@ class Found(NamedTuple):
     scale: _Scale
 
 
-def find_terms(loss: Tensor, samples: int) -> list[Found]:
-    """Walks down from a loss through its linear operations, to the terms that depend on the batch."""
+def find_terms(loss: Tensor, samples: int, *, shares_count: bool) -> list[Found]:
+    """Walks down from a loss through its linear operations, to the terms that depend on the batch. See `_Scale`."""
     found: list[Found] = []
     whole = Value(loss.grad_fn, loss.output_nr)
-    pending = [(whole, _Scale())]
+    pending = [(whole, _Scale(shares_count=shares_count))]
     for _ in range(MOST_NODES):
         if not pending:
             # Some term has the batch in it, even if one row times a weight of its shape looks like a penalty.
@@ -180,11 +182,11 @@ def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[V
             return [(source, scale)]
         if op == "Mean" or op in SUMS:
             return _nested(inner, linear, is_mean, scale, samples) or outer
-        if linear and (count := _count_dividing(inner, samples)) is not None:
-            if not is_mean:
+        if linear and (count := _count_dividing(inner)) is not None:
+            if not is_mean and not (samples == 1 and _is_own_length(count, inner, scale)):
                 return scale.over(count).sum()
             # Under a mean, one value may as well be a temperature, unless it divides sums.
-            if inputs[0].op in SUMS and inputs[0].shape:
+            if is_mean and scale.shares_count and inputs[0].op in SUMS and inputs[0].shape:
                 scale = scale.over(count)
                 outer = scale.mean("Mean", size)
                 continue
@@ -199,15 +201,17 @@ def _reduces_all(scalar: Value) -> bool:
     return getattr(scalar.node, "_saved_reduction", None) == _MEAN
 
 
-def _count_dividing(value: Value, samples: int) -> Tensor | None:
+def _count_dividing(value: Value) -> Tensor | None:
     """The divisor, if the value is a division by one number for the whole batch."""
     if value.op != "Div" or len(value.inputs) != 1 or value.node.next_functions[0][0] is None:
         return None
-    if not isinstance(divisor := saved_scalar(value.node, "other"), Tensor):
-        return None
-    # In a batch of one row, the rows' own lengths are one value too, but they have the rows' dimensions.
-    shape = value.inputs[0].shape
-    return None if samples == 1 and divisor.dim() == len(shape) and shape[:1] == (1,) else divisor
+    return divisor if isinstance(divisor := saved_scalar(value.node, "other"), Tensor) else None
+
+
+def _is_own_length(divisor: Tensor, row: Value, scale: _Scale) -> bool:
+    """A lone row's length is one value too, but it has the row's dimensions, and the rows' sum is divided again."""
+    is_divided = scale.constant is not None or bool(scale.divisors)
+    return is_divided and divisor.dim() == len(row.shape) and row.shape[:1] == (1,)
 
 
 def _batch_chain(value: Value, most: int = 8) -> Iterator[tuple[Value, list[Value]]]:
@@ -251,7 +255,8 @@ def _nested(inner: Value, linear: bool, is_mean: bool, scale: _Scale, samples: i
     """The term, if it is the inner of two reductions that runs over the rows."""
     shape = inner.inputs[0].shape
     dims = reduced_dims(inner.node, len(shape))
-    if 0 not in dims:
+    # A lone row that has been squeezed has its last dimension first.
+    if 0 not in dims or (samples == len(shape) == 1 and any(getattr(inner.node, "_saved_dim", None) or ())):
         return None
     kept = [length for dim, length in enumerate(shape) if dim not in dims]
     if inner.op == "Mean" and linear:

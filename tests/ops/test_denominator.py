@@ -139,6 +139,14 @@ MEANS = {
     "weighted means of rows": lambda b: (b.row_means() * b.target[:, 0, 0]).sum() / b.target[:, 0, 0].sum(),
     "means of rows over a tensor": lambda b: b.row_means().sum() / b.mask.any(1).sum(),
     "sums over the mean length": lambda b: ((b.errors * b.mask).sum(1) / b.mask.sum(1).double().mean()).mean(),
+    "rows over squeezed lengths": lambda b: ((b.errors * b.mask).sum(1) / b.mask.sum(1, True).squeeze()).mean(),
+    "means of squeezed rows": lambda b: b.errors.squeeze().mean(-1).mean(),
+    "heads before rows": lambda b: (torch.stack([b.errors * b.mask] * 2).sum(-1) / b.mask.sum(-1)).mean(),
+    "rows over their shares": lambda b: ((b.errors * b.mask).mean(1) / b.mask.double().mean(1)).mean(),
+    "a count that keeps its dimensions": lambda b: (b.errors * b.mask / b.mask.sum((0, 1), keepdim=True)).sum(),
+    "sums over a count of shape one": lambda b: ((b.errors * b.mask).sum(1) / b.mask.sum().view(1)).sum(),
+    "a loop over a temperature": lambda b: sum(row.mean() / len(b.x) for row in b.errors) / torch.tensor(0.5),
+    "tokens over one rank": lambda b: b.tokens() / 1,
     "weighted loop": lambda b: sum(map(torch.mul, b.each_row(), b.mask.sum(1))) / b.mask.sum(),
     "loop over sums": lambda b: sum(row.sum() for row in b.errors * b.mask) / b.mask.sum(),
     "plain weights": lambda b: (b.errors * b.mask * b.target[..., 0]).mean(),
@@ -232,7 +240,11 @@ def test_terms_with_different_denominators_follow_the_main_one(other):
     assert found[-1].mixed
 
 
-@pytest.mark.parametrize("name", [name for name in (*MEANS, *SCALED_SUMS) if not name.startswith("normalised")])
+# In one row, these have the graph of a loss that takes each row's own mean.
+NEED_SEVERAL_ROWS = ("normalised", "sums over the mean length")
+
+
+@pytest.mark.parametrize("name", [name for name in (*MEANS, *SCALED_SUMS) if not name.startswith(NEED_SEVERAL_ROWS)])
 def test_a_run_may_begin_with_single_rows(name):
     found, weighted, whole = read_all({**MEANS, **SCALED_SUMS}[name], (1, 1, 3))
     assert not any(each.mixed for each in found)

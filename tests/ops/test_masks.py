@@ -59,7 +59,7 @@ def test_single_rows_never_show_whether_a_mask_is_normalised_by_row(layout):
 
 
 def test_single_rows_raise_no_doubt_once_several_have_shown_it():
-    for name in ("normalised mask", "masks normalised by row"):
+    for name in ("normalised mask", "masks normalised by row", "rows over their shares"):
         found, weighted, whole = read_all(MEANS[name], (3, 1, 1))
         assert not any(each.doubt for each in found)
         torch.testing.assert_close(weighted, whole)

@@ -108,6 +108,33 @@ def test_heads_that_were_taken_for_rows_are_owned_up_to(sizes):
     assert Doubt.LOOP in {each.doubt for each in found}
 
 
+def read_lengths(loss_of, rows):
+    """For time-major batches of 4, 16 and 8 steps."""
+    reader, layer = DenominatorReader(), torch.nn.Linear(3, 3)
+    found = [reader.read(loss_of(layer(torch.ones(steps, rows, 3))), rows) for steps in (4, 16, 8)]
+    return [each.count / found[0].count for each in found], any(each.mixed or each.doubt for each in found)
+
+
+@pytest.mark.parametrize("rows", [2, 3])
+def test_as_many_scales_as_rows_are_no_loop(rows):
+    def scales(out):
+        return sum(out.unflatten(0, (-1, 2**n)).mean(1).abs().mean() for n in range(rows)) / rows
+
+    assert read_lengths(scales, rows) == ([1, 4, 2], False)
+
+
+def test_masks_that_stay_in_proportion_are_doubted_as_rows():
+    def masked(out):
+        masks = [torch.ones_like(out) * torch.tensor(kept) for kept in ([1, 0, 0], [1, 1, 0])]
+        return sum((out * mask).sum() / mask.sum() for mask in masks) / 2
+
+    assert read_lengths(masked, 2)[1]
+
+
+def test_one_row_over_one_is_no_loop_unless_terms_are_gathered():
+    assert read_lengths(lambda out: out.transpose(0, 1)[0].abs().mean() / 1, 1) == ([1, 4, 2], False)
+
+
 def test_single_rows_that_are_divided_by_one_are_a_loop_with_a_doubt():
     found, weighted, whole = read_all(MEANS["a pass for each row"], (1, 1, 1, 1))
     assert Doubt.LOOP in {each.doubt for each in found}
@@ -117,6 +144,12 @@ def test_single_rows_that_are_divided_by_one_are_a_loop_with_a_doubt():
 def test_rows_of_one_length_raise_no_doubt():
     found, _, _ = read_all(shared_positions, (2, 2, 2))
     assert not any(each.doubt for each in found)
+
+
+def test_a_loop_after_a_term_over_all_rows_raises_no_doubt():
+    found, weighted, whole = read_all(lambda b: b.errors.mean() + sum(b.each_row()) / len(b.x), (4, 3, 1))
+    assert not any(each.doubt for each in found)
+    torch.testing.assert_close(weighted, whole)
 
 
 def test_a_token_loss_beside_a_loop_over_single_rows_is_called_mixed():
