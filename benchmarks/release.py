@@ -35,7 +35,7 @@ def _pack(kit):
 
 # A CPU without matrix units for half types takes seconds for a step at full size.
 HALF = {"turns": 20, "shape": (2, 12)}
-TINY = {"model": tiny, "batches": 100, "turns": 10, "shape": (2, 2), "repeats": 6}
+TINY = {"model": tiny, "batches": 100, "turns": 10, "shape": (2, 2)}
 RUNS = {
     "The pack": (_pack, {"turns": 100}),
     "The pack under 2-rank DDP": (_pack, {"turns": 100, "ranks": 2, "repeats": 6}),
