@@ -89,8 +89,8 @@ class Counting:
 
 
 def _count_others(labels: torch.Tensor, ignored: int) -> torch.Tensor | int:
-    if labels.numel() <= MOST_LISTED and type(labels) is torch.Tensor and is_cpu(labels.device):
-        return labels.numel() - labels.reshape(-1).tolist().count(ignored)
+    if labels.numel() <= MOST_LISTED and labels.dim() == 2 and type(labels) is torch.Tensor and is_cpu(labels.device):
+        return labels.numel() - sum(row.count(ignored) for row in labels.tolist())
     return (labels != ignored).sum()
 
 

@@ -41,13 +41,14 @@ def count_on_host(
         for pack in packs(tensors, PACK)
     ]
     # All groups are one job, so that no thread waits for the others at the end of each.
-    found = list(chain(*pool.share(lambda own, scratch: [_count(*each, scratch, grid) for each in own], work)))
+    size = sum(map(Tensor.numel, chain(*groups)))
+    found = list(chain(*pool.share(lambda own, scratch: [_count(*each, scratch, grid) for each in own], work, size)))
     counts = np.zeros((len(groups), grid.size), np.int64)
     for pack in found:
         counts[pack.row][pack.buckets] += pack.counts
     searches = _outermost(found, len(groups), grid) if found else []
     lows, highs = np.full(len(groups), math.inf), np.full(len(groups), -math.inf)
-    for row, value in chain(*pool.share(lambda own, _: [_extreme(*each, grid) for each in own], searches)):
+    for row, value in chain(*pool.share(lambda own, _: [_extreme(*each, grid) for each in own], searches, size)):
         lows[row], highs[row] = min(lows[row], value), max(highs[row], value)
     return counts, lows, highs
 

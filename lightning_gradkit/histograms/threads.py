@@ -31,9 +31,14 @@ class ThreadPool:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown()
 
-    def share(self, work: Callable[[Iterable[Item], np.ndarray], Result], items: Sequence[Item]) -> list[Result]:
-        """Run `work(items, scratch)` in each thread, this one included. Whichever is free takes the next item."""
-        threads = max(1, min(torch.get_num_threads(), MOST_THREADS, len(items) // 2))
+    def share(
+        self, work: Callable[[Iterable[Item], np.ndarray], Result], items: Sequence[Item], values: int
+    ) -> list[Result]:
+        """Run `work(items, scratch)` in each thread, this one included. Whichever is free takes the next item.
+
+        `values` is the size of the job. A thread takes longer to start than less than a pack takes to count.
+        """
+        threads = max(1, min(torch.get_num_threads(), MOST_THREADS, len(items) // 2, values // PACK))
         self._scratch += [np.empty(PACK, np.int32) for _ in range(len(self._scratch), threads)]
         waiting: SimpleQueue[Item] = SimpleQueue()
         for item in items:

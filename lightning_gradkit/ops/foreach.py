@@ -66,7 +66,7 @@ def kinds(tensors: Sequence[Tensor]) -> list[Kind]:
         return []
     groups = torch._C._group_tensors_by_device_and_dtype([list(tensors)], True)
     found = [Kind(*key, lists[0], positions) for key, (lists, positions) in groups.items()]  # type: ignore[arg-type]
-    return sorted(found, key=lambda kind: kind.positions[0])
+    return found if len(found) == 1 else sorted(found, key=lambda kind: kind.positions[0])
 
 
 def pack_size(tensors: Sequence[Tensor], bytes_per_value: int) -> int:

@@ -50,7 +50,7 @@ class Gradients:
         self._norms: dict[float, Tensor] = {}
         self._totals: dict[float, Tensor] = {}
         # The factors since the norms were taken. Most steps never ask for them again.
-        self._since_norms: list[Tensor] = []
+        self._since_norms: list[Tensor | float] = []
         self._parent: tuple[Gradients, Tensor] | None = None
 
     def norms(self, p: float = 2.0) -> Tensor:
@@ -82,7 +82,8 @@ class Gradients:
                 f"{len(self.parameters)} parameters."
             )
         self._factors.append(factor.min() if factor.dim() else factor)
-        if not factor.dim() and is_cpu(self.device) and factor.item() == 1:
+        number = factor.item() if not factor.dim() and is_cpu(self.device) else None
+        if number == 1:
             return
         if self.sharding is not None:
             # A factor goes through a sum or a mean of terms, but not through their product or maximum.
@@ -91,10 +92,8 @@ class Gradients:
             rows = [row for row, parameter in enumerate(self.parameters) if parameter.grad is not None]
             multiply_each_(_writable([self.parameters[row].grad for row in rows]), factor, rows)
         else:
-            scale_all_(
-                [parameter.grad for parameter in self.parameters], factor.item() if is_cpu(self.device) else factor
-            )
-        self._rescale_norms(factor.abs())
+            scale_all_([parameter.grad for parameter in self.parameters], factor if number is None else number)
+        self._rescale_norms(factor.abs() if number is None else abs(number))
 
     def clamp_(self, limit: float) -> None:
         """Limit every value to the range from `-limit` to `limit`."""
@@ -192,14 +191,14 @@ class Gradients:
         for parameter, gradient in zip(misplaced, summed([parameter.grad for parameter in misplaced]), strict=True):
             parameter.grad = gradient.redistribute(placements=parameter.placements).detach()  # type: ignore[attr-defined]
 
-    def _rescale_norms(self, factor: Tensor) -> None:
+    def _rescale_norms(self, factor: Tensor | float) -> None:
         self._totals = {}
         if self._norms:
             self._since_norms.append(factor)
         if self._parent is not None:
             parent, indices = self._parent
-            ones = factor.new_ones(len(parent.parameters))
-            parent._rescale_norms(ones.index_copy(0, indices, factor.expand(len(indices))))
+            ones = torch.ones(len(parent.parameters), dtype=wide_dtype(self.device), device=self.device)
+            parent._rescale_norms(ones.index_copy(0, indices, ones[: len(indices)] * factor))
 
 
 class _UncachedGradients(Gradients):
@@ -230,7 +229,7 @@ class _UncachedGradients(Gradients):
     def forget_norms(self) -> None:
         self._source.forget_norms()
 
-    def _rescale_norms(self, factor: Tensor) -> None:
+    def _rescale_norms(self, factor: Tensor | float) -> None:
         self.forget_norms()
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.distributed.utils import _to_kwargs
@@ -17,7 +16,7 @@ from lightning_gradkit.core.batch import Forward, MicroBatch
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.parameters import ParameterIndex
 from lightning_gradkit.ops.gradients import Gradients
-from lightning_gradkit.ops.tensors import is_cpu
+from lightning_gradkit.ops.tensors import as_scalar_tensor, is_cpu
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.internals import anyone_overrides
 from lightning_gradkit.trainer.interruptions import Interruptions
@@ -129,7 +128,7 @@ class TrainerBackend(ABC):
 
     def publish(self, metrics: Mapping[str, float], *, progress_bar: bool = False) -> None:
         connector = self._trainer._logger_connector
-        connector._callback_metrics.update({name: torch.tensor(float(value)) for name, value in metrics.items()})
+        connector._callback_metrics.update({name: as_scalar_tensor(value) for name, value in metrics.items()})
         if progress_bar:
             connector._progress_bar_metrics.update(metrics)
 

@@ -11,3 +11,9 @@ def test_few_labels_and_many_are_counted_alike(width, dtype, shift):
     labels = (torch.arange(3 * width) % 3 - 100).reshape(width, 3).T.to(dtype)
     found = Counting("tokens", shift_labels=shift).of_batch({"labels": labels}, None)
     assert found == 2 * (width - shift)
+
+
+@pytest.mark.parametrize("shape", [(6,), (2, 3), (1, 2, 3)])
+def test_labels_may_have_any_number_of_dimensions(shape):
+    labels = torch.tensor([-100, 1, 2, -100, 0, 5]).reshape(shape)
+    assert Counting("tokens").of_batch({"labels": labels}, None) == 4
