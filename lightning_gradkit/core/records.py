@@ -79,6 +79,9 @@ class StepRecord:
 
 def read_records(records: Sequence[StepRecord]) -> None:
     """Turn all the records' metrics into plain numbers, with one read of the device."""
+    records = [record for record in records if record.metrics]
+    if not records:
+        return
     values = iter(read([value for record in records for value in record.metrics.values()]))
     for record in records:
         record.note(**{name: next(values) for name in record.metrics})

@@ -27,7 +27,6 @@ class Gradients:
     Attributes:
         parameters: The parameters, including any whose `.grad` is None.
         names: Their dotted names.
-        device: The first accelerator that holds a parameter, or else the CPU.
         limit: The limit on their total norm, if a clipping rule has set one.
     """
 
@@ -45,13 +44,19 @@ class Gradients:
         self.names = names
         self.sharding = sharding
         self.weight_of = weight_of
-        self.device = device or main_device(parameters)
+        if device is not None:
+            self.device = device
         self._factors: list[Tensor] = []
         self._norms: dict[float, Tensor] = {}
         self._totals: dict[float, Tensor] = {}
         # The factors since the norms were taken. Most steps never ask for them again.
         self._since_norms: list[Tensor | float] = []
         self._parent: tuple[Gradients, Tensor] | None = None
+
+    @cached_property
+    def device(self) -> torch.device:
+        """The first accelerator that holds a parameter, or else the CPU."""
+        return main_device(self.parameters)
 
     def norms(self, p: float = 2.0) -> Tensor:
         """The p-norm of each parameter's gradient."""
