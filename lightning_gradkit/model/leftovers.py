@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from torchmetrics import Metric, MetricCollection
 
 from lightning_gradkit.model.attributes import MOST_SEARCHED, TORCHS_OWN, is_total
+from lightning_gradkit.model.feature_lists import FeatureLists
 from lightning_gradkit.ops.foreach import clone_all
 from lightning_gradkit.ops.graph import has_graph
 
@@ -59,9 +60,7 @@ class Leftovers:
         self._training = list(filter(attrgetter("training"), places.modules))
         self._trainable = [p for table in places.tables for p in table.values() if p is not None and p.requires_grad]
         self._holders: list[tuple[_Holder, _Holder]] = []
-        self._empty: list[object] = []
-        for module in places.custom:
-            self._note(vars(module), TORCHS_OWN)
+        self._features = [FeatureLists(module) for module in places.custom if self._note(vars(module), TORCHS_OWN)]
         scalars = [(starts, key) for _, starts in self._holders for key in starts if type(starts[key]) is Tensor]
         for (starts, key), copy in zip(scalars, clone_all([starts[key] for starts, key in scalars]), strict=True):
             starts[key] = copy
@@ -72,10 +71,11 @@ class Leftovers:
         is_all_on = all(each.training for each in self._training) and all(p.requires_grad for p in self._trainable)
         if not flags:
             self._switch_on()
+            for lists in self._features:
+                lists.empty()
         for holder, starts in self._holders:
-            may_be_cache = bool(flags) or _has_new_key(holder, starts)
             for key, value in list(holder.items()):
-                if key not in TORCHS_OWN and (_has_graph(value) or (not may_be_cache and self._was_filled(value))):
+                if key not in TORCHS_OWN and _has_graph(value):
                     _take_back(holder, key, starts)
         names = flags or counters
         return Doubt(names[0], is_left_off=bool(flags)) if names and not is_all_on else None
@@ -89,11 +89,6 @@ class Leftovers:
             if max({*module._forward_hooks, *module._forward_pre_hooks} - kept, default=-1) >= self._first_new_hook
         )
         return None if self._changed(_is_flag) else next(hooked, None)
-
-    def _was_filled(self, value: object) -> bool:
-        """A teacher's features have no graph. They gather in a list that the step would have emptied again."""
-        was_empty = type(value) in (list, deque) and any(value is each for each in self._empty)
-        return was_empty and any(isinstance(each, Tensor) for each in _latest(value))
 
     def _changed(self, is_wanted: Callable[[object, object], bool]) -> list[str]:
         return [
@@ -111,23 +106,25 @@ class Leftovers:
             if not parameter.requires_grad:
                 parameter.requires_grad_()
 
-    def _note(self, holder: _Holder, ignored: frozenset[str] | None = None) -> None:
+    def _note(self, holder: _Holder, ignored: frozenset[str] | None = None) -> bool:
         """Keep the entries that a loss could be added to, as they are now. A range stands for a sequence.
 
         A module's attributes come with torch's own, which are `ignored`. The small dicts among them are noted too.
+        Returns whether there is an empty sequence.
         """
         starts: _Holder = {}
         self._holders.append((holder, starts))
+        has_empty = False
         for key in holder.keys() - ignored if ignored else holder:
             kind = type(value := holder[key])
             if kind in _SEQUENCES:
                 starts[key] = range(len(value))
-                if not value:
-                    self._empty.append(value)
+                has_empty = has_empty or not value
             elif isinstance(value, _PLAIN) or (kind is Tensor and value.numel() <= MOST_SEARCHED and is_total(value)):
                 starts[key] = value
             elif ignored and isinstance(value, dict) and len(value) <= MOST_SEARCHED:
-                self._note(value)
+                has_empty |= self._note(value)
+        return has_empty
 
 
 def _is_flag(key: object, value: object) -> bool:
@@ -141,16 +138,6 @@ def _latest(value: Any) -> list[object]:
 
 def _has_graph(value: object) -> bool:
     return any(map(has_graph, _latest(value)))
-
-
-def _has_new_key(holder: _Holder, starts: _Holder) -> bool:
-    """Whether the pass has set something that could say what a cache is for, such as a length, shape or device."""
-    return any(
-        value is not starts.get(key)
-        for key, value in holder.items()
-        if key not in TORCHS_OWN and key != "_current_fx_name" and not isinstance(value, Tensor)
-        if isinstance(value, _PLAIN) or (key in starts and starts[key] is None)
-    )
 
 
 def _take_back(holder: _Holder, key: object, starts: _Holder) -> None:

@@ -199,9 +199,9 @@ def test_a_failed_pass_leaves_no_teachers_features_to_be_paired_with_the_next_ba
 class Caching(Regressor):
     """Builds its tables whenever what they are for has changed."""
 
-    def __init__(self, key_of, in_place):
+    def __init__(self, key_of, in_place, key):
         super().__init__()
-        self.key_of, self.in_place, self.key, self.tables = key_of, in_place, None, []
+        self.key_of, self.in_place, self.key, self.tables = key_of, in_place, key, []
 
     def loss(self, batch):
         x, y = batch
@@ -213,11 +213,30 @@ class Caching(Regressor):
 
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("key_of", [lambda x: x.shape[1], lambda x: x.shape[1:], lambda x: x.device, lambda x: x.dtype])
-def test_a_cache_that_a_failed_pass_has_built_stays(key_of, in_place):
-    batches, model = regression(2), Caching(key_of, in_place)
+@pytest.mark.parametrize("key", [None, (0,), torch.Size()])
+def test_a_cache_that_a_failed_pass_has_built_stays(key_of, in_place, key):
+    batches, model = regression(2), Caching(key_of, in_place, key)
     short_at(model, {0: "forward"}, model.last, fits=2)
     fit(model, batches, kit.OOMSplit())
-    assert_same_training(weights(model), plain_torch(Caching(key_of, in_place), in_windows(batches, 1)), Regressor())
+    wanted = plain_torch(Caching(key_of, in_place, key), in_windows(batches, 1))
+    assert_same_training(weights(model), wanted, Regressor())
+
+
+@pytest.mark.parametrize("kind", [list, dict, set])
+def test_so_does_one_whose_keys_are_in_a_container(kind):
+    class Indexed(Regressor):
+        def loss(self, batch):
+            if not self.known:
+                self.known.append(4) if kind is list else self.known.update({4: 0})
+                self.tables.append(torch.ones(4))
+            return super().loss((batch[0] + self.tables[0], batch[1]))
+
+    batches, model, plain = regression(2), Indexed(), Indexed()
+    for each in (model, plain):
+        each.known, each.tables = kind(), []
+    short_at(model, {0: "forward"}, model.last, fits=2)
+    fit(model, batches, kit.OOMSplit())
+    assert_same_training(weights(model), plain_torch(plain, in_windows(batches, 1)), Regressor())
 
 
 def test_a_hook_whose_handle_the_module_keeps_is_meant_to_last():
