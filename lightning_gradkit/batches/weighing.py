@@ -35,6 +35,10 @@ _DOUBTS = {
         "each row or one for each head. So some batches may have had the wrong weight. Give GradientAccumulation a "
         "`weight_by`: 'samples' for a loop over the rows, and otherwise one that counts what each head averages over."
     ),
+    Doubt.LONE_ROW: (
+        "The loss divides a batch of one row twice, and does not show which divisor is the batch's count. So such "
+        "batches may have the wrong weight. Give GradientAccumulation a `weight_by` that returns that count."
+    ),
 }
 
 

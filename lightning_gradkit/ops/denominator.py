@@ -30,6 +30,7 @@ class Doubt(Enum):
 
     MASK = "mask"
     LOOP = "loop"
+    LONE_ROW = "lone_row"
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ class DenominatorReader:
         self._main: _MainTerm | None = None
         self._ratios: dict[tuple[str, int, int], float] = {}
         self._counted = self._samples = 0.0
-        self._shares_count = False
+        self._shared = frozenset[tuple[str, int]]()
+        self._had_several_rows = False
 
     @property
     def unit(self) -> str | None:
@@ -118,9 +120,10 @@ class DenominatorReader:
 
     def _find(self, loss: Tensor, samples: int) -> list[Found]:
         """One row's length looks like a count of its batch, so a single row is read as several have been."""
-        found = find_terms(loss, samples, shares_count=samples > 1 or self._shares_count)
+        found = find_terms(loss, samples, self._shared)
         if samples > 1:
-            self._shares_count = any(t.op == "Mean" and len(t.divisors) > len(at.divisors) for t, _, at in found)
+            self._had_several_rows = True
+            self._shared = frozenset(filter(None, (each.shared_count for each in found)))
         return found
 
     def _masks_of(self, found: list[Found], samples: int) -> _Masks:
@@ -155,6 +158,8 @@ class DenominatorReader:
         self._counted += count
         self._samples += samples
         doubt = Doubt.MASK if is_doubtful else Doubt.LOOP if self._loop.is_doubtful else None
+        if not self._had_several_rows and any(term.is_guess for term in terms):
+            doubt = Doubt.LONE_ROW
         return Denominator(main.reduction, count, self._differ(terms, counts, count), doubt)
 
     def _counts(self) -> bool:

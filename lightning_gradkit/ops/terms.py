@@ -34,6 +34,7 @@ class Term:
     Attributes:
         op: The operation that divides, by which the term is known again in the next batch.
         coefficient: The size of the constant that the loss multiplies the term by.
+        is_guess: Whether a lone row's divisor was taken for its own length, but may as well be its batch's count.
     """
 
     op: str
@@ -41,6 +42,7 @@ class Term:
     coefficient: float
     size: float = 1.0
     divisors: tuple[Tensor, ...] = ()
+    is_guess: bool = False
 
 
 class _Scale(NamedTuple):
@@ -48,7 +50,7 @@ class _Scale(NamedTuple):
 
     Attributes:
         outer: What those do that lie between the loss and the first one that gathers terms, as a loop's sum does.
-        shares_count: Whether one value that divides the rows' sums is the batch's count, and not a lone row's length.
+        shared: What `Found.shared_count` gave in a batch of several rows. In one row, that looks like its own length.
     """
 
     factor: float = 1.0
@@ -56,7 +58,7 @@ class _Scale(NamedTuple):
     divisors: tuple[Tensor, ...] = ()
     hidden_factor: bool = False
     outer: "_Scale | None" = None
-    shares_count: bool = True
+    shared: frozenset[tuple[str, int]] = frozenset()
 
     def gathering(self) -> "_Scale":
         return self if self.outer else self._replace(outer=self)
@@ -94,12 +96,18 @@ class Found(NamedTuple):
     value: Value
     scale: _Scale
 
+    @property
+    def shared_count(self) -> tuple[str, int] | None:
+        """The term's operation and its count's dimensions, if it divides by that count before it reduces the rows."""
+        term = self.term
+        return (term.op, term.divisors[-1].dim()) if len(term.divisors) > len(self.scale.divisors) else None
 
-def find_terms(loss: Tensor, samples: int, *, shares_count: bool) -> list[Found]:
+
+def find_terms(loss: Tensor, samples: int, shared: frozenset[tuple[str, int]]) -> list[Found]:
     """Walks down from a loss through its linear operations, to the terms that depend on the batch. See `_Scale`."""
     found: list[Found] = []
     whole = Value(loss.grad_fn, loss.output_nr)
-    pending = [(whole, _Scale(shares_count=shares_count))]
+    pending = [(whole, _Scale(shared=shared))]
     for _ in range(MOST_NODES):
         if not pending:
             # Some term has the batch in it, even if one row times a weight of its shape looks like a penalty.
@@ -183,10 +191,12 @@ def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[V
         if op == "Mean" or op in SUMS:
             return _nested(inner, linear, is_mean, scale, samples) or outer
         if linear and (count := _count_dividing(inner)) is not None:
-            if not is_mean and not (samples == 1 and _is_own_length(count, inner, scale)):
+            is_shared = samples > 1 or ("Mean" if is_mean else "Div", count.dim()) in scale.shared
+            if not is_mean and (is_shared or not _is_own_length(count, inner, scale)):
                 return scale.over(count).sum()
+            outer.is_guess = not is_mean and (scale.constant != 1 or bool(scale.divisors))
             # Under a mean, one value may as well be a temperature, unless it divides sums.
-            if is_mean and scale.shares_count and inputs[0].op in SUMS and inputs[0].shape:
+            if is_mean and is_shared and inputs[0].op in SUMS and inputs[0].shape:
                 scale = scale.over(count)
                 outer = scale.mean("Mean", size)
                 continue
@@ -255,8 +265,7 @@ def _nested(inner: Value, linear: bool, is_mean: bool, scale: _Scale, samples: i
     """The term, if it is the inner of two reductions that runs over the rows."""
     shape = inner.inputs[0].shape
     dims = reduced_dims(inner.node, len(shape))
-    # A lone row that has been squeezed has its last dimension first.
-    if 0 not in dims or (samples == len(shape) == 1 and any(getattr(inner.node, "_saved_dim", None) or ())):
+    if 0 not in dims or (samples == 1 and _reduces_squeezed_row(inner)):
         return None
     kept = [length for dim, length in enumerate(shape) if dim not in dims]
     if inner.op == "Mean" and linear:
@@ -267,3 +276,10 @@ def _nested(inner: Value, linear: bool, is_mean: bool, scale: _Scale, samples: i
     if shape[0] == samples and (samples > 1 or len(dims) > 1) and samples not in kept:
         return scale.sum() if linear else scale.unknown()
     return None
+
+
+def _reduces_squeezed_row(reduction: Value) -> bool:
+    """Once `squeeze()` has taken a lone row's dimension, the last one is also the first."""
+    row = reduction.inputs[0]
+    is_last = len(row.shape) == 1 and any(getattr(reduction.node, "_saved_dim", None) or ())
+    return is_last and any(each.op == "Squeeze" and each.inputs[0].shape == (1, *row.shape) for each in row.chain())

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
+from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Doubt, Reduction
 from tests.ranks import on_ranks
 
 WIDTH, CLASSES = 6, 5
@@ -144,6 +144,9 @@ MEANS = {
     "heads before rows": lambda b: (torch.stack([b.errors * b.mask] * 2).sum(-1) / b.mask.sum(-1)).mean(),
     "rows over their shares": lambda b: ((b.errors * b.mask).mean(1) / b.mask.double().mean(1)).mean(),
     "a count that keeps its dimensions": lambda b: (b.errors * b.mask / b.mask.sum((0, 1), keepdim=True)).sum(),
+    "such a count, halved": lambda b: (b.errors * b.mask / b.mask.sum((0, 1), keepdim=True)).sum() / 2,
+    "such a count over a temperature": lambda b: (b.errors * b.mask / b.mask.sum().view(1, 1)).sum() / torch.tensor(2),
+    "a mean of the kept values' mean": lambda b: b.errors[b.mask].mean(-1).mean(),
     "sums over a count of shape one": lambda b: ((b.errors * b.mask).sum(1) / b.mask.sum().view(1)).sum(),
     "a loop over a temperature": lambda b: sum(row.mean() / len(b.x) for row in b.errors) / torch.tensor(0.5),
     "tokens over one rank": lambda b: b.tokens() / 1,
@@ -241,7 +244,7 @@ def test_terms_with_different_denominators_follow_the_main_one(other):
 
 
 # In one row, these have the graph of a loss that takes each row's own mean.
-NEED_SEVERAL_ROWS = ("normalised", "sums over the mean length")
+NEED_SEVERAL_ROWS = ("normalised", "sums over the mean length", "such a count")
 
 
 @pytest.mark.parametrize("name", [name for name in (*MEANS, *SCALED_SUMS) if not name.startswith(NEED_SEVERAL_ROWS)])
@@ -249,6 +252,16 @@ def test_a_run_may_begin_with_single_rows(name):
     found, weighted, whole = read_all({**MEANS, **SCALED_SUMS}[name], (1, 1, 3))
     assert not any(each.mixed for each in found)
     torch.testing.assert_close(weighted, whole)
+
+
+@pytest.mark.parametrize("name", [name for name in MEANS if name.startswith("such a count")])
+def test_a_lone_row_that_is_divided_twice_is_doubted_until_several_have_told(name):
+    found, _, _ = read_all(MEANS[name], (1, 3, 1))
+    assert [each.doubt for each in found] == [Doubt.LONE_ROW, None, None]
+
+
+def test_a_lone_row_over_its_length_and_the_number_of_rows_is_not():
+    assert not read_all(SCALED_SUMS["rows over their lengths"], (1,))[0][0].doubt
 
 
 def test_a_pass_for_each_row_is_called_mixed_if_the_first_batch_hid_the_loop():
