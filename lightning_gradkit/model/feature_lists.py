@@ -1,7 +1,7 @@
 """Lists in which a pass gathers tensors that have no graph, as hooks do with a teacher's features."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,12 +18,12 @@ class FeatureLists:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self._lists = [value for _, value in _entries(module) if type(value) in (list, deque) and not value]
-        self._keys = _keys(module)
+        self._module, entries = module, list(_entries(module))
+        self._lists = [value for _, value in entries if type(value) in (list, deque) and not value]
+        self._keys = _keys(entries)
 
     def empty(self) -> None:
-        for name, (value, length) in _keys(self._module).items():
+        for name, (value, length) in _keys(_entries(self._module)).items():
             if name not in self._keys or self._keys[name][0] is not value or self._keys[name][1] != length:
                 return
         for each in filter(_ends_in_tensors, self._lists):
@@ -40,11 +40,11 @@ def _entries(module: nn.Module) -> Iterator[tuple[object, Any]]:
             yield name, value
 
 
-def _keys(module: nn.Module) -> dict[object, tuple[object, int]]:
+def _keys(entries: Iterable[tuple[object, Any]]) -> dict[object, tuple[object, int]]:
     """Whatever could say what a cache is for, with its length."""
     return {
         name: (value, len(value) if type(value) in (list, deque, dict, set) else 0)
-        for name, value in _entries(module)
+        for name, value in entries
         if not (isinstance(value, Tensor) or callable(value) or _ends_in_tensors(value))
     }
 

@@ -13,7 +13,7 @@ from lightning_gradkit.utils.devices import wide_dtype as wide_dtype
 
 CPU_DEVICE_TYPES = {"cpu"}
 CHUNK = 1 << 18
-FP16_MAX = torch.finfo(torch.float16).max
+FP16_LARGEST = 65504
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _CPU = torch.device("cpu")
 
@@ -31,7 +31,7 @@ def main_device(tensors: Iterable[Tensor]) -> torch.device:
 
 def as_scalar_tensor(value: float) -> Tensor:
     """As `torch.tensor(float(value))`. `scalar_tensor` takes half the time, but raises on what its dtype can't hold."""
-    return torch.scalar_tensor(value) if abs(value) < FP16_MAX else torch.tensor(float(value))
+    return torch.scalar_tensor(value) if abs(value) < FP16_LARGEST else torch.tensor(float(value))
 
 
 def is_dtensor(tensor: Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from lightning_gradkit.ops.tensors import FP16_LARGEST
 from lightning_gradkit.report.history import History
 from lightning_gradkit.report.rates import after_rate_jump
 from lightning_gradkit.report.run import Run, label
@@ -24,7 +25,6 @@ NEARLY_ALWAYS = 0.95
 DEAD = 0.995
 HUGE_RMS = 1e4
 LEAST_MASK = 1e4
-FP16_LARGEST = 65504
 # A learning rate below this share of its peak does next to nothing.
 SPENT = 1e-4
 # Update ratios. The first is far below what float32 can add to a weight.
