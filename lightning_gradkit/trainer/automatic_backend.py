@@ -12,6 +12,7 @@ from lightning.pytorch.loops.utilities import _block_parallel_sync_behavior
 from lightning.pytorch.trainer import call
 from torch import Tensor
 
+from lightning_gradkit.core.assembly import Plan
 from lightning_gradkit.core.backend import Aborted
 from lightning_gradkit.core.batch import Forward, MicroBatch
 from lightning_gradkit.core.timer import Phase
@@ -32,38 +33,39 @@ class AutomaticBackend(TrainerBackend):
         trainer: See `TrainerBackend`.
         patches: See `TrainerBackend`.
         weight_of: See `TrainerBackend`.
-        retries: Whether a pass may fail and be dropped or repeated.
+        plan: What the callbacks ask for.
     """
 
-    def __init__(
-        self, trainer: Trainer, patches: Patches, weight_of: Callable[[Tensor], Tensor], *, retries: bool
-    ) -> None:
+    def __init__(self, trainer: Trainer, patches: Patches, weight_of: Callable[[Tensor], Tensor], plan: Plan) -> None:
         super().__init__(trainer, patches, weight_of)
+        retries = plan.recovery is not None
         self._loop = trainer.fit_loop.epoch_loop.automatic_optimization
         self._logs = DeferredLogs()
         # Otherwise a batch is sure to count once its backward pass begins.
         self._holds_logs_to_the_end = retries or trainer.world_size > 1
-        self._shield: Shield = ChunkShield(self._shielded)
+        self._shield = self._make_shield(plan)
         self._phase = Phase.FORWARD
         self._ran_before_backward = False
         self._after_backward: Callable[[], object] | None = None
-        self._retries, self._held_values = retries, HeldValues(trainer)
+        self._held_values = HeldValues(trainer)
+        if plan.needs_window:
+            self._take_over_passes(patches, retries=retries)
 
-    def take_over_passes(self, patches: Patches) -> None:
-        """Call it before the engine runs any. A run that leaves them to Lightning is spared these wrappers."""
+    def _take_over_passes(self, patches: Patches, *, retries: bool) -> None:
+        """A run that leaves them to Lightning is spared these wrappers."""
         trainer = self._trainer
         wrap_seam(patches, trainer, "log", self._logs.intercept)
         if not self._holds_logs_to_the_end:
             wrap_seam(patches, trainer, "read_logs", self._logs.release_on_read)
         wrap_seam(patches, trainer, "log", self._held_values.note)
         wrap_seam(patches, trainer, "read_logs", self._held_values.read)
-        if self._retries:
+        if retries:
             wrap_seam(patches, trainer, "before_backward", self._before_backward_once)
             wrap_seam(patches, trainer, "after_backward", self._defer_after_backward)
 
-    def shield_windows(self) -> None:
-        """Make a window's batches add up as its chunks do, whatever `training_step` does to `.grad`."""
-        self._shield = WindowShield(self._shielded, self.progress)
+    def _make_shield(self, plan: Plan) -> Shield:
+        """A window's batches add up as its chunks do, whatever `training_step` does to `.grad`."""
+        return WindowShield(self._shielded, self.progress) if plan.accumulation else ChunkShield(self._shielded)
 
     @contextmanager
     def micro_batch(self, batch: MicroBatch) -> Iterator[list[LogCall]]:

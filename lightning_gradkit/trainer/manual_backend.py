@@ -6,6 +6,7 @@ from collections.abc import Callable
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_gradkit.core.assembly import Plan
 from lightning_gradkit.core.backend import Aborted
 from lightning_gradkit.core.batch import Forward, MicroBatch
 from lightning_gradkit.core.timer import Phase
@@ -21,12 +22,10 @@ class ManualBackend(TrainerBackend):
     The arguments are those of `AutomaticBackend`.
     """
 
-    def __init__(
-        self, trainer: Trainer, patches: Patches, weight_of: Callable[[Tensor], Tensor], *, retries: bool
-    ) -> None:
+    def __init__(self, trainer: Trainer, patches: Patches, weight_of: Callable[[Tensor], Tensor], plan: Plan) -> None:
         super().__init__(trainer, patches, weight_of)
         self._loop = trainer.fit_loop.epoch_loop.manual_optimization
-        self._run_batch, self._retries = self._loop.run, retries
+        self._run_batch, self._retries = self._loop.run, plan.recovery is not None
         self._phase = Phase.FORWARD
         self.ran_backward = False
         self._trainable: list[tuple[Tensor, bool]] = []

@@ -35,13 +35,9 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     plan = plan_of(trainer, pieces)
     weight_of = next(filter(None, (piece._master_weights() for piece in pieces)), Tensor.detach)
     kind = AutomaticBackend if trainer.lightning_module.automatic_optimization else ManualBackend
-    backend = kind(trainer, patches, weight_of, retries=plan.recovery is not None)
-    if plan.needs_window and isinstance(backend, AutomaticBackend):
-        backend.take_over_passes(patches)
+    backend = kind(trainer, patches, weight_of, plan)
     if plan.recovery is not None:
         backend.interruptions.watch()
-    if plan.accumulation is not None and isinstance(backend, AutomaticBackend):
-        backend.shield_windows()
     context = make_context(trainer, plan, backend, state, patches)
     stages = [*(piece._build_stage(context) for piece in pieces), Audit(backend, state.stats.notices, patches)]
     modifies_training = any(piece._modifies_training for piece in pieces)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_gradkit.core.assembly import Plan
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.parameters import ParameterIndex
 from lightning_gradkit.ops.gradients import Gradients
@@ -19,6 +20,7 @@ from lightning_gradkit.trainer.deepspeed.scaling import ZeroScaling
 from lightning_gradkit.trainer.deepspeed.shards import Shards
 from lightning_gradkit.trainer.internals import callbacks_of
 from lightning_gradkit.trainer.progress import TrainerProgress
+from lightning_gradkit.trainer.stray_gradients import ChunkShield, Shield
 from lightning_gradkit.utils.patches import Patches
 
 _EMPTY_HOOKS = ("Callback.on_before_optimizer_step", "ModelHooks.on_before_optimizer_step")
@@ -41,7 +43,7 @@ class DeepSpeedBackend(AutomaticBackend):
         trainer: See `TrainerBackend`.
         patches: See `TrainerBackend`.
         partitions: Where DeepSpeed keeps weights and gradients.
-        draws_windows: Whether the pack says when a window closes, and not DeepSpeed.
+        plan: What the callbacks ask for. If it needs a window, the pack says when one closes, and not DeepSpeed.
         modifies_training: Whether any stage may change the gradients. If none does, DeepSpeed's are only read.
 
     Attributes:
@@ -50,15 +52,9 @@ class DeepSpeedBackend(AutomaticBackend):
     """
 
     def __init__(
-        self,
-        trainer: Trainer,
-        patches: Patches,
-        partitions: Partitions,
-        *,
-        draws_windows: bool,
-        modifies_training: bool,
+        self, trainer: Trainer, patches: Patches, partitions: Partitions, plan: Plan, *, modifies_training: bool
     ) -> None:
-        super().__init__(trainer, patches, Tensor.detach, retries=False)
+        super().__init__(trainer, patches, Tensor.detach, plan)
         deepspeed: Any = trainer.strategy.model
         self._zero, self._partitions, self._modifies_training = deepspeed.optimizer, partitions, modifies_training
         self.shards = Shards(self.model, partitions, trainer.world_size, patches)
@@ -67,7 +63,7 @@ class DeepSpeedBackend(AutomaticBackend):
         if deepspeed.fp16_enabled():
             self.loss_scaling = ZeroScaling(self._zero, self.shards, self._unmeasured, self.device)
         self.scaling = self.loss_scaling  # type: ignore[assignment]
-        if not draws_windows:
+        if not plan.needs_window:
             self.progress = _DeepSpeedProgress(trainer)
         hooks = (owner.on_before_optimizer_step for owner in (self.model, *callbacks_of(trainer)))  # type: ignore[attr-defined]
         self._has_hooks = self._module_clips or any(getattr(h, "__qualname__", "") not in _EMPTY_HOOKS for h in hooks)
@@ -123,6 +119,11 @@ class DeepSpeedBackend(AutomaticBackend):
         """Hand the stages' changes to DeepSpeed."""
         if self._modifies_training:
             self.shards.store()
+
+    @override
+    def _make_shield(self, plan: Plan) -> Shield:
+        """DeepSpeed's hooks take each gradient as it arrives, so a window's sum can't be set aside."""
+        return ChunkShield(self._shielded)
 
     def _unmeasured(self) -> Gradients:
         return Gradients(*self.parameters.layout(self.shards.optimizer), self.sharding, self.weight_of, self.device)

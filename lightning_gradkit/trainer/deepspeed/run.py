@@ -42,11 +42,7 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     refuse_configuration(deepspeed)
     plan = plan_of(trainer, pieces)
     partitions, modifies = partitions_of(deepspeed), any(piece._modifies_training for piece in pieces)
-    backend = DeepSpeedBackend(
-        trainer, patches, partitions, draws_windows=plan.needs_window, modifies_training=modifies
-    )
-    if plan.needs_window:
-        backend.take_over_passes(patches)
+    backend = DeepSpeedBackend(trainer, patches, partitions, plan, modifies_training=modifies)
     context = make_context(trainer, plan, backend, state, patches)
     stages = [piece._build_stage(context) for piece in pieces]
 
