@@ -5,10 +5,10 @@ from typing import Any
 
 from lightning_gradkit.diagnosis.replay import describe_incident
 from lightning_gradkit.diagnosis.rows import blames_input
-from lightning_gradkit.report import symptoms
 from lightning_gradkit.report.rates import after_rate_jump
 from lightning_gradkit.report.run import CAUSES, Run, label
-from lightning_gradkit.report.symptoms import FEWEST_STEPS, Finding
+from lightning_gradkit.report.symptoms import activations, gradients, loss, schedule
+from lightning_gradkit.report.symptoms.finding import FEWEST_STEPS, Finding
 from lightning_gradkit.utils.messages import truncate_list
 
 _AFTER_INCIDENT = {
@@ -31,8 +31,8 @@ _AFTER_SKIPS = {
 
 def findings(run: Run) -> list[Finding]:
     # A divergence comes first, because the errors and bad steps after it are its effects.
-    blown_up = list(symptoms.blown_up_loss(run))
-    found = blown_up[:] or list(symptoms.rising_loss(run))
+    blown_up = list(loss.blown_up_loss(run))
+    found = blown_up[:] or list(loss.rising_loss(run))
     effects = [*_error(run), *_rollbacks(run), *_incidents(run), *_bad_steps(run)]
     if found and run.stats.counts["skipped_nonfinite"]:
         remedy = "The divergence is the likely cause."
@@ -136,18 +136,18 @@ def _unreached(run: Run) -> Iterator[Finding]:
 # The gravest come first.
 _OF_A_RUN = (
     _bad_samples,
-    symptoms.nonfinite_loss,
+    loss.nonfinite_loss,
     _notices,
-    symptoms.exploding_activations,
-    symptoms.dead_activations,
+    activations.exploding_activations,
+    activations.dead_activations,
     _memory,
     _unreached,
 )
 _OF_AN_OPTIMIZER = (
-    symptoms.zero_rate,
-    symptoms.spent_rate,
-    symptoms.growing_norm,
-    symptoms.stalled_blocks,
-    symptoms.vanishing_gradients,
-    symptoms.constant_clipping,
+    schedule.zero_rate,
+    schedule.spent_rate,
+    gradients.growing_norm,
+    gradients.stalled_blocks,
+    gradients.vanishing_gradients,
+    gradients.constant_clipping,
 )

@@ -8,7 +8,7 @@ from lightning_gradkit.core.timer import PHASES
 from lightning_gradkit.report.findings import findings
 from lightning_gradkit.report.run import CAUSES, Run, label
 from lightning_gradkit.report.series import BAD_LOSS, LOSS, RATE, Series
-from lightning_gradkit.report.symptoms import NO_BETTER
+from lightning_gradkit.report.symptoms.loss import NO_BETTER
 from lightning_gradkit.utils.messages import truncate_list
 
 FEWEST_FOR_A_TREND = 100

@@ -1,0 +1,93 @@
+"""Symptoms in the loss."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from lightning_gradkit.report.rates import after_rate_jump
+from lightning_gradkit.report.run import Run, label
+from lightning_gradkit.report.series import BAD_LOSS, LOSS, Series
+from lightning_gradkit.report.symptoms.finding import CALM_DOWN, FEWEST_STEPS, Finding
+
+# A loss that ends above this share of its first value has hardly improved.
+NO_BETTER = 0.8
+
+
+def blown_up_loss(run: Run) -> Iterator[Finding]:
+    """The loss has run away from its first value, or has shot up and come back no better than it began."""
+    for suffix, series in run.standing(LOSS).items():
+        values, first = series.means, run.first_loss(suffix)
+        late = np.median(values[-max(3, len(values) // 20) :])
+        if first <= 0:
+            continue
+        has_peaked = late > NO_BETTER * first and series.peaks.max() > 50 * max(late, first)
+        if values[-1] > 1e6 * first or values[-3:].min() > 1e3 * first:
+            at, ending = np.flatnonzero(values <= 3 * first).max(initial=0), "has not come back below its start"
+        elif has_peaked and len(high := _lasting_above(series, 10 * late)):
+            at, ending = max(high[0] - 1, 0), f"ends near {late:.3g}, so the model has learned little or nothing"
+            if at and (best := np.median(values[max(at - 10, 0) : at])) < first / 2:
+                ending = f"ends near {late:.3g}. It had been down to {best:.3g}, so what it learned is lost"
+        else:
+            continue
+        step, remedy = int(series.steps[at]), "Lower the learning rate, by 10 times to begin with, or warm it up."
+        if not any(np.isfinite(history.peak("limit")).any() for history in run.histories.values()):
+            remedy += " GradientNormClipping helps too."
+        if step > FEWEST_STEPS and not run.stats.rollbacks:
+            remedy += " DivergenceRollback can undo a divergence that comes this late."
+        yield Finding(
+            f"The run diverged at about step {step:,}: the loss{label(suffix)} began at {first:.3g}, reached "
+            f"{series.peaks.max():.3g} and {ending}.",
+            after_rate_jump(run, suffix, step, step + 2 * series.width) or remedy,
+        )
+
+
+def _lasting_above(series: Series, level: float) -> np.ndarray:
+    """The spans in which more than one odd batch is above the level: with the next span's, or by themselves."""
+    is_high = series.peaks > level
+    others = (series.means * series.counts - series.peaks) / np.maximum(series.counts - 1, 1)
+    return np.flatnonzero(is_high & (np.append(is_high[1:], False) | (others > level)))
+
+
+def rising_loss(run: Run) -> Iterator[Finding]:
+    """The loss ends far above its best, by the measure of its noise and of how far it had fallen."""
+    losses = run.standing(LOSS)
+    if len(losses) != 1:  # optimizers with a loss each may be adversaries, whose losses rise by design
+        return
+    ((suffix, series),) = losses.items()
+    if series.counts.sum() < FEWEST_STEPS:
+        return
+    values = series.means
+    last = max(3, math.ceil(min(10, series.counts.sum() / 4) / series.counts.mean()))
+    size = max(last, len(values) // 20)
+    if len(values) < 2 * size:
+        return
+    levels = np.median(sliding_window_view(values, size), axis=1)
+    at = int(levels.argmin())
+    best, late = levels[at], np.median(values[-last:])
+    rise, fall = late - best, levels[0] - best
+    noise = np.abs(np.diff(values[: at + size // 2 + 1][-50:])).mean()
+    is_large = rise > max(fall / 3, abs(best) / 2) or (late > 4 * best > 0 and rise > fall / 20)
+    if is_large and rise > 3 * noise:
+        step = int(series.steps[np.flatnonzero(levels <= best + rise / 10)[-1]])
+        ending = "." if run.stats.rollbacks else ", or add DivergenceRollback, which goes back by itself."
+        remedy = f"Look at the data after that step. {CALM_DOWN}{ending}"
+        remedy = after_rate_jump(run, suffix, step, step + size * series.width) or remedy
+        yield Finding(
+            f"The loss{label(suffix)} was down to {best:.3g}, and after step {step:,} climbed to {late:.3g}. Unless "
+            "the data got harder, the run has diverged.",
+            f"{remedy} Resume from a checkpoint before the climb.",
+        )
+
+
+def nonfinite_loss(run: Run) -> Iterator[Finding]:
+    """The gradient of such a step can be finite, and then nothing else notices."""
+    for suffix, bad in run.standing(BAD_LOSS).items():
+        if (count := int(bad.counts.sum())) > run.stats.counts[f"nonfinite_applied{suffix}"]:
+            yield Finding(
+                f"The loss{label(suffix)} was NaN or inf in {count:,} steps that were applied, the first at step "
+                f"{int(bad.steps[0]):,}.",
+                "Look for a mean over nothing, as in a batch whose labels are all ignored or whose mask is empty. "
+                "Its gradient is zero, so the step learns nothing from that term.",
+            )
