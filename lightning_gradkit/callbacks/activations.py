@@ -134,7 +134,7 @@ class _ActivationStage(Stage):
             warn(
                 f"In {PATIENCE} logged steps, ActivationStatsLogger has read nothing from {truncate_list(self._unread)}"
                 ". Call a module as `module(...)` and not through `.forward`, and run backward through Lightning, as "
-                "`manual_backward` does."
+                "`manual_backward` does. Complex outputs and those under `torch.vmap` can't be read."
             )
 
     def _begin_pass(self, original: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:

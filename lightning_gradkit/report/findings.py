@@ -137,6 +137,7 @@ def _unreached(run: Run) -> Iterator[Finding]:
 _OF_A_RUN = (
     _bad_samples,
     loss.nonfinite_loss,
+    loss.confident_start,
     _notices,
     activations.exploding_activations,
     activations.dead_activations,

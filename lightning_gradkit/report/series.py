@@ -130,6 +130,8 @@ class Curves:
 LOSS, RATE, EVENT, UPDATE_RATIO = "loss", "learning_rate", "event", "update_ratio"
 # The first loss is kept apart, since a wide span would mix it with a blow-up that follows.
 FIRST_LOSS = "first_loss"
+# The number of classes, if the first loss is a plain cross entropy.
+CLASSES = "classes"
 # The steps that were applied with a loss of NaN or inf. Each reading is its own step, so a peak is a span's last.
 BAD_LOSS = "bad_loss"
 ACTIVATION = RMS, LARGEST, ZEROS, GRAD_RMS = "rms", "max", "zero_fraction", "grad_rms"

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -11,14 +12,16 @@ from lightning_gradkit.core.records import StepRecord
 from lightning_gradkit.core.stage import Interval, Stage
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.parameters import Grouping, ParameterIndex, UnusedParameters, parameters_of
+from lightning_gradkit.ops.classes import count_classes
 from lightning_gradkit.report.history import Histories
 from lightning_gradkit.report.losses import StepLoss
 from lightning_gradkit.report.metrics import by_group, update_ratios
 from lightning_gradkit.report.rates import highest_rate
 from lightning_gradkit.report.run import Details, ModelFacts, Run
-from lightning_gradkit.report.series import ACTIVATION, BAD_LOSS, EVENT, FIRST_LOSS, LOSS, RATE, UPDATE_RATIO
+from lightning_gradkit.report.series import ACTIVATION, BAD_LOSS, CLASSES, EVENT, FIRST_LOSS, LOSS, RATE, UPDATE_RATIO
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.utils.messages import attempt
 
 _ACTIVATION_PREFIX = "activation/"
 _MARKED_COUNTS = ("split_batches", "bad_samples")
@@ -58,12 +61,17 @@ class ReportStage(Stage):
         self._unused = UnusedParameters(backend.parameters.by_name)
         self._is_automatic = context.trainer.lightning_module.automatic_optimization
         self._loss = StepLoss(backend.progress, context.control.size, is_automatic=self._is_automatic)
+        self._awaits_first_loss = self._is_automatic and not details.curves.of(FIRST_LOSS)
         sizes = backend.parameters.sizes(backend.sharding, backend.device)
         self._sizes = {group: sum(sizes[name] for name in names) for group, names in grouping.names.items()}
         self._refresh_seconds, self._refreshed = refresh_seconds, time.monotonic()
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
         self._loss.add(loss)
+        if self._awaits_first_loss:
+            self._awaits_first_loss = False
+            if classes := attempt("The number of classes in the loss", partial(count_classes, loss)):
+                self._details.curves.add(CLASSES, "", self._backend.progress.global_step, classes)
 
     def measure(self, step: Step) -> None:
         self._unused.observe()

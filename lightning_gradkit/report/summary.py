@@ -8,11 +8,13 @@ from lightning_gradkit.core.timer import PHASES
 from lightning_gradkit.report.findings import findings
 from lightning_gradkit.report.run import CAUSES, Run, label
 from lightning_gradkit.report.series import BAD_LOSS, LOSS, RATE, Series
+from lightning_gradkit.report.symptoms.gradients import NEARLY_ALWAYS
 from lightning_gradkit.report.symptoms.loss import NO_BETTER
 from lightning_gradkit.utils.messages import truncate_list
 
 FEWEST_FOR_A_TREND = 100
 _TRY_OTHER_RATES = "If the model is new, try a learning rate 10 times lower, then higher"
+_TRY_LESS_CLIPPING = "Clipping acts on nearly every step: try a higher limit, and then other learning rates"
 
 
 def rows(run: Run) -> list[tuple[str, str]]:
@@ -27,7 +29,7 @@ def rows(run: Run) -> list[tuple[str, str]]:
     optional = {
         "dropped_batches": "Batches dropped",
         "split_batches": "Batches split",
-        "lost_batches": "Batches lost on resume",
+        "lost_batches": "Batches lost in mid-window",
         "rollbacks": "Rollbacks",
     }
     table += [(name, f"{counts[key]:,}") for key, name in optional.items() if counts[key]]
@@ -59,11 +61,14 @@ def _loss_rows(run: Run) -> Iterator[tuple[str, str]]:
         first, last = run.first_loss(suffix), f"{losses.means[-1]:.3g}"
         if suffix in not_finite and not_finite[suffix].peaks[-1] >= losses.steps[-1] + losses.counts[-1]:
             last = "not finite"
-        yield f"Loss{label(suffix)}", f"first {first:.3g}, lowest {min(first, losses.means.min()):.3g}, last {last}"
+        peak = f"highest {losses.peaks.max():.3g}, " if losses.peaks.max() > 10 * abs(first) else ""
+        lowest = min(first, losses.means.min())
+        yield f"Loss{label(suffix)}", f"first {first:.3g}, {peak}lowest {lowest:.3g}, last {last}"
         if len(run.curves.of(LOSS)) == 1 and _is_flat(losses, first):
             cause = _rate_behind_flat_loss(run.curves.of(RATE).get(suffix))
             if cause or not findings(run):
-                yield "Loss trend", f"flat. {cause or _TRY_OTHER_RATES}"
+                is_clipped = (run.stats.clip_rate(suffix) or 0.0) >= NEARLY_ALWAYS
+                yield "Loss trend", f"flat. {cause or (_TRY_LESS_CLIPPING if is_clipped else _TRY_OTHER_RATES)}"
     for suffix, bad in not_finite.items():
         span = f"from step {int(bad.steps[0]):,} to {int(bad.peaks[-1]):,}"
         yield f"Loss not finite{label(suffix)}", f"in {int(bad.counts.sum()):,} applied steps, {span}"

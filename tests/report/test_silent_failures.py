@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import lightning_gradkit as kit
-from tests.helpers import MemoryLogger, fit, pack_warnings
+from tests.helpers import MemoryLogger, fit, pack_warnings, sgd
 from tests.report.pages import Page
 from tests.report.test_findings import At, Classifier, found_in, labelled
 
@@ -100,3 +100,21 @@ def test_an_epoch_without_a_loss_is_a_finding_only_until_the_run_trains(epochs):
         found = found_in(Waiting(), labelled(3), max_epochs=epochs)
     assert ["returns its loss" in text for text in texts] == [True]
     assert found == (texts if epochs == 1 else [])
+
+
+@pytest.mark.parametrize(("rate", "advice"), [(0.1, "why the loss has hardly fallen"), (100.0, "first lower the rate")])
+def test_a_lower_rate_is_advised_with_a_higher_limit_only_if_the_run_learns(rate, advice):
+    (finding,) = found_in(Classifier().using(sgd(rate)), labelled(100), gradient_clip_val=1e-3)
+    assert advice in finding
+
+
+def test_a_flat_loss_is_put_down_to_clipping_by_value():
+    page, _ = page_of(Classifier(), labelled(1) * 120, gradient_clip_val=1e-6, gradient_clip_algorithm="value")
+    assert "try a higher limit" in page.after("Loss trend")
+
+
+@pytest.mark.parametrize(("target", "is_found"), [(300, False), (30_000, True)])
+def test_a_head_that_grows_to_the_size_of_its_targets_is_not_exploding(target, is_found):
+    model = Classifier().using(lambda _: torch.optim.SGD([model.head.bias], 0.5))
+    model.loss = lambda batch: F.mse_loss(model.head(model.first(batch[0])), batch[0][:, :4] + target)
+    assert any("exploding" in each for each in found_in(model, labelled(35), kit.ActivationStatsLogger(10))) == is_found

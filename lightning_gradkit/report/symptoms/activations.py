@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from lightning_gradkit.ops.tensors import FP16_LARGEST
 from lightning_gradkit.report.run import Run
-from lightning_gradkit.report.series import LARGEST, RMS, ZEROS, Series
+from lightning_gradkit.report.series import LARGEST, LOSS, RMS, ZEROS, Series
 from lightning_gradkit.report.symptoms.finding import CALM_DOWN, FEWEST_STEPS, Finding
 from lightning_gradkit.utils.messages import truncate_list
 
@@ -30,13 +30,13 @@ def exploding_activations(run: Run) -> Iterator[Finding]:
     # Growth alone says little, since a healthy residual stream starts near zero.
     grown = [name for name, (first, late) in sizes.items() if late > min(GROWTH * max(first, 1), HUGE_RMS)]
     grown = [name for name in grown if not _is_mask(run.standing(LARGEST).get(name))]
-    if grown:
+    if grown and not (grown == list(sizes)[-1:] and _fits_its_targets(run, sizes[grown[0]][1])):
         first, late = sizes[grown[0]]
         yield Finding(
             f"Activations are exploding in {truncate_list(grown)}: the RMS in {grown[0]} is {late:.3g}"
             + (f", up from {first:.3g}." if late > 2 * first else "."),
-            f"Check that inputs and targets are normalized. {CALM_DOWN}, add weight decay, or put a normalization "
-            "layer before the first of these modules.",
+            f"Check that inputs and targets are normalized. {CALM_DOWN}, use smaller initial weights or weight "
+            "decay, or put a normalization layer before the first of these modules.",
         )
     is_fp16 = any((history.peak("scale") > 1).any() for history in run.histories.values())
     largest = {name: _lasting(series) for name, series in run.standing(LARGEST).items() if name not in grown}
@@ -46,6 +46,12 @@ def exploding_activations(run: Run) -> Iterator[Finding]:
             f"{FP16_LARGEST:,}.",
             "Train in bf16, or run these modules in float32. A loss scale does not help in the forward pass.",
         )
+
+
+def _fits_its_targets(run: Run, rms: float) -> bool:
+    """A model's last module has to grow to the size of its targets, or to the logits of a perfect fit."""
+    losses = run.standing(LOSS).get("")
+    return rms < HUGE_RMS and losses is not None and 0 <= _lasting(losses) < run.first_loss("") / 10
 
 
 def _is_mask(largest: Series | None) -> bool:

@@ -6,9 +6,9 @@ import numpy as np
 
 from lightning_gradkit.report.history import History
 from lightning_gradkit.report.run import Run, label
-from lightning_gradkit.report.series import BAD_LOSS, LOSS, UPDATE_RATIO
+from lightning_gradkit.report.series import BAD_LOSS, UPDATE_RATIO
 from lightning_gradkit.report.symptoms.finding import CALM_DOWN, FEWEST_STEPS, Finding
-from lightning_gradkit.report.symptoms.loss import NO_BETTER
+from lightning_gradkit.report.symptoms.loss import has_hardly_fallen
 from lightning_gradkit.utils.messages import truncate_list
 
 # A block's gradient is called vanishing below this share of the strongest block's, value for value.
@@ -32,7 +32,8 @@ def stalled_blocks(run: Run, suffix: str, history: History) -> Iterator[Finding]
             f"Learning has stopped in {truncate_list(starved)}: the gradient there has been exactly zero lately, "
             "unlike that of other blocks.",
             "Look for a branch that no longer runs, and for dead ReLUs at or after these blocks: name the activation "
-            "functions in `ActivationStatsLogger(modules=...)`. If this is intended, set `requires_grad=False`.",
+            "functions in `ActivationStatsLogger(modules=...)`. ReLUs die of a learning rate that is too high. If this "
+            "is intended, set `requires_grad=False`.",
         )
     ratios = {group: series.means[-3:] for group, series in run.standing(UPDATE_RATIO + suffix).items()}
     ratios = {group: latest for group, latest in ratios.items() if len(latest) > 1 and group in run.model.learning}
@@ -47,10 +48,9 @@ def stalled_blocks(run: Run, suffix: str, history: History) -> Iterator[Finding]
 
 
 def _has_died(run: Run, suffix: str, history: History) -> bool:
-    norms, losses = history.late_group_norms(FEWEST_STEPS), run.standing(LOSS).get(suffix)
-    if not norms or any(norms.values()) or losses is None or suffix in run.standing(BAD_LOSS):
-        return False
-    return bool(np.median(losses.means[-FEWEST_STEPS:]) > NO_BETTER * run.first_loss(suffix) > 0)
+    norms = history.late_group_norms(FEWEST_STEPS)
+    is_zero = bool(norms) and not any(norms.values())
+    return is_zero and suffix not in run.standing(BAD_LOSS) and has_hardly_fallen(run, suffix)
 
 
 def _without_gradient(run: Run, history: History) -> list[str]:
@@ -101,10 +101,11 @@ def constant_clipping(run: Run, suffix: str, history: History) -> Iterator[Findi
         and run.stats.counts[f"clip_checks{suffix}"] >= FEWEST_STEPS
     ):
         limit = limits.pop()
+        is_starved = has_hardly_fallen(run, suffix)
+        effect = "which may be why the loss has hardly fallen" if is_starved else "so first lower the rate as much"
         yield Finding(
             f"Clipping{label(suffix)} acted on {rate:.0%} of the steps: the limit is {limit:.3g} and the median "
             f"norm {median:.3g}. It rescales every step, and does not single out bad ones.",
-            f"With SGD, that has been dividing the learning rate by about {median / limit:.2g}, so first lower the "
-            f"rate as much. Raise the limit to about {history.percentile(90):.2g}, the 90th percentile, or "
-            "let AutoClip choose it.",
+            f"With SGD, that has been dividing the learning rate by about {median / limit:.3g}, {effect}. Raise the "
+            f"limit to about {history.percentile(90):.2g}, the 90th percentile, or let AutoClip choose it.",
         )

@@ -8,18 +8,38 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from lightning_gradkit.report.rates import after_rate_jump
 from lightning_gradkit.report.run import Run, label
-from lightning_gradkit.report.series import BAD_LOSS, LOSS, Series
+from lightning_gradkit.report.series import BAD_LOSS, CLASSES, LOSS, Series
 from lightning_gradkit.report.symptoms.finding import CALM_DOWN, FEWEST_STEPS, Finding
 
 # A loss that ends above this share of its first value has hardly improved.
 NO_BETTER = 0.8
+_NORMALIZE = "Check that the inputs are normalized"
+
+
+def has_hardly_fallen(run: Run, suffix: str) -> bool:
+    losses = run.standing(LOSS).get(suffix)
+    return losses is not None and bool(np.median(losses.means[-FEWEST_STEPS:]) > NO_BETTER * run.first_loss(suffix) > 0)
+
+
+def confident_start(run: Run) -> Iterator[Finding]:
+    """A classifier began far worse than a blind guess, and has not beaten one. Its loss may well have fallen a lot."""
+    classes, losses = run.curves.of(CLASSES).get(""), run.standing(LOSS).get("")
+    if classes is None or losses is None or losses.counts.sum() < FEWEST_STEPS:
+        return
+    guess, first, late = math.log(classes.peaks[0]), run.first_loss(""), _late(losses)
+    if first > 10 * guess > 0 and late > 0.95 * guess:
+        yield Finding(
+            f"The loss began at {first:.3g} and is now near {late:.3g}. An even guess among the "
+            f"{classes.peaks[0]:,.0f} classes gives {guess:.3g}, so the model's first outputs were far too large.",
+            f"{_NORMALIZE}, and give the weights smaller initial values, above all in the last layer.",
+        )
 
 
 def blown_up_loss(run: Run) -> Iterator[Finding]:
     """The loss has run away from its first value, or has shot up and come back no better than it began."""
     for suffix, series in run.standing(LOSS).items():
         values, first = series.means, run.first_loss(suffix)
-        late = np.median(values[-max(3, len(values) // 20) :])
+        late = _late(series)
         if first <= 0:
             continue
         has_peaked = late > NO_BETTER * first and series.peaks.max() > 50 * max(late, first)
@@ -29,18 +49,34 @@ def blown_up_loss(run: Run) -> Iterator[Finding]:
             at, ending = max(high[0] - 1, 0), f"ends near {late:.3g}, so the model has learned little or nothing"
             if at and (best := np.median(values[max(at - 10, 0) : at])) < first / 2:
                 ending = f"ends near {late:.3g}. It had been down to {best:.3g}, so what it learned is lost"
+        elif _is_stuck_after_early_peak(series, first):
+            at, ending = 0, f"has been stuck near {late:.3g} since"
         else:
             continue
         step, remedy = int(series.steps[at]), "Lower the learning rate, by 10 times to begin with, or warm it up."
         if not any(np.isfinite(history.peak("limit")).any() for history in run.histories.values()):
             remedy += " GradientNormClipping helps too."
-        if step > FEWEST_STEPS and not run.stats.rollbacks:
+        if step <= FEWEST_STEPS:
+            remedy += f" {_NORMALIZE}."
+        elif not run.stats.rollbacks:
             remedy += " DivergenceRollback can undo a divergence that comes this late."
         yield Finding(
             f"The run diverged at about step {step:,}: the loss{label(suffix)} began at {first:.3g}, reached "
             f"{series.peaks.max():.3g} and {ending}.",
             after_rate_jump(run, suffix, step, step + 2 * series.width) or remedy,
         )
+
+
+def _late(series: Series) -> float:
+    return float(np.median(series.means[-max(3, len(series) // 20) :]))
+
+
+def _is_stuck_after_early_peak(series: Series, first: float) -> bool:
+    """A first loss that is already huge makes whatever follows the peak look like progress."""
+    early = series.steps < series.steps[0] + FEWEST_STEPS
+    if series.counts.sum() < 5 * FEWEST_STEPS or series.peaks[early].max() < 1e3 * max(first, late := _late(series)):
+        return False
+    return bool(late > NO_BETTER * np.median(series.means[len(series) // 4 : len(series) // 2]) > 0)
 
 
 def _lasting_above(series: Series, level: float) -> np.ndarray:
@@ -76,7 +112,7 @@ def rising_loss(run: Run) -> Iterator[Finding]:
         remedy = after_rate_jump(run, suffix, step, step + size * series.width) or remedy
         yield Finding(
             f"The loss{label(suffix)} was down to {best:.3g}, and after step {step:,} climbed to {late:.3g}. Unless "
-            "the data got harder, the run has diverged.",
+            "the data got harder or the loss rises by design, as in reinforcement learning, the run has diverged.",
             f"{remedy} Resume from a checkpoint before the climb.",
         )
 
@@ -88,6 +124,6 @@ def nonfinite_loss(run: Run) -> Iterator[Finding]:
             yield Finding(
                 f"The loss{label(suffix)} was NaN or inf in {count:,} steps that were applied, the first at step "
                 f"{int(bad.steps[0]):,}.",
-                "Look for a mean over nothing, as in a batch whose labels are all ignored or whose mask is empty. "
-                "Its gradient is zero, so the step learns nothing from that term.",
+                "For NaN, look for a mean over nothing, as in a batch whose labels are all ignored or whose mask is "
+                "empty. For inf, look for the log of a zero or an overflow. The step learns nothing from that term.",
             )
