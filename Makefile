@@ -3,7 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLDEST := lightning==2.5.0.post0 pytorch-lightning==2.5.0.post0
-PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+# Ranks are forked, which autograd refuses once it has seen a GPU. `make gpu` runs the tests that need one.
+PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 QUICK := tests/core tests/test_properties.py tests/test_compatibility.py tests/trainer/test_promises.py \
 	tests/callbacks/test_accumulation.py tests/callbacks/test_guard.py
 OLDEST_TORCH_SAMPLE := tests/core tests/distributed/test_ddp.py tests/model tests/ops tests/test_compatibility.py \
@@ -42,7 +43,7 @@ test-ecosystem: .venv/has-test .venv/ecosystem .venv/vision
 
 # Each test has two ranks already, so the tests run in turn.
 test-deepspeed: .venv/has-test .venv/deepspeed
-	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/python -m pytest -q tests/deepspeed $(ARGS)
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/python -m pytest -q tests/deepspeed $(ARGS)
 
 soak: .venv/has-test
 	SOAK=$(SOAK) $(PYTEST) tests/test_properties.py tests/distributed/test_faults.py \

@@ -28,3 +28,9 @@ def test_a_rehearsal_writes_one_table(tmp_path):
     assert {row.count("|") for row in rows} == {6}
     for work in ("Tests in", "The pack, 152M", "Histograms", "Norm clipping and guard, 2,000"):
         assert any(row.startswith(f"| {work}") for row in rows)
+
+
+def test_what_is_still_running_at_the_time_limit_is_killed_and_named(tmp_path):
+    result = gpu_command("--rehearse", "--seconds", "0.2", "--output", tmp_path / "table.md")
+    assert result.returncode
+    assert (tmp_path / "table.md").read_text().count("timed out") == 2
