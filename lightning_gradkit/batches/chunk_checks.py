@@ -159,7 +159,7 @@ class CheckedChunks:
         if written:
             names = truncate_list([f"`{plain_name(name)}`" for name in written], 3)
             return f"each chunk would update {names} again. Name a part of it that has no such buffers"
-        differs = partial(differ, step=rounding_step([*first.output, *self._module.parameters()]))
+        differs = partial(differ, step=rounding_step(self._module, first.output))
         if differs(first.output, again.output):
             return _UNREPEATABLE
         whole, chunked = self._without_noise(run, rows, 1), self._without_noise(run, rows, 2)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_gradkit.ops.tensors import local
 
@@ -18,15 +18,26 @@ def values_of(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [each.clone() for each in dense if each.untyped_storage().nbytes()]
 
 
-def rounding_step(tensors: Sequence[Tensor]) -> float:
-    """That of the least precise arithmetic that these may pass through, autocast and CUDA's TF32 included."""
+def rounding_step(module: nn.Module, outputs: Sequence[Tensor]) -> float:
+    """That of the least precise arithmetic that the outputs may have passed through, autocast and TF32 included."""
+    tensors = [*outputs, *module.parameters()]
     dtypes = {each.dtype for each in tensors if each.is_floating_point() and each.element_size() > 1}
     for kind in {each.device.type for each in tensors}:
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             dtypes.add(torch.get_autocast_dtype(kind))
-        if kind == "cuda":
+        if kind == "cuda" and _may_use_tf32(module):
             dtypes.add(torch.float16)  # which has TF32's mantissa
     return max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
+
+
+def _may_use_tf32(module: nn.Module) -> bool:
+    """cuDNN's convolutions and RNNs do by default, and matrix products if they are told to."""
+    filters = (each.dim() > 2 for each in (*module.parameters(), *module.buffers()))
+    if any(filters) or any(isinstance(each, nn.RNNBase) for each in module.modules()):
+        return True
+    # From torch 2.9 on, the older setting raises an error once the newer one has been used.
+    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    return bool(torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32")
 
 
 def differ(ones: Sequence[Tensor], others: Sequence[Tensor], *, step: float) -> bool:
