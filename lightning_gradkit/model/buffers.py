@@ -1,23 +1,16 @@
-"""Snapshots of a model's buffers, in which a large buffer that nothing writes to costs nothing.
-
-Small buffers are copied together. A large one is cloned lazily: it shares its memory with the snapshot, and
-torch copies it only when something is about to write to it. That catches writes which leave `_version` alone,
-such as those through `.data`.
-"""
+"""Snapshots of a model's buffers. Small ones are copied together, and a large one only after it has been written to."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from lightning_gradkit.ops.foreach import clone_all, copy_all_, is_plain
+from lightning_gradkit.ops.copies import Copier, current_copy
+from lightning_gradkit.ops.foreach import copy_all_, is_plain
 from lightning_gradkit.ops.norms import tensor_norms
-from lightning_gradkit.ops.tensors import local, main_device, stored_values
+from lightning_gradkit.ops.tensors import is_expanded, local, main_device, stored_values
 
-# Up to this many values, a share in one fused copy is cheaper than a lazy clone that is written to.
-LARGEST_COPIED = 1 << 14
 _SETTINGS = (int, float, tuple, type(None), torch.dtype, torch.device)
 
 
@@ -32,52 +25,13 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
     return modules
 
 
-class BufferCopier:
-    """Copies buffers, lazily where it can.
-
-    The first write to a lazily cloned buffer moves it to a new address, which makes `torch.compile` record its
-    CUDA graphs again. So a buffer that has been written to since the last snapshot is copied outright.
-    """
-
-    def __init__(self) -> None:
-        self._watched = WeakTensorKeyDictionary()
-
-    def copies(self, buffers: Sequence[Tensor]) -> list[Tensor]:
-        if not buffers:
-            return []
-        lazy = [None if buffer.numel() <= LARGEST_COPIED else self._lazy_copy(buffer) for buffer in buffers]
-        outright = iter(clone_all([buffer for buffer, copy in zip(buffers, lazy, strict=True) if copy is None]))
-        return [next(outright) if copy is None else copy for copy in lazy]
-
-    def _lazy_copy(self, buffer: Tensor) -> Tensor | None:
-        if not _can_share(buffer):
-            return None
-        written = buffer in self._watched and not torch._C._is_cow_tensor(buffer)  # type: ignore[attr-defined]
-        self._watched[buffer] = True
-        # Even when it is dropped at once, a lazy clone leaves a mark on the buffer that the next write removes.
-        copy = torch._lazy_clone(buffer.detach())
-        return None if written else copy
-
-
-def _can_share(buffer: Tensor) -> bool:
-    """Whether torch would see every write. It can't see those of NumPy, other processes or a user's CUDA graph."""
-    if not is_plain(buffer) or buffer.device.type in ("meta", "mps", "xla"):
-        return False
-    # torch makes the delayed copy on the current device.
-    if not buffer.is_cpu and buffer.device.index != torch.get_device_module(buffer.device).current_device():
-        return False
-    storage = buffer.untyped_storage()
-    if buffer.is_cuda and torch.cuda.graph.default_capture_stream is not None:
-        return False
-    return storage.resizable() and not (buffer.is_cpu and (storage.is_shared() or buffer.is_pinned()))
-
-
 class _Saved(NamedTuple):
     module: nn.Module
     name: str
     buffer: Tensor
     value: Tensor
     required_grad: bool
+    device: torch.device
 
     @property
     def present(self) -> Tensor | None:
@@ -85,11 +39,14 @@ class _Saved(NamedTuple):
         return dict(self.module._buffers.items()).get(self.name)
 
     def is_untouched(self) -> bool:
-        """Whether the module still has the buffer, and the buffer still shares its memory with a lazy copy."""
-        buffer, value = self.buffer, self.value
-        if self.present is not buffer or not is_plain(buffer) or buffer.shape != value.shape:
+        """Whether the module still has the buffer, and nothing can have written to it."""
+        return self.present is self.buffer and current_copy(self.buffer) is self.value
+
+    def has_other_values(self) -> bool:
+        buffer = self.present
+        if buffer is None or not is_plain(buffer) or (buffer.shape, buffer.device) != (self.value.shape, self.device):
             return False
-        return bool(torch._C._data_address(buffer) == torch._C._data_address(value))  # type: ignore[attr-defined]
+        return bool(((buffer.to(self.value.device) != self.value) & (self.value == self.value)).any())
 
 
 class _Slots(NamedTuple):
@@ -115,12 +72,15 @@ class _Slots(NamedTuple):
 class BufferSnapshot:
     """Every buffer of the modules, as it is now. The first of the modules holds all the others."""
 
-    def __init__(self, modules: Sequence[nn.Module], copier: BufferCopier) -> None:
+    def __init__(self, modules: Sequence[nn.Module], copier: Copier) -> None:
         self._model = modules[0]
         self._slots = {id(m): _Slots(m, dict(m._buffers.items()), dict(vars(m))) for m in modules if m._buffers}
         found = _buffers_of([slots.module for slots in self._slots.values()])
         values = copier.copies([buffer for _, _, buffer in found])
-        self._saved = [_Saved(*slot, value, slot[2].requires_grad) for slot, value in zip(found, values, strict=True)]
+        self._saved = [
+            _Saved(module, name, buffer, value, buffer.requires_grad, buffer.device)
+            for (module, name, buffer), value in zip(found, values, strict=True)
+        ]
 
     @torch.no_grad()
     def restore(self, *, only_poisoned: bool = False, always: tuple[type, ...] = ()) -> None:
@@ -146,7 +106,7 @@ class BufferSnapshot:
         return [
             f"{paths[id(saved.module)]}.{saved.name}".lstrip(".")
             for saved in self._saved
-            if not saved.is_untouched() and _has_other_values(saved.present, saved.value)
+            if not saved.is_untouched() and saved.has_other_values()
         ]
 
     def _poisoned_newcomers(self) -> list[tuple[nn.Module, str]]:
@@ -177,31 +137,21 @@ def _shape(buffer: Tensor | None) -> torch.Size | None:
     return None if buffer is None or nn.parameter.is_lazy(buffer) else buffer.shape
 
 
-def _has_other_values(buffer: Tensor | None, value: Tensor) -> bool:
-    if buffer is None or not is_plain(buffer) or (buffer.shape, buffer.device) != (value.shape, value.device):
-        return False
-    return bool(((buffer != value) & (value == value)).any())
-
-
 def _restore_values(entries: Sequence[_Saved]) -> None:
     targets, sources = [], []
-    for _, _, buffer, value, required_grad in entries:
+    for _, _, buffer, value, required_grad, device in entries:
         if buffer.requires_grad and not required_grad and buffer._base is None:  # a loss has been added to it
             buffer.detach_()
-        if (buffer.shape, buffer.dtype, buffer.device) != (value.shape, value.dtype, value.device):
-            buffer.data = value.clone()
-        elif buffer.is_inference() or (buffer.layout is torch.strided and _is_expanded(buffer)):
+        if (buffer.shape, buffer.dtype, buffer.device) != (value.shape, value.dtype, device):
+            buffer.data = value.to(device, copy=True)
+        elif buffer.is_inference() or is_expanded(buffer):
             continue  # nothing can have written to it
-        elif is_plain(buffer):
+        elif is_plain(buffer) and value.device == device:
             targets.append(buffer.data)
             sources.append(value)
         else:
             (buffer.data if buffer.layout is torch.strided else buffer).copy_(value)
     copy_all_(targets, sources)
-
-
-def _is_expanded(tensor: Tensor) -> bool:
-    return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
 def _not_finite(tensors: Sequence[Tensor | None]) -> list[bool]:

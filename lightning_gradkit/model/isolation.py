@@ -11,7 +11,9 @@ from lightning_gradkit.model.attributes import AttributeSnapshot
 from lightning_gradkit.model.buffers import all_modules
 from lightning_gradkit.model.randomness import Randomness
 from lightning_gradkit.model.snapshots import ModuleState
-from lightning_gradkit.model.weights import Slots, WeightSnapshot
+from lightning_gradkit.model.weights import Slots, WeightSnapshot, affordable, has_moved, norms_of
+from lightning_gradkit.ops.copies import SparingCopier
+from lightning_gradkit.utils.messages import warn
 
 
 @contextmanager
@@ -24,7 +26,8 @@ def untouched(model: nn.Module, trained: Iterable[Tensor] | None = None) -> Iter
     """
     snapshot, random_state = ModuleState(model).snapshot(), Randomness(model).state()
     slots = Slots.of(model, trained)
-    weights = WeightSnapshot(slots.untrained, slots.trained)
+    kept, too_large = affordable(slots.untrained)
+    weights, norms = WeightSnapshot(kept, SparingCopier(), [*too_large, *slots.trained]), norms_of(too_large)
     try:
         with _same_attributes(all_modules(model)), torch.inference_mode(False), torch.enable_grad():
             yield
@@ -32,6 +35,13 @@ def untouched(model: nn.Module, trained: Iterable[Tensor] | None = None) -> Iter
         weights.restore()
         snapshot.restore()
         random_state.restore()
+    for slot, before, now in zip(too_large, norms, norms_of(too_large), strict=True):
+        if has_moved(before, now):
+            warn(
+                f"An extra forward pass, for a check or a diagnosis, has changed `{slot.name}`, and the model has too "
+                "many frozen weights to keep a copy of each. Update such weights in `on_train_batch_end`."
+            )
+            break
 
 
 @contextmanager

@@ -3,11 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from torch import Tensor
-
-from lightning_gradkit.model.weights import Slot, WeightSnapshot
-from lightning_gradkit.ops.norms import tensor_norms
-from lightning_gradkit.ops.tensors import main_device
+from lightning_gradkit.model.weights import Slot, WeightSnapshot, affordable, has_moved, has_norm, norms_of
+from lightning_gradkit.ops.copies import Copier
 
 # A teacher starts as a copy of its student, and so may stand still at first.
 TRIAL_WINDOWS = 4
@@ -41,11 +38,11 @@ class MovingWeights:
             self._candidates = []
         if opens_window:
             self._snapshot = None  # first, so that there are never two copies
-            choices = ([*self._moving, *self._candidates], self._moving)
+            choices = ([*self._moving, *affordable(self._candidates)[0]], self._moving)
             fitting = (each for each in choices if sum(slot.size for slot in each) <= self._most_values)
             self._kept = list(next(fitting, ()))
-            self._snapshot = WeightSnapshot(self._kept) if self._kept else None
-        self._norms = dict(zip(self._candidates, _norms(self._candidates), strict=True))
+            self._snapshot = WeightSnapshot(self._kept, Copier()) if self._kept else None
+        self._norms = dict(zip(self._candidates, norms_of(self._candidates), strict=True))
 
     def before_update(self) -> None:
         """An optimizer is about to move the weights that have a gradient."""
@@ -57,30 +54,18 @@ class MovingWeights:
         if not self._candidates:
             return
         measured = [slot for slot in self._candidates if slot in self._norms]
-        moved = {slot for slot, now in zip(measured, _norms(measured), strict=True) if _differ(self._norms[slot], now)}
+        moved = {
+            slot for slot, now in zip(measured, norms_of(measured), strict=True) if has_moved(self._norms[slot], now)
+        }
         self._moving += [slot for slot in measured if slot in moved]
         self._candidates = [slot for slot in self._candidates if slot not in moved]
 
     def restore(self, *, only_poisoned: bool) -> None:
         """To the start of the window."""
         only_poisoned |= not self._for_reruns
-        if self._snapshot is None or (only_poisoned and all(map(math.isfinite, _norms(self._kept)))):
+        if self._snapshot is None or (only_poisoned and all(map(math.isfinite, norms_of(self._kept)))):
             return
         self._snapshot.restore()
 
     def _measurable(self, slots: Sequence[Slot]) -> list[Slot]:
-        return [slot for slot in slots if 0 < slot.size <= self._most_values and _has_norm(slot.parameter)]
-
-
-def _has_norm(weight: Tensor | None) -> bool:
-    """Quantised weights have none, and fp8 has no arithmetic."""
-    return weight is not None and (weight.is_floating_point() or weight.is_complex()) and weight.element_size() > 1
-
-
-def _norms(slots: Sequence[Slot]) -> list[float]:
-    values = [None if (weight := slot.parameter) is None else weight.detach() for slot in slots]
-    return tensor_norms(values, 1.0, main_device(v for v in values if v is not None)).tolist() if values else []
-
-
-def _differ(before: float, now: float) -> bool:
-    return before != now and not math.isnan(before)
+        return [slot for slot in slots if 0 < slot.size <= self._most_values and has_norm(slot.parameter)]

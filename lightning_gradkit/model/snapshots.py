@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_gradkit.model.bindings import Bindings
-from lightning_gradkit.model.buffers import BufferCopier
 from lightning_gradkit.model.buffers import BufferSnapshot as BufferSnapshot
 from lightning_gradkit.model.tree import ModuleTree
+from lightning_gradkit.ops.copies import Copier
 from lightning_gradkit.ops.foreach import clone_all, copy_all_
 from lightning_gradkit.ops.tensors import local
 
@@ -22,7 +22,7 @@ class ModuleState:
 
     def __init__(self, model: nn.Module) -> None:
         self._tree = ModuleTree(model)
-        self._copier = BufferCopier()
+        self._copier = Copier()
         self._modules: list[nn.Module] = []
         self._metrics: list[Metric] = []
         self._empty: Snapshot | None = None

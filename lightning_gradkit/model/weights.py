@@ -1,12 +1,21 @@
 """Keeping the parameters that a forward pass may write into, or replace."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from lightning_gradkit.model.buffers import BufferCopier, BufferSnapshot, all_modules
+from lightning_gradkit.model.buffers import BufferSnapshot, all_modules
+from lightning_gradkit.ops.copies import Copier, bytes_to_copy
 from lightning_gradkit.ops.foreach import is_plain
+from lightning_gradkit.ops.norms import tensor_norms
+from lightning_gradkit.ops.tensors import main_device
+
+# The most that is copied of weights which are not known to move. Beyond it lies a frozen backbone, as a rule.
+MOST_BYTES = 1 << 30
 
 
 class Slot:
@@ -22,6 +31,10 @@ class Slot:
             return None
         parameter = self._module._parameters[self._name] if self._name in self._module._parameters else None  # noqa: SIM401
         return parameter if parameter is not None and is_plain(parameter) and not parameter.is_meta else None
+
+    @property
+    def name(self) -> str:
+        return f"{type(self._module).__name__}.{self._name}"
 
     @property
     def size(self) -> int:
@@ -59,20 +72,45 @@ def with_gradient(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [parameter for parameter in trainable if parameter.grad is not None] or trainable
 
 
+def affordable(slots: Sequence[Slot]) -> tuple[list[Slot], list[Slot]]:
+    """The smallest weights, whose copies together take at most `MOST_BYTES`, and the others."""
+    costs = {slot: 0 if (weight := slot.parameter) is None else bytes_to_copy(weight) for slot in slots}
+    ordered = sorted(slots, key=costs.__getitem__)
+    count = bisect_right(list(accumulate(map(costs.__getitem__, ordered))), MOST_BYTES)
+    return ordered[:count], ordered[count:]
+
+
+def norms_of(slots: Sequence[Slot]) -> list[float]:
+    """Zero for quantised weights, which have none, and for fp8, which has no arithmetic."""
+    values = [
+        weight.detach() if (weight := slot.parameter) is not None and has_norm(weight) else None for slot in slots
+    ]
+    return tensor_norms(values, 1.0, main_device(v for v in values if v is not None)).tolist() if values else []
+
+
+def has_norm(weight: Tensor | None) -> bool:
+    return weight is not None and (weight.is_floating_point() or weight.is_complex()) and weight.element_size() > 1
+
+
+def has_moved(norm_before: float, norm_now: float) -> bool:
+    return norm_before != norm_now and not math.isnan(norm_before)
+
+
 class WeightSnapshot:
-    """Some parameters' values. They are kept as buffers are, so a large one is copied only if it is written to.
+    """Some parameters' values. They are kept as buffers are.
 
     Args:
         slots: Those whose values are kept.
+        copier: Copies them.
         others: Those for which it is only kept which parameter is there.
     """
 
-    def __init__(self, slots: Sequence[Slot], others: Sequence[Slot] = ()) -> None:
+    def __init__(self, slots: Sequence[Slot], copier: Copier, others: Sequence[Slot] = ()) -> None:
         self._slots = [(slot, parameter) for slot in (*slots, *others) if (parameter := slot.parameter) is not None]
         self._parameters = list(dict.fromkeys(parameter for slot in slots if (parameter := slot.parameter) is not None))
         self._holder = nn.Module()
         self._holder._buffers.update({str(index): p.data for index, p in enumerate(self._parameters)})
-        self._snapshot = BufferSnapshot([self._holder], BufferCopier())
+        self._snapshot = BufferSnapshot([self._holder], copier)
 
     def restore(self) -> None:
         for slot, parameter in self._slots:

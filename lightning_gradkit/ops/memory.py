@@ -6,6 +6,8 @@ import traceback
 
 import torch
 
+from lightning_gradkit.ops.copies import mend_failed_copy
+
 _MESSAGES = re.compile(
     r"(HIP|XPU|MPS backend|HIP error:) out of memory|(?s:CUDA.*out of memory|out of memory.*CUDA)"
     r"|(cuda|hip)Error(MemoryAllocation|OutOfMemory)"
@@ -35,11 +37,15 @@ def _is_certain(error: BaseException) -> bool:
 
 
 def emptied(error: BaseException) -> BaseException:
-    """The error with its traceback still printable, but without the local variables that hold activations."""
+    """The error with its traceback still printable, but without the local variables that hold activations.
+
+    Whoever survives a lack of memory has to call this first.
+    """
     link: BaseException | None = error
     seen = set()
     while link is not None and id(link) not in seen:
         seen.add(id(link))
+        mend_failed_copy(link)
         text = "".join(traceback.format_tb(link.__traceback__)[-6:])
         traceback.clear_frames(link.__traceback__)
         link.__traceback__ = None

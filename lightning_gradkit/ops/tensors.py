@@ -114,3 +114,10 @@ def read(values: Sequence[Tensor | float]) -> list[Any]:
         return [next(fetched) for _ in range(value.numel())] if value.dim() else next(fetched)
 
     return [one(value) for value in values]
+
+
+def is_expanded(tensor: Tensor) -> bool:
+    """Whether several of its values are one in memory, so that torch refuses to write to it."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))

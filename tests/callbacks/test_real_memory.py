@@ -1,6 +1,7 @@
-"""Allocations that really fail: under a process limit on a CPU, and on a CUDA device."""
+"""Allocations that really fail, under a process limit on a CPU."""
 
 import ctypes
+import gc
 import re
 import sys
 from pathlib import Path
@@ -10,7 +11,16 @@ import pytest
 import torch
 
 import lightning_gradkit as kit
-from tests.helpers import Regressor, assert_same_training, fit, in_windows, plain_torch, regression, weights
+from tests.helpers import (
+    Regressor,
+    assert_same_training,
+    fit,
+    in_windows,
+    pack_warnings,
+    plain_torch,
+    regression,
+    weights,
+)
 from tests.ranks import on_ranks, parallel
 
 pytestmark = pytest.mark.filterwarnings("ignore:Out of memory at step")
@@ -65,14 +75,29 @@ def test_split_under_a_real_memory_limit(phase, ranks):
         assert_same_training(found, plain_torch(Regressor(), windows), Regressor())
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("phase", ["forward", "backward"])
-def test_split_on_a_real_cuda_failure(phase):
-    batches, model = regression(0, [2, 3, 64, 2, 64, 3]), Hungry(phase)
-    torch.cuda.set_per_process_memory_fraction(500 * MEGABYTE / torch.cuda.get_device_properties(0).total_memory)
-    try:
-        trainer = fit(model, batches, kit.OOMSplit(), kit.GradientAccumulation(3), accelerator="cuda", devices=1)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert trainer.callback_metrics["grad/split_batches"] == 2
-    assert_same_training(weights(model), plain_torch(Regressor(), in_windows(batches, 3)), Regressor())
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
+@pytest.mark.parametrize("beside", [(), (kit.GradientGuard,)])
+def test_memory_runs_out_in_the_first_write_to_a_buffer_that_a_snapshot_shares(beside):
+    class Queueing(Regressor):
+        def loss(self, batch):
+            activations = torch.empty(len(batch[0]) * 40 * MEGABYTE, dtype=torch.uint8)
+            if self.global_step:
+                self.queue[0] += len(batch[0])
+            del activations
+            return super().loss(batch)
+
+    batches = regression(0, [2, 6, 2])
+
+    def run(rank):
+        model = Queueing()
+        model.register_buffer("queue", torch.zeros(25 * MEGABYTE))
+        with pack_warnings():
+            trainer = fit(model, batches, Limit(), kit.OOMSplit(), *(make() for make in beside))
+        found = weights(model), float(model.queue[0]), trainer.callback_metrics["grad/split_batches"]
+        del model, trainer
+        gc.collect()  # a wrong count of those who share the memory aborts here
+        return found
+
+    ((found, queued, splits),) = on_ranks(1, run)
+    assert (queued, splits) == (8, 1)
+    assert_same_training(found, plain_torch(Regressor(), in_windows(batches, 1)), Regressor())

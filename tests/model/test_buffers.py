@@ -1,4 +1,5 @@
 import math
+from random import Random
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from torchmetrics import SumMetric
 
 from lightning_gradkit import GradientGuard, GradKitWarning
 from lightning_gradkit.model.snapshots import ModuleState
+from lightning_gradkit.ops import copies
 from tests.helpers import Regressor, fit, poisoned, regression
 
 LARGE = (32768, 4)
@@ -58,24 +60,61 @@ class TestSnapshots:
                 assert module.bank is bank
                 assert torch.equal(bank, torch.ones(shape, device=device))
 
-    def test_a_buffer_that_is_only_read_is_never_copied(self, device):
+    def test_a_buffer_that_is_only_read_stays_in_place_and_has_no_copy_on_its_device(self, device):
         module = holding(torch.ones(LARGE, device=device), persistent=True)
-        state, start = ModuleState(module), address(module.bank)
-        for _ in range(3):
+        states, start, places = (ModuleState(module), ModuleState(module)), address(module.bank), set()
+        for state in states * 3:
             snapshot = state.buffers()
             module.bank.sum(), module.bank[:5] @ module.bank[:4]
             snapshot.restore()
-            assert address(snapshot._saved[0].value) == address(module.bank) == start
+            assert snapshot._saved[0].value.is_cpu
+            places.add(address(snapshot._saved[0].value))
+            del snapshot
+        assert address(module.bank) == start
+        assert len(places) == 1
+        assert (start in places) == (device.type == "cpu")
 
-    def test_a_buffer_that_is_written_in_every_step_keeps_its_address_after_the_first(self, device):
-        module, addresses = holding(torch.ones(LARGE, device=device)), set()
-        state = ModuleState(module)
+    @pytest.mark.parametrize("takers", [1, 2])
+    def test_a_buffer_that_is_written_in_every_step_keeps_its_address(self, device, takers):
+        module = holding(torch.ones(LARGE, device=device))
+        addresses = set() if device.type == "cpu" else {address(module.bank)}  # on the host, after the first write
+        states = [ModuleState(module) for _ in range(takers)]
         for _ in range(4):
-            snapshot = state.buffers()
+            snapshots = [state.buffers() for state in states]
             module.bank.add_(1)
             addresses.add(address(module.bank))
-            assert address(snapshot._saved[0].value) not in addresses
+            (copy,) = {address(snapshot._saved[0].value) for snapshot in snapshots}
+            assert copy not in addresses
         assert len(addresses) == 1
+
+    def test_a_buffer_that_was_filled_once_loses_its_copy_on_the_device(self, device):
+        module = holding(torch.ones(LARGE, device=device))
+        state = ModuleState(module)
+        state.buffers()
+        module.bank.add_(1)
+        values = [state.buffers()._saved[0].value for _ in range(copies.QUIET_LOOKS)]
+        assert values[0].device == module.bank.device
+        assert values[-1].is_cpu
+        assert (address(values[-1]) == address(module.bank)) == (device.type == "cpu")
+
+    @pytest.mark.parametrize("seed", range(6))
+    def test_snapshots_of_views_of_one_storage_in_any_order(self, device, seed, monkeypatch):
+        monkeypatch.setattr(copies, "QUIET_LOOKS", 3)
+        random, memory = Random(seed), torch.zeros(2 * LARGE[0], LARGE[1], device=device)
+        modules = [holding(view) for view in (memory, memory[: LARGE[0]], memory[LARGE[0] :], memory.t())]
+        takers, taken = [(module, ModuleState(module)) for module in modules * 2], []
+        for _ in range(60):
+            module, state = random.choice(takers)
+            action = random.choices(["take", "write", "restore", "drop"], [4, 1, 1, 1])[0]
+            if action == "take":
+                taken.append((module, state.buffers(), module.bank.to("cpu", copy=True)))
+            elif action == "write":
+                module.bank.data[random.randrange(4)] += 1
+            elif taken:
+                module, snapshot, wanted = taken.pop(random.randrange(len(taken)))
+                if action == "restore":
+                    snapshot.restore()
+                    assert torch.equal(module.bank.cpu(), wanted)
 
 
 @pytest.mark.parametrize("shared", ["from numpy", "to numpy"])

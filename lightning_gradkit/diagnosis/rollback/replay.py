@@ -19,7 +19,7 @@ from lightning_gradkit.model.randomness import RandomState
 from lightning_gradkit.model.training_state import reshard
 from lightning_gradkit.model.weights import with_gradient
 from lightning_gradkit.ops.losses import plain_value
-from lightning_gradkit.ops.memory import is_out_of_memory, release_memory
+from lightning_gradkit.ops.memory import emptied, is_out_of_memory, release_memory
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.recovery import make_lockstep, make_rollback
 from lightning_gradkit.trainer.seams import wrap_seam
@@ -54,7 +54,7 @@ class Replayer:
                 self._needs_graph = True
                 return self.loss(held)
             self._warn(f"{type(error).__name__}: {error}")
-            return None if is_out_of_memory(error) else math.nan
+            return None if is_out_of_memory(emptied(error)) else math.nan
 
     def _warn(self, cause: str) -> None:
         self._notices.warn_once(

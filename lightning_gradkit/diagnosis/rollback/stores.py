@@ -9,8 +9,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lightning_gradkit.model.buffers import BufferCopier
 from lightning_gradkit.model.training_state import BUFFERS
+from lightning_gradkit.ops.copies import Copier
 from lightning_gradkit.utils.versions import with_version
 
 
@@ -31,7 +31,7 @@ class HostCopier:
     """Copies tensors to the host. A large buffer that is there already is copied only if something writes to it."""
 
     def __init__(self) -> None:
-        self._buffers = BufferCopier()
+        self._buffers = Copier()
 
     def copies(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         near = [name for name, tensor in tensors.items() if name.startswith(BUFFERS) and tensor.is_cpu]

@@ -3,19 +3,20 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import filterfalse
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from lightning_gradkit.batches.splitting import Splitter
 from lightning_gradkit.batches.trees import mapped, spare_copy, tensors_in
 from lightning_gradkit.batches.weighing import Chunk
 from lightning_gradkit.model.attributes import AttributeSnapshot
-from lightning_gradkit.model.buffers import BufferCopier
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
 from lightning_gradkit.ops.foreach import clone_all, is_plain
+from lightning_gradkit.ops.memory import is_out_of_memory
 from lightning_gradkit.ops.observed_means import ObservedMeans
+from lightning_gradkit.ops.tensors import is_expanded
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs
 from lightning_gradkit.trainer.evaluation.results import Result
 
@@ -82,22 +83,28 @@ class Attempts:
 
 
 class KeptChunk:
-    """A chunk as it was before a step. It has to be copied, since inference mode keeps no count of writes.
-
-    On an accelerator a large tensor's copy takes no memory unless the step does write.
-    """
+    """A chunk as it was before a step. It has to be copied, since inference mode keeps no count of writes."""
 
     def __init__(self, chunk: Chunk) -> None:
         self._chunk = replace(chunk, data=spare_copy(chunk.data))
-        tensors = [tensor for _, tensor in tensors_in(self._chunk.data)]
-        lazy, outright = list(filter(_may_wait, tensors)), list(filterfalse(_may_wait, tensors))
-        copies = *clone_all(outright), *BufferCopier().copies(lazy)
-        self._copies = dict(zip(map(id, (*outright, *lazy)), copies, strict=True))
+        self._tensors = [tensor for _, tensor in tensors_in(self._chunk.data)]
+        try:
+            self._copies = clone_all(self._tensors)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            self._copies = [tensor.to("cpu", copy=True) for tensor in self._tensors]
 
     def restored(self) -> Chunk:
-        return replace(self._chunk, data=mapped(self._chunk.data, lambda leaf: self._copies.get(id(leaf), leaf)))
+        """Call it once. An accelerator gets the copies' memory back, for the chunk's parts."""
+        pairs, self._copies = zip(self._tensors, self._copies, strict=True), []
+        found = {id(tensor): _restored(tensor, copy) for tensor, copy in pairs}
+        return replace(self._chunk, data=mapped(self._chunk.data, lambda leaf: found.get(id(leaf), leaf)))
 
 
-def _may_wait(tensor: Tensor) -> bool:
-    """A delayed copy is one of the whole storage, and a batch may be a view of its dataset."""
-    return not tensor.is_cpu and is_plain(tensor) and tensor.untyped_storage().nbytes() <= 2 * tensor.nbytes
+@torch.no_grad()
+def _restored(tensor: Tensor, copy: Tensor) -> Tensor:
+    """On the host, the tensor may be a view of a file that can't be written to."""
+    if tensor.is_cpu or not is_plain(tensor) or is_expanded(tensor):
+        return copy.to(tensor.device)
+    return tensor.copy_(copy)

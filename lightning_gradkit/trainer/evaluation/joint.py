@@ -3,12 +3,14 @@
 There is no gradient, so each chunk is an attempt of its own, and one that has come through is kept.
 """
 
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 
 import torch
 
 from lightning_gradkit.batches.splitting import CannotSplitError, Splitter
+from lightning_gradkit.batches.trees import cloned
 from lightning_gradkit.batches.weighing import Chunk
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.lockstep import Abandoned, Lockstep, Outcome
@@ -80,7 +82,7 @@ class JointRunner:
         parts = self._parts(chunk, splitter, ran_out=ran_out)
         run = partial(self._run, step, splitter=splitter, depth=max(depth - 1, 0), is_part=True)
         missing = int(self._ranks.max([len(parts)])[0]) - len(parts)
-        fillers = [KeptChunk(parts[-1]).restored() for _ in range(missing)]
+        fillers = [replace(parts[-1], data=cloned(parts[-1].data)) for _ in range(missing)]
         results = [result for part in parts for result in run(part)]
         for filler in fillers:
             before = self._attempts.snapshot()
