@@ -97,7 +97,7 @@ $(BIN)/python:
 	rm -rf $@
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge python=3.11 "pytorch=2.6.0=cpu_generic*" pip
 	$@/bin/python -m pip install --quiet --disable-pip-version-check torch==2.6.0 $(OLDEST) torchmetrics tensorboard \
-		"jsonargparse[signatures]" matplotlib pytest pytest-timeout pytest-xdist
+		"jsonargparse[signatures]<5" matplotlib pytest pytest-timeout pytest-xdist
 
 # DeepSpeed without its compiled operators, in a folder that only its tests see.
 .venv/deepspeed: tests/deepspeed/requirements.txt | .venv/has-test
