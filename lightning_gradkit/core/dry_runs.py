@@ -20,6 +20,9 @@ from lightning_gradkit.ops.memory import emptied, is_out_of_memory, release_memo
 from lightning_gradkit.utils.messages import Notices
 
 MOST_CHUNKS_TRIED = 3
+_TOO_LARGE = SplitVerdict(
+    Exactness.UNKNOWN, "its check ran out of memory, even on the smallest chunk", provisional=True
+)
 
 
 class OnInexact(str, Enum):
@@ -97,12 +100,12 @@ class DryRuns:
             counted = (chunk for chunk, weight in self._fitting(batch, parts, weigher) if weight.count)
             for chunk in islice(counted, MOST_CHUNKS_TRIED):
                 verdict = self._compare(batch, chunk, weigher)
-                if verdict is not None and not verdict.provisional:
+                if not verdict.provisional:
                     self._verdict = verdict
                     break
         return verdict
 
-    def _compare(self, batch: MicroBatch, chunk: Chunk, weigher: SplitWeigher) -> SplitVerdict | None:
+    def _compare(self, batch: MicroBatch, chunk: Chunk, weigher: SplitWeigher) -> SplitVerdict:
         halves = self._splitter.parts_if_any(chunk)
         evaluate = partial(self._evaluate, batch, weigher)
         try:
@@ -113,7 +116,7 @@ class DryRuns:
             if not verdict.provisional:
                 self._exact_down_to = min(each.samples for each in (chunk, *halves))
             return verdict
-        return self._compare(batch, halves[0], weigher) if halves else None
+        return self._compare(batch, halves[0], weigher) if halves else _TOO_LARGE
 
     def _fitting(self, batch: MicroBatch, parts: list[Chunk], weigher: SplitWeigher) -> Iterator[tuple[Chunk, Weight]]:
         """The parts, cut further until their forward pass fits, with their weights."""

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import lightning_gradkit as kit
 from tests.callbacks.losses import WIDTH, Net, assert_exact, batch_of, big_batch, errors, root, run, tokens
-from tests.helpers import Applied, fit, pack_warnings, relative_error
+from tests.helpers import Applied, Regressor, Shortage, fit, pack_warnings, regression, relative_error
 
 
 def preference(out, labels):
@@ -132,3 +132,16 @@ def test_a_model_that_needs_its_longest_row_is_dropped_with_the_cause():
 def test_an_unknown_choice_is_refused():
     with pytest.raises(ValueError, match="on_inexact"):
         kit.OOMSplit(on_inexact="ignore")
+
+
+def test_a_check_that_has_no_room_says_so(monkeypatch):
+    def short(*_, **__):
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("lightning_gradkit.batches.exactness.gradient_sketch", short)
+    model = Regressor()
+    Shortage(model, model.first, lambda _, rows: rows > 4 and "forward")
+    with pack_warnings() as said:
+        trainer = fit(model, regression(2), kit.OOMSplit())
+    assert trainer.callback_metrics["grad/split_batches"] == 2
+    assert sum("its check ran out of memory" in text for text in said) == 1
