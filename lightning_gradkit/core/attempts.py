@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,6 +41,13 @@ class FailedAttempt:
     error: BaseException
     finished: Counter[Tensor]
     changed_its_input: bool
+
+
+class FirstFailure(NamedTuple):
+    """It outlives its batch, and so holds none of it."""
+
+    phase: Phase
+    error: BaseException
 
 
 class KeptInput:
@@ -87,7 +95,7 @@ class Attempts:
         self._before_batch: Snapshot | None = None
         self._failed_lately = False
         self._first_input: KeptInput | None = None
-        self.first_failure: FailedAttempt | None = None
+        self.first_failure: FirstFailure | None = None
         self.touched = False
 
     @property
@@ -131,7 +139,7 @@ class Attempts:
             if not aborted.stepped and (snapshot := before or self._before_batch) is not None:
                 snapshot.restore()
             self._chunks.end_forward(chunk.samples if chunk.count is None else chunk.count)
-        self.first_failure = self.first_failure or failure
+        self.first_failure = self.first_failure or FirstFailure(failure.phase, cause)
         return failure
 
     def take_input(self) -> KeptInput | None:

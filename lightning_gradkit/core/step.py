@@ -92,7 +92,7 @@ class Step:
         if "weight_norms" not in self.record.metrics:
             self.record.note(weight_norms=gradients.norms_of(gradients.weights))
         if update and self._change is None:
-            self._change = WeightChange(gradients)
+            self._change = WeightChange(gradients, getattr(self.optimizer, "state", {}))
 
     def note_clipping(self) -> None:
         if (factor := self.gradients.least_factor()) is not None:

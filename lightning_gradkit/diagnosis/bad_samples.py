@@ -2,8 +2,9 @@
 
 import json
 import posixpath
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -40,16 +41,18 @@ class _Search:
 class WindowRerun:
     """See `core.repair.Rerun`. Batches that are not changed run as they did before."""
 
-    def __init__(self, backend: AutomaticBackend, held: Sequence[HeldBatch], start: Bindings) -> None:
-        self._backend, self._held, self._start = backend, held, start
+    def __init__(self, backend: AutomaticBackend, window: HeldWindow, start: Bindings) -> None:
+        self._backend, self._window, self._held, self._start = backend, window, window.batches, start
         self._batches = [
-            _batch(each, position, each.arguments if each.status.kept else {}) for position, each in enumerate(held)
+            _batch(each, position, each.arguments if each.status.kept else {})
+            for position, each in enumerate(self._held)
         ]
+        self._selections: dict[int, Callable[[], object]] = {}
         self.shares: dict[MicroBatchStatus, float] = {}
 
-    def replace(self, position: int, data: object, share: float) -> None:
-        held = self._held[position]
-        self._batches[position] = _batch(held, position, {**held.arguments, "batch": data})
+    def replace(self, position: int, select: Callable[[], object], share: float) -> None:
+        """The rows are selected only when their turn comes, since all batches together may not fit."""
+        self._selections[position] = select
         self.shares[self._batches[position].status] = share
 
     def leave_out(self, position: int) -> None:
@@ -59,14 +62,22 @@ class WindowRerun:
         """The module's own lists have seen this window once already. What its passes assign, they assign anew."""
         with same_attributes(self._backend.model):
             self._start.restore()
-            for held, batch in zip(self._held, self._batches, strict=True):
-                held.random_state.restore()
-                assign_again(held.assigned)
-                begin(batch)
-                self._backend.run_again(batch, ends_window=batch is self._batches[-1])
+            for position in range(len(self._held)):
+                self._run_batch(position, begin)
             assigned = self._start.assigned()
         for binding in assigned:
             binding.apply()
+
+    def _run_batch(self, position: int, begin: Callable[[MicroBatch], None]) -> None:
+        held, batch = self._held[position], self._batches[position]
+        if position:
+            self._window.make_room()
+        selected = {"batch": self._selections[position]()} if position in self._selections else {}
+        batch = replace(batch, arguments=held.fetched({**batch.arguments, **selected}))
+        held.random_state.restore()
+        assign_again(held.assigned)
+        begin(batch)
+        self._backend.run_again(batch, ends_window=position == len(self._held) - 1)
 
 
 def _batch(held: HeldBatch, position: int, arguments: dict[str, Any]) -> MicroBatch:
@@ -95,7 +106,7 @@ class BadSamples:
         held = self._window.batches
         batches = {at: Rows(self._window, each, self._reader) for at, each in enumerate(held) if each.status.kept}
         most = int(self._control.sum([sum(rows.size for rows in batches.values())])[0]) // 2
-        rerun = WindowRerun(self._backend, held, self._undo.bindings)
+        rerun = WindowRerun(self._backend, self._window, self._undo.bindings)
         searches = self._control.gather(self._search(batches, rerun, step, most))
         lines = [line for search in searches for line in search.lines]
         if obstacle := next((search.obstacle for search in searches if search.obstacle), None):
@@ -130,7 +141,7 @@ class BadSamples:
                     if not (kept := [row for row in range(rows.size) if row not in bad]):
                         rerun.leave_out(position)
                     elif bad:
-                        rerun.replace(position, rows.select(kept), rows.share(kept))
+                        rerun.replace(position, partial(rows.select, kept), rows.share(kept))
         except Exception as error:
             return _Search(obstacle=f"a pass over part of a batch gave {type(error).__name__}: {str(error)[:300]}")
         return search

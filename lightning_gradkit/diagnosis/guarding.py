@@ -185,6 +185,7 @@ class GuardStage(RepairingStage):
         if records:
             self._tools.window.release()
         else:
+            self._tools.window.make_room()
             self._undo.watch_hooks()
         self._stop_if_damaged(self._damaged)
         if records and self._memory.longest_streak >= self._limits.max_consecutive:

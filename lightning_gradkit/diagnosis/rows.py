@@ -43,8 +43,10 @@ class Rows:
         self._denominators = DenominatorReader()
         self._outcomes: dict[tuple[int, ...], Outcome] = {}
 
+    @torch.enable_grad()  # an input may need a gradient
     def select(self, rows: Sequence[int]) -> object:
-        return self.held.data if list(rows) == list(range(self.size)) else self._reader.select(self.held.data, rows)
+        data = self.held.fetched(self.held.data)
+        return data if list(rows) == list(range(self.size)) else self._reader.select(data, rows)
 
     def run(self, rows: Sequence[int]) -> Outcome:
         if (key := tuple(rows)) not in self._outcomes:
@@ -56,9 +58,7 @@ class Rows:
         """Rows that don't fit together are tried in halves, as `OOMSplit` would run them."""
         if (fault := self.run(rows).fault) != TOO_LARGE:
             return fault
-        if len(rows) == 1:
-            raise MemoryError("a single row does not fit")
-        halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+        halves = _halves(rows)
         # A half with nothing to count has a loss of NaN, and adds no gradient.
         return next(filter(None, (self.fault(half) for half in halves if self.run(half).denominator.count != 0)), None)
 
@@ -68,8 +68,8 @@ class Rows:
         found: set[int] = set()
         for _, tensor in tensors_in(self.held.data):
             if _has_rows(tensor, self.size):
-                is_bad = (tensor.isnan() | (tensor == math.inf)).reshape(self.size, -1).any(dim=1)
-                found.update(is_bad.nonzero().flatten().tolist())
+                greatest = tensor.unsqueeze(1).amax(dim=tuple(range(1, tensor.dim() + 1))).tolist()
+                found.update(row for row, value in enumerate(greatest) if not value < math.inf)
         return found
 
     def cause(self, row: int, fault: str) -> str:
@@ -80,11 +80,25 @@ class Rows:
 
     def share(self, rows: Sequence[int]) -> float:
         """How much the rows hold of what the batch's loss averages over. A sum has no denominator to lose."""
-        whole, part = self.run(range(self.size)).denominator, self.run(rows).denominator
-        if part.reduction is Reduction.SUM:
+        whole, part = self._denominators_of(range(self.size)), self._denominators_of(rows)
+        if any(each.reduction is Reduction.SUM for each in part) or self._divides_by_constant([*whole, *part]):
             return 1.0
-        share = part.count / whole.count if part.count and whole.count else math.nan
+        counts = [sum(math.nan if each.count is None else each.count for each in side) for side in (part, whole)]
+        share = counts[0] / counts[1] if counts[1] else math.nan
         return share if 0 < share <= 1 else len(rows) / self.size
+
+    def _denominators_of(self, rows: Sequence[int]) -> list[Denominator]:
+        """One for each of the chunks in which the rows fit."""
+        if (outcome := self.run(rows)).fault != TOO_LARGE:
+            return [outcome.denominator]
+        return [each for half in _halves(rows) for each in self._denominators_of(half)]
+
+    def _divides_by_constant(self, chunks: Sequence[Denominator]) -> bool:
+        """Chunks of one size have the same divisor also if it is a count, so a single row is asked as well."""
+        if {each.reduction for each in chunks} != {Reduction.SCALED_SUM} or len({each.count for each in chunks}) > 1:
+            return False
+        fitted = {len(rows) for rows, outcome in self._outcomes.items() if outcome.denominator in chunks}
+        return len(fitted) > 1 or (fitted != {1} and self.run([0]).denominator.count == chunks[0].count)
 
     def _attempt(self, rows: Sequence[int]) -> Outcome:
         try:
@@ -112,6 +126,12 @@ class Rows:
 def blames_input(cause: str) -> bool:
     """Whether a text from `Rows.cause` names NaN or inf in the row itself."""
     return _AFTER_INPUT in cause
+
+
+def _halves(rows: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
+    if len(rows) == 1:
+        raise MemoryError("a single row does not fit")
+    return rows[: len(rows) // 2], rows[len(rows) // 2 :]
 
 
 def _has_rows(tensor: Tensor, size: int) -> bool:

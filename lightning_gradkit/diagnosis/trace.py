@@ -15,7 +15,7 @@ from lightning_gradkit.batches.trees import tensors_in
 from lightning_gradkit.model.groups import plain_name
 from lightning_gradkit.ops.graph import nodes, preserve_grads
 from lightning_gradkit.ops.norms import tensor_norms
-from lightning_gradkit.ops.tensors import stored_values
+from lightning_gradkit.ops.tensors import not_finite, stored_values
 from lightning_gradkit.trainer.numeric_errors import is_numeric_error, summary
 
 ROOT = "training_step"
@@ -79,18 +79,21 @@ def trace(model: nn.Module, batch: Any, compute_loss: Callable[[], Tensor | None
 
 
 def _kind(tensor: Tensor) -> str | None:
-    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_nested:
-        return None
-    values = stored_values(tensor.detach())
-    return None if values.isfinite().all() else "NaN" if values.isnan().any() else "inf"
+    return _name(_bad_ends(tensor))
+
+
+def _bad_ends(tensor: Tensor) -> list[float]:
+    return [] if tensor.is_nested else not_finite(tensor)
+
+
+def _name(ends: Sequence[float]) -> str | None:
+    return None if not ends else "NaN" if any(map(math.isnan, ends)) else "inf"
 
 
 def _fault(tensor: Tensor) -> str | None:
     """As `_kind`, but a constant whose only oddity is -inf is taken for an attention mask."""
-    kind = _kind(tensor)
-    if kind == "inf" and not tensor.requires_grad and not (stored_values(tensor) == math.inf).any():
-        return None
-    return kind
+    ends = _bad_ends(tensor)
+    return None if set(ends) == {-math.inf} and not tensor.requires_grad else _name(ends)
 
 
 def _any_fault(tree: Any) -> str | None:

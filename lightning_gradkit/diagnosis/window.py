@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_gradkit.batches.parking import Parked
 from lightning_gradkit.batches.trees import cloned, spare_copy, tensors_in
 from lightning_gradkit.core.batch import MicroBatch, MicroBatchStatus
 from lightning_gradkit.diagnosis.trace import loss_of
@@ -17,6 +18,7 @@ from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.model.randomness import Randomness, RandomState
 from lightning_gradkit.model.weights import with_gradient
+from lightning_gradkit.ops.room import Room
 from lightning_gradkit.trainer import data, strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs
@@ -33,6 +35,7 @@ class HeldBatch:
     """A micro-batch as it was when its `training_step` began.
 
     Attributes:
+        arguments: Those of `training_step`. Their tensors may be parked on the host, so a pass needs `fetched`.
         indices: What the loader's sampler gave for it, if that is known.
         versions: Its tensors, each with the count of writes that it had then.
         assigned: What hooks gave to the modules' attributes between the batch before and this one.
@@ -45,6 +48,7 @@ class HeldBatch:
     indices: Indices
     versions: list[tuple[Tensor, int]]
     assigned: Sequence[Binding]
+    parked: Parked | None = None
 
     @property
     def data(self) -> Any:
@@ -53,6 +57,18 @@ class HeldBatch:
     @property
     def was_overwritten(self) -> bool:
         return any(tensor._version != version for tensor, version in self.versions)
+
+    def park(self) -> None:
+        """One that was overwritten stays, as the proof of that."""
+        if self.parked is None and not self.was_overwritten:
+            self.parked = Parked(self.arguments)
+            self.arguments = self.parked.batch
+            staying = {id(tensor) for _, tensor in tensors_in(self.data)}
+            self.versions = [(tensor, version) for tensor, version in self.versions if id(tensor) in staying]
+
+    def fetched(self, part: Any) -> Any:
+        """Some of the arguments, on the devices where `training_step` got them."""
+        return part if self.parked is None else self.parked.fetched(part)
 
     def dataset_index(self, row: int, size: int) -> int | None:
         """None also if the batch has other rows than the sampler asked for."""
@@ -76,7 +92,7 @@ def why_no_replay(trainer: Trainer) -> str | None:
 
 
 class HeldWindow:
-    """Holds the batches by reference. Each rank runs its own alone, so none can hang.
+    """Holds the batches by reference while there is room. Each rank runs its own alone, so none can hang.
 
     Args:
         context: The run.
@@ -93,7 +109,8 @@ class HeldWindow:
         self._indices, self._guards_data = indices, guards_data
         self._takes_iterator = data.takes_iterator(context.trainer)
         self._randomness = Randomness(context.backend.model)
-        self._copies = False
+        self._copies, self._room = False, Room()
+        self._is_on_host = context.backend.device.type == "cpu"
         self.batches: list[HeldBatch] = []
         self.obstacle = why_no_replay(context.trainer)
 
@@ -116,11 +133,21 @@ class HeldWindow:
         self.batches.append(HeldBatch(arguments, batch.index, random_state, batch.status, indices, versions, assigned))
         if self.obstacle:  # a module that steps by itself may never close its window
             del self.batches[:-MOST_HELD_UNREPLAYED]
+        if self._copies:
+            self.make_room()
+
+    def make_room(self) -> None:
+        """Call it before a pass that would have the held batches' memory, were it not for the guard."""
+        waiting = [] if self._is_on_host else [held for held in self.batches if held.parked is None]
+        if not self._room.is_enough_for(tensor for held in waiting for _, tensor in tensors_in(held.data)):
+            for held in waiting:
+                held.park()
 
     def release(self) -> None:
         """Once `training_step` is seen to write into its batches, later ones are held as copies."""
         self._copies = self._copies or any(held.was_overwritten for held in self.batches)
         self.batches = []
+        self._room.count_step()
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -136,7 +163,7 @@ class HeldWindow:
         """The loss of the batch, or of a part of it, from the random state that the batch had."""
         held.random_state.restore()
         arguments = held.arguments if part is None else {**held.arguments, "batch": part}
-        return loss_of(self._backend.step_alone(_copy(arguments)), held.status.divisor)
+        return loss_of(self._backend.step_alone(_copy(held.fetched(arguments))), held.status.divisor)
 
 
 def _copy(batch: Any) -> Any:

@@ -29,6 +29,7 @@ class MovingWeights:
         self._norms: dict[Slot, float] = {}
         self._windows = 0
         self._snapshot: WeightSnapshot | None = None
+        self._copier = Copier()
 
     def begin_batch(self, *, opens_window: bool) -> None:
         self._windows += opens_window
@@ -41,7 +42,8 @@ class MovingWeights:
             choices = ([*self._moving, *affordable(self._candidates)[0]], self._moving)
             fitting = (each for each in choices if sum(slot.size for slot in each) <= self._most_values)
             self._kept = list(next(fitting, ()))
-            self._snapshot = WeightSnapshot(self._kept, Copier()) if self._kept else None
+            self._snapshot = WeightSnapshot(self._kept, self._copier) if self._kept else None
+            self._copier = self._copier if self._kept else Copier()  # it holds the latest copies
         self._norms = dict(zip(self._candidates, norms_of(self._candidates), strict=True))
 
     def before_update(self) -> None:

@@ -13,7 +13,8 @@ from lightning_gradkit.model.bindings import Bindings
 from lightning_gradkit.model.buffers import BufferSnapshot as BufferSnapshot
 from lightning_gradkit.model.tree import ModuleTree
 from lightning_gradkit.ops.copies import Copier
-from lightning_gradkit.ops.foreach import clone_all, copy_all_
+from lightning_gradkit.ops.foreach import clone_all, copy_all_, is_plain
+from lightning_gradkit.ops.room import Room
 from lightning_gradkit.ops.tensors import local
 
 
@@ -22,7 +23,7 @@ class ModuleState:
 
     def __init__(self, model: nn.Module) -> None:
         self._tree = ModuleTree(model)
-        self._copier = Copier()
+        self._copier, self._room = Copier(), Room()
         self._modules: list[nn.Module] = []
         self._metrics: list[Metric] = []
         self._empty: Snapshot | None = None
@@ -31,15 +32,13 @@ class ModuleState:
         """Of the modules that the latest snapshot found."""
         return Bindings(self._modules)
 
-    def buffers(self) -> BufferSnapshot:
-        self._follow_changes()
-        return BufferSnapshot(self._modules, self._copier)
-
     def snapshot(self) -> "Snapshot":
         self._follow_changes()
         if self._metrics or any(map(attrgetter("_buffers"), self._modules)):
-            return Snapshot(BufferSnapshot(self._modules, self._copier), self._metrics)
-        self._empty = self._empty or Snapshot(BufferSnapshot(self._modules, self._copier), ())
+            snapshot = Snapshot(BufferSnapshot(self._modules, self._copier), self._metrics, self._room)
+            self._room.count_step()
+            return snapshot
+        self._empty = self._empty or Snapshot(BufferSnapshot(self._modules, self._copier), (), self._room)
         return self._empty
 
     def _follow_changes(self) -> None:
@@ -52,13 +51,14 @@ class Snapshot:
 
     _BOOKKEEPING = ("_update_count", "_computed", "_forward_cache", "_to_sync", "_should_unsync", "_enable_grad")
 
-    def __init__(self, buffers: BufferSnapshot, metrics: Sequence[Metric]) -> None:
+    def __init__(self, buffers: BufferSnapshot, metrics: Sequence[Metric], room: Room) -> None:
         self.buffers, self.metrics = buffers, metrics
         states = [(metric, name, getattr(metric, name)) for metric in metrics for name in metric._defaults]
         # List states only grow, so their length is enough.
         self._lists = [(metric, name, value, len(value)) for metric, name, value in states if isinstance(value, list)]
-        self._slots = [(metric, name) for metric, name, value in states if not isinstance(value, list)]
-        self._values = clone_all([value for _, _, value in states if not isinstance(value, list)])
+        self._slots = [(metric, name, value.device) for metric, name, value in states if not isinstance(value, list)]
+        values = [value for _, _, value in states if not isinstance(value, list)]
+        self._values = clone_all(values) if room.is_enough_for(values) else list(map(_copy_on_host, values))
         self._bookkeeping = [
             (metric, {name: vars(metric)[name] for name in self._BOOKKEEPING if name in vars(metric)})
             for metric in metrics
@@ -73,12 +73,17 @@ class Snapshot:
         for metric, name, items, length in self._lists:
             if id(metric) in chosen:
                 setattr(metric, name, items[:length])
-        for (metric, name), value in zip(self._slots, clone_all(self._values), strict=True):
+        for (metric, name, device), value in zip(self._slots, self._values, strict=True):
             if id(metric) in chosen:
-                setattr(metric, name, value)
+                setattr(metric, name, value)  # first, which frees the memory that the copy needs
+                setattr(metric, name, value.to(device, copy=True))
         for metric, bookkeeping in self._bookkeeping:
             if id(metric) in chosen:
                 vars(metric).update(bookkeeping)
+
+
+def _copy_on_host(value: Tensor) -> Tensor:
+    return value.detach().to("cpu" if is_plain(value) else value.device, copy=True)
 
 
 class OptimizerSnapshot:

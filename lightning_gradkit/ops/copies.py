@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_gradkit.ops.foreach import clone_all, is_plain
+from lightning_gradkit.ops.room import Room
 
 # Up to this many values, a share in one fused copy is cheaper than watching for writes.
 LARGEST_COPIED = 1 << 14
@@ -30,18 +31,17 @@ class _Stretch:
     """The time since a storage was last written to.
 
     Attributes:
-        is_busy: Whether the stretch before was short, and this one has been so far.
+        is_busy: Whether the tensor has changed lately, and so is likely to change again.
         copies: Those that some snapshot still holds, by the layout of the view that they are of.
     """
 
-    def __init__(self, earlier: "_Stretch | None") -> None:
-        self._looks = 0
-        self.is_busy = earlier is not None and earlier._looks < QUIET_LOOKS
+    def __init__(self, *, is_busy: bool) -> None:
+        self.looks, self.is_busy = 0, is_busy
         self.copies: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 
     def look(self) -> None:
-        self._looks += 1
-        if self.is_busy and self._looks == QUIET_LOOKS:
+        self.looks += 1
+        if self.is_busy and self.looks == QUIET_LOOKS:
             self.is_busy = False
             self.copies.clear()
 
@@ -55,41 +55,40 @@ class Copier:
 
     def __init__(self) -> None:
         self._latest: list[Tensor] = []  # held so that they outlive a snapshot that is dropped before the next
+        self._room = Room()
 
     def copies(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if not tensors:
             return []
-        self._latest = [copy for tensor in tensors if (copy := current_copy(tensor)) is not None]
-        large = [self._copy_of_large(tensor) if tensor.numel() > LARGEST_COPIED else None for tensor in tensors]
+        current = [(tensor, current_copy(tensor)) for tensor in tensors if tensor.numel() > LARGEST_COPIED]
+        self._latest = [copy for _, copy in current if copy is not None]
+        has_room = self._has_room([tensor for tensor, copy in current if copy is None])
+        large = [self._copy_of_large(t, has_room=has_room) if t.numel() > LARGEST_COPIED else None for t in tensors]
         self._latest = [copy for copy in large if copy is not None]
+        self._room.count_step()
         others = iter(clone_all([tensor for tensor, copy in zip(tensors, large, strict=True) if copy is None]))
         return [next(others) if copy is None else copy for copy in large]
 
-    def _copy_of_large(self, tensor: Tensor) -> Tensor | None:
-        if not _can_watch(tensor):
-            return None
-        stretch, layout = _look_at(tensor), _layout(tensor)
-        if (copy := stretch.copies.get(layout)) is None:
-            copy = stretch.copies[layout] = self._new_copy(tensor.detach(), is_busy=stretch.is_busy)
-        return copy
+    def _has_room(self, tensors: Sequence[Tensor]) -> bool:
+        return self._room.is_enough_for(tensors)
 
-    def _new_copy(self, tensor: Tensor, *, is_busy: bool) -> Tensor:
-        if is_busy:
-            with suppress(RuntimeError):  # there is no room for it, so it goes where a constant's does
-                return tensor.clone()
-        return torch._lazy_clone(tensor) if tensor.is_cpu else tensor.cpu()
+    def _copy_of_large(self, tensor: Tensor, *, has_room: bool) -> Tensor | None:
+        """None for one that is copied along with the small ones."""
+        has_room |= tensor.is_cpu
+        if not _can_watch(tensor):
+            return None if has_room or tensor.is_meta or not is_plain(tensor) else tensor.detach().cpu()
+        # A buffer that each pass replaces has a new storage each time, and would else make the host wait for it.
+        stretch, layout = _look_at(tensor, new_is_busy=self._room.steps > 0 and not tensor.is_cpu), _layout(tensor)
+        if (copy := stretch.copies.get(layout)) is None:
+            copy = stretch.copies[layout] = _new_copy(tensor.detach(), is_beside=stretch.is_busy and has_room)
+        return copy
 
 
 class SparingCopier(Copier):
     """For when an accelerator is short of memory: it gets no copy of a large tensor."""
 
-    def _copy_of_large(self, tensor: Tensor) -> Tensor | None:
-        if (copy := super()._copy_of_large(tensor)) is None and is_plain(tensor) and not tensor.is_meta:
-            return tensor.detach().to("cpu", copy=True)
-        return copy
-
-    def _new_copy(self, tensor: Tensor, *, is_busy: bool) -> Tensor:
-        return super()._new_copy(tensor, is_busy=is_busy and tensor.is_cpu)
+    def _has_room(self, tensors: Sequence[Tensor]) -> bool:
+        return False
 
 
 def current_copy(tensor: Tensor) -> Tensor | None:
@@ -120,11 +119,19 @@ def mend_failed_copy(error: BaseException) -> None:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(torch._lazy_clone(copy)))
 
 
-def _look_at(tensor: Tensor) -> _Stretch:
+def _new_copy(tensor: Tensor, *, is_beside: bool) -> Tensor:
+    if is_beside:
+        with suppress(RuntimeError):  # it does not fit after all, so it goes where a constant's does
+            return tensor.clone()
+    return torch._lazy_clone(tensor) if tensor.is_cpu else tensor.cpu()
+
+
+def _look_at(tensor: Tensor, *, new_is_busy: bool) -> _Stretch:
     storage = tensor.untyped_storage()
     stretch: _Stretch | None = _STRETCHES.get(storage)
     if stretch is None or not _is_marked(tensor):
-        stretch = _STRETCHES[storage] = _Stretch(stretch)
+        is_busy = new_is_busy if stretch is None else stretch.looks < QUIET_LOOKS
+        stretch = _STRETCHES[storage] = _Stretch(is_busy=is_busy)
         torch._lazy_clone(tensor.detach())
     stretch.look()
     return stretch

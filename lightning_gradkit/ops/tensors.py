@@ -1,5 +1,6 @@
 """Views of dense, sparse and sharded tensors that copy as little as they can."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import filterfalse
 from operator import attrgetter
@@ -82,6 +83,16 @@ def chunks(tensor: Tensor, size: int = CHUNK) -> Iterator[Tensor]:
     else:
         for half in tensor.chunk(2):
             yield from chunks(half, size)
+
+
+def not_finite(tensor: Tensor) -> list[float]:
+    """Whichever of its least and greatest value is NaN or inf. `isfinite` would take 7 bytes for each value."""
+    if not (tensor.is_floating_point() or tensor.is_complex()) or not tensor.numel():
+        return []
+    values = as_real(as_stored(stored_values(tensor.detach())))
+    values = values.bfloat16() if values.element_size() == 1 else values  # fp8 has no arithmetic
+    ends = torch.stack([values.amin(), values.amax()]).tolist() if values.numel() else []
+    return [end for end in ends if not math.isfinite(end)]
 
 
 def assign_gradient(parameter: Tensor, gradient: Tensor) -> None:

@@ -1,23 +1,34 @@
 """The size of an optimizer's update, measured against a copy of the weights."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_gradkit.ops.foreach import clone_all, kinds
 from lightning_gradkit.ops.gradients import Gradients
+from lightning_gradkit.ops.room import large_totals, unused
 from lightning_gradkit.ops.tensors import local
 from lightning_gradkit.utils.messages import attempt
 
+# In multiples of the weights: the scratch of Adam's foreach step with weight decay, and the state that it first builds.
+STEP_SCRATCH = STATE = 2
+
 
 class WeightChange:
-    """Copies the weights that have a gradient. Build it before the step, and call `norms` once after it."""
+    """Copies the weights that have a gradient. Build it before the step, and call `norms` once after it.
 
-    def __init__(self, gradients: Gradients) -> None:
+    Args:
+        gradients: The step's.
+        state: The optimizer's, by parameter. Copies that would take the memory which its step needs go to the host.
+    """
+
+    def __init__(self, gradients: Gradients, state: Mapping[Tensor, Any]) -> None:
         self._gradients = gradients
         self._moving = [index for index, parameter in enumerate(gradients.parameters) if parameter.grad is not None]
-        self._before = attempt("The update ratio", lambda: clone_all(self._weights()))
+        self._before = attempt("The update ratio", lambda: _copies(self._weights(), state))
 
     @torch.no_grad()
     def norms(self) -> Tensor:
@@ -27,10 +38,32 @@ class WeightChange:
         if before is None:
             return gradients.norms_of([torch.full((1,), math.nan, device=gradients.device)] * len(gradients.parameters))
         for kind in kinds(before):
-            torch._foreach_sub_(kind.tensors, [after[position] for position in kind.positions])
+            now = [after[position] for position in kind.positions]
+            if all(weight.device == kind.device for weight in now):
+                torch._foreach_sub_(kind.tensors, now)
+                continue
+            for copy, weight in zip(kind.tensors, now, strict=True):
+                copy.sub_(weight.to(kind.device))
         changes = dict(zip(self._moving, before, strict=True))
         return gradients.norms_of([changes.get(index) for index in range(len(gradients.parameters))])
 
     def _weights(self) -> list[Tensor]:
         gradients = self._gradients
         return [local(gradients.weight_of(gradients.parameters[index])) for index in self._moving]
+
+
+def _copies(weights: list[Tensor], state: Mapping[Tensor, Any]) -> list[Tensor]:
+    if not (totals := large_totals(weights)):
+        return clone_all(weights)
+    entries = (value for own in state.values() if isinstance(own, Mapping) for value in own.values())
+    built = large_totals(local(value) for value in entries if isinstance(value, Tensor))
+    room = {
+        device: unused(device).now - STEP_SCRATCH * total - max(0, STATE * total - built.get(device, 0))
+        for device, total in totals.items()
+    }
+    fits = []
+    for weight in weights:
+        room[weight.device] = room.get(weight.device, math.inf) - weight.numel() * weight.element_size()
+        fits.append(room[weight.device] >= 0)
+    beside = iter(clone_all([weight for weight, does_fit in zip(weights, fits, strict=True) if does_fit]))
+    return [next(beside) if does_fit else weight.cpu() for weight, does_fit in zip(weights, fits, strict=True)]

@@ -12,6 +12,7 @@ from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.model.bindings import Binding, Bindings
 from lightning_gradkit.model.moving import MovingWeights
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
+from lightning_gradkit.ops.tensors import not_finite
 from lightning_gradkit.trainer.progress import TrainerProgress
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.patches import Patches
@@ -67,6 +68,7 @@ class WindowUndo:
         if not batch.opens_window:
             self._updated_elsewhere |= {key for key, count in self._counts().items() if count != self._updates[key]}
             return
+        self._snapshot = None  # first, so that there are never two copies
         self._snapshot, self._has_buffers = self._state.snapshot(), True
         self.is_first_window = self._progress.global_step == 0
         if self._keeps_bindings:
@@ -172,4 +174,4 @@ def _restore_sums(entry: Any, saved: list[Tensor | None] | None) -> None:
 def _is_poisoned(metric: Metric) -> bool:
     states = (getattr(metric, name) for name in metric._defaults)
     tensors = (tensor for state in states for tensor in (state if isinstance(state, list) else [state]))
-    return any(isinstance(t, Tensor) and t.layout is torch.strided and not t.isfinite().all() for t in tensors)
+    return any(isinstance(t, Tensor) and t.layout is torch.strided and not_finite(t) for t in tensors)

@@ -12,6 +12,7 @@ from lightning_gradkit import GradientAccumulation, GradientGuard, GradKitPrecis
 from lightning_gradkit.diagnosis.search import find_bad_rows
 from tests.diagnosis.marked import MARK, dataset, dropping, lines, spoiled
 from tests.helpers import (
+    Applied,
     MemoryLogger,
     ReadsPerBatch,
     Regressor,
@@ -19,11 +20,13 @@ from tests.helpers import (
     Tagger,
     assert_same_training,
     fit,
+    flat,
     in_windows,
     pack_warnings,
     plain_torch,
     poisoned,
     regression,
+    relative_error,
     stock_fp16,
     token_batches,
     weights,
@@ -310,3 +313,38 @@ def test_the_search_finds_exactly_the_bad_rows_whatever_the_hints():
         hints = {row for row in range(size) if generator.random() < (0.7 if row in bad else 0.05)}
         found = find_bad_rows(size, lambda rows, bad=bad: "bad" if bad & set(rows) else None, hints, size)
         assert set(found) == bad
+
+
+DIVISORS = {
+    "labels": lambda labels: (labels != -100).sum(),
+    "rows": len,
+    "constant": lambda _: 50,
+    "nothing": lambda _: 1,
+}
+
+
+@pytest.mark.parametrize("fits", [8, 7, 3])
+@pytest.mark.parametrize("divisor", DIVISORS)
+def test_what_is_left_of_a_batch_weighs_the_same_however_little_the_search_has_room_for(divisor, fits):
+    class Divided(Tagger):
+        def loss(self, batch):
+            logits = self(batch["tokens"]) / (batch["tokens"][:, :1, None] != 0)
+            total = nn.functional.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten(), reduction="sum")
+            return total / DIVISORS[divisor](batch["labels"])
+
+    first, second = token_batches([20, 20], samples=8, width=9)
+    for batch in (first, second):
+        batch["tokens"].clamp_(min=1)
+    second["tokens"][7, 0], second["labels"][7] = 0, 1
+    left = {key: value[:7] for key, value in second.items()}
+    share = DIVISORS[divisor](left["labels"]) / DIVISORS[divisor](second["labels"])
+    model, reference = Divided(), Divided().double()
+    ((reference.loss(first) + share * reference.loss(left)) / (1 + share)).backward()
+
+    def is_searching():
+        return model.head.bias.grad is not None and not model.head.bias.grad.isfinite().all()
+
+    shortage = Shortage(model, model.layers[0], lambda _, rows: rows > fits and is_searching() and "forward")
+    fit(model, [first, second], dropping(), applied := Applied(), accumulate_grad_batches=2)
+    assert bool(shortage.failures) == (fits < 8)
+    assert relative_error(applied.gradients[0], flat(p.grad for p in reference.parameters())) < 1e-5

@@ -39,7 +39,7 @@ WORK = {
     "histograms": lambda g: histograms(
         {n: [(p, p.grad)] for n, p in zip(g.names, g.parameters, strict=True)}, g.device
     ),
-    "update": lambda g: WeightChange(g).norms(),
+    "update": lambda g: WeightChange(g, {}).norms(),
 }
 
 
@@ -84,7 +84,7 @@ def test_a_write_by_a_cuda_graph_is_undone(monkeypatch):
     module, graph = holding(torch.ones(LARGE, device="cuda")), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         module.bank.add_(1)
-    snapshot = ModuleState(module).buffers()
+    snapshot = ModuleState(module).snapshot().buffers
     graph.replay()
     snapshot.restore()
     graph.replay()

@@ -52,10 +52,10 @@ class TestSnapshots:
         module = holding(torch.ones(shape, device=device))
         state, bank = ModuleState(module), module.bank
         for _ in range(3):
-            snapshot = state.buffers()
+            snapshot = state.snapshot().buffers
             for _ in range(2):
                 WRITES[write](module)
-                state.buffers()
+                state.snapshot()
                 snapshot.restore(only_poisoned=only_poisoned)
                 assert module.bank is bank
                 assert torch.equal(bank, torch.ones(shape, device=device))
@@ -64,7 +64,7 @@ class TestSnapshots:
         module = holding(torch.ones(LARGE, device=device), persistent=True)
         states, start, places = (ModuleState(module), ModuleState(module)), address(module.bank), set()
         for state in states * 3:
-            snapshot = state.buffers()
+            snapshot = state.snapshot().buffers
             module.bank.sum(), module.bank[:5] @ module.bank[:4]
             snapshot.restore()
             assert snapshot._saved[0].value.is_cpu
@@ -80,7 +80,7 @@ class TestSnapshots:
         addresses = set() if device.type == "cpu" else {address(module.bank)}  # on the host, after the first write
         states = [ModuleState(module) for _ in range(takers)]
         for _ in range(4):
-            snapshots = [state.buffers() for state in states]
+            snapshots = [state.snapshot().buffers for state in states]
             module.bank.add_(1)
             addresses.add(address(module.bank))
             (copy,) = {address(snapshot._saved[0].value) for snapshot in snapshots}
@@ -90,9 +90,9 @@ class TestSnapshots:
     def test_a_buffer_that_was_filled_once_loses_its_copy_on_the_device(self, device):
         module = holding(torch.ones(LARGE, device=device))
         state = ModuleState(module)
-        state.buffers()
+        state.snapshot()
         module.bank.add_(1)
-        values = [state.buffers()._saved[0].value for _ in range(copies.QUIET_LOOKS)]
+        values = [state.snapshot().buffers._saved[0].value for _ in range(copies.QUIET_LOOKS)]
         assert values[0].device == module.bank.device
         assert values[-1].is_cpu
         assert (address(values[-1]) == address(module.bank)) == (device.type == "cpu")
@@ -107,7 +107,7 @@ class TestSnapshots:
             module, state = random.choice(takers)
             action = random.choices(["take", "write", "restore", "drop"], [4, 1, 1, 1])[0]
             if action == "take":
-                taken.append((module, state.buffers(), module.bank.to("cpu", copy=True)))
+                taken.append((module, state.snapshot().buffers, module.bank.to("cpu", copy=True)))
             elif action == "write":
                 module.bank.data[random.randrange(4)] += 1
             elif taken:
@@ -122,7 +122,7 @@ def test_a_write_through_numpy_is_undone(shared):
     array = np.ones(LARGE, np.float32)
     module = holding(torch.from_numpy(array) if shared == "from numpy" else torch.ones(LARGE))
     array = array if shared == "from numpy" else module.bank.numpy()
-    snapshot = ModuleState(module).buffers()
+    snapshot = ModuleState(module).snapshot().buffers
     array[0] = 5
     snapshot.restore()
     assert (array == 1).all()
@@ -131,7 +131,7 @@ def test_a_write_through_numpy_is_undone(shared):
 
 def test_only_poisoned_leaves_healthy_modules_and_masks_of_inf_alone():
     model = nn.ModuleList(holding(torch.full((2, 2), value)) for value in (1.0, 1.0, -math.inf))
-    snapshot = ModuleState(model).buffers()
+    snapshot = ModuleState(model).snapshot().buffers
     model[0].bank.fill_(math.inf), model[1].bank.fill_(2), model[2].bank[0].fill_(3)
     snapshot.restore(only_poisoned=True)
     assert [float(module.bank[0, 0]) for module in model] == [1, 2, 3]
@@ -140,7 +140,7 @@ def test_only_poisoned_leaves_healthy_modules_and_masks_of_inf_alone():
 def test_a_cache_that_grew_goes_back_with_its_length():
     module = holding(torch.ones(4, 2))
     module.length = 4
-    snapshot = ModuleState(module).buffers()
+    snapshot = ModuleState(module).snapshot().buffers
     module.bank, module.length = torch.ones(9, 2), 9
     snapshot.restore()
     assert len(module.bank) == module.length == 4
@@ -149,7 +149,7 @@ def test_a_cache_that_grew_goes_back_with_its_length():
 def test_buffers_that_are_poisoned_from_their_start_do_not_stay():
     model = nn.ModuleDict({"lazy": nn.LazyBatchNorm1d(), "plain": nn.Module()})
     model.register_buffer("mean", None)
-    snapshot, bad = ModuleState(model).buffers(), torch.full((4, 2), math.nan)
+    snapshot, bad = ModuleState(model).snapshot().buffers, torch.full((4, 2), math.nan)
     model.lazy(bad)
     model.mean = bad
     model.plain.register_buffer("late", bad)

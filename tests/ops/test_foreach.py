@@ -121,7 +121,7 @@ class TestAgainstALoop:
 
     def test_the_change_of_each_weight(self, device):
         gradients = as_gradients(assorted(device, [torch.float32, torch.float64]))
-        change = WeightChange(gradients)
+        change = WeightChange(gradients, {})
         for parameter in gradients.parameters[:-1]:
             parameter.detach().sub_(parameter.grad)
         assert change.norms().tolist() == pytest.approx(gradients.norms().tolist(), rel=1e-4)

@@ -187,6 +187,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
 
 extern "C" {
 int64_t sim_used() { return used; }
+int64_t sim_peak() { return peak; }
+int64_t sim_capacity() { return limit; }
 int64_t sim_take_peak() { return std::exchange(peak, used); }
 void sim_limit(int64_t bytes) { limit = bytes; }
 void sim_float64(int64_t allowed) { has_float64 = allowed; }

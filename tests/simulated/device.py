@@ -36,7 +36,8 @@ def _build():
 def _register(library):
     torch.ops.load_library(library)
     native = ctypes.CDLL(library)
-    native.sim_used.restype = native.sim_take_peak.restype = ctypes.c_int64
+    for function in (native.sim_used, native.sim_peak, native.sim_capacity, native.sim_take_peak):
+        function.restype = ctypes.c_int64
     native.sim_limit.argtypes = native.sim_sync.argtypes = [ctypes.c_int64]
     module = types.ModuleType("torch.sim")
     vars(module).update(
@@ -50,6 +51,11 @@ def _register(library):
         get_rng_state=lambda device=0: _generator(device).get_state(),
         set_rng_state=lambda state, device=0: _generator(device).set_state(state),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+        mem_get_info=lambda _: (native.sim_capacity() - native.sim_used(), native.sim_capacity()),
+        memory_stats_as_nested_dict=lambda _: {
+            name: {"all": {"current": native.sim_used(), "peak": native.sim_peak()}}
+            for name in ("allocated_bytes", "reserved_bytes")
+        },
         empty_cache=lambda: native.sim_sync(-1),
         synchronize=lambda *_: (note("wait", "synchronize"), native.sim_sync(-1)),
     )
@@ -136,6 +142,7 @@ def drawing_on(device):
 @contextmanager
 def memory_limit(more_bytes):
     """Allocations fail for real once this much more is in use than now."""
+    native.sim_take_peak()
     native.sim_limit(native.sim_used() + more_bytes)
     try:
         yield

@@ -16,7 +16,7 @@ def device():
 
 def test_a_buffer_on_another_device_than_the_current_one_stays_there():
     module = holding(torch.ones(LARGE, device="sim:1"))
-    snapshot = ModuleState(module).buffers()
+    snapshot = ModuleState(module).snapshot().buffers
     module.bank.add_(1)
     snapshot.restore()
     assert module.bank.untyped_storage().device.index == 1

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_gradkit.batches.parking import Parked
 from lightning_gradkit.batches.trees import mapped
 from lightning_gradkit.core.batch import MicroBatchStatus
 from lightning_gradkit.distributed.collectives import why_no_stand_ins
@@ -30,7 +31,7 @@ from lightning_gradkit.utils.patches import Patches
 class Held(NamedTuple):
     """A copy of a batch, and the random state that gives all its replays the same dropout."""
 
-    arguments: Mapping[str, object]
+    arguments: Parked
     random_state: RandomState
     status: MicroBatchStatus
 
@@ -70,7 +71,7 @@ class Replayer:
             wrap_seam(patches, self._trainer, "log", _drop)
             patches.callback(reshard, self._model)
             held.random_state.restore()
-            output = self._backend.step_alone(copied(held.arguments))
+            output = self._backend.step_alone(copied(held.arguments.fetched(held.arguments.batch)))
             loss = output.get("loss") if isinstance(output, Mapping) else output
             return float(plain_value(loss)) if isinstance(loss, Tensor) else None
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from lightning_gradkit.batches.parking import Parked
 from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.diagnosis.rollback.alarm import Level, is_clearly_better, level_of, would_heal
 from lightning_gradkit.diagnosis.rollback.replay import Held, JointReplayer, Replayer, copied
@@ -55,7 +56,7 @@ class Trial:
             self._open = _Window()
         if len(self._open.batches) >= MOST_BATCHES_A_STEP or self._control.any(not batch.arguments):
             return
-        held = Held(copied(batch.arguments), self._randomness.state(), batch.status)
+        held = Held(Parked(copied(batch.arguments)), self._randomness.state(), batch.status)
         self._open.batches.append(held)
         self._open.losses.append(self._replayer.loss(held))
 

@@ -1,0 +1,202 @@
+"""A run that just fits on the device without the pack still fits with it."""
+
+import gc
+import math
+
+import pytest
+import torch
+from torch import nn
+from torchmetrics import Metric
+
+import lightning_gradkit as kit
+from tests.callbacks.rollbacks import run
+from tests.diagnosis.marked import dropping, lines, spoiled
+from tests.healing import Classifier, Damage, blobs
+from tests.helpers import (
+    MemoryLogger,
+    Module,
+    Regressor,
+    adamw,
+    assert_same_training,
+    fit,
+    in_windows,
+    pack_warnings,
+    plain_torch,
+    regression,
+    short_at,
+    weights,
+)
+from tests.simulated import device
+from tests.simulated.test_costs import PerBatch
+from tests.simulated.trainers import on_sim
+
+MEGABYTE = 1 << 20
+# The values in 10 MB, which is more than the pack takes without asking.
+LARGE = 10 * MEGABYTE // 4
+
+
+def just_fitting(make_model, batches, **options):
+    """A limit of 1 MB more than stock Lightning needs."""
+    model = make_model()
+    gc.collect()
+    device.native.sim_take_peak()
+    before = device.native.sim_used()
+    fit(model, batches, **options, **on_sim())
+    needed = device.native.sim_peak() - before
+    del model
+    gc.collect()
+    return device.memory_limit(needed + MEGABYTE)
+
+
+class Roomy(Regressor):
+    """A pass takes 40 MB. A batch may carry a picture that the loss does not read."""
+
+    def loss(self, batch):
+        assert all(tensor.device == self.device for tensor in batch)
+        torch.empty(40 * MEGABYTE, dtype=torch.uint8, device=self.device)
+        return super().loss(batch[:2])
+
+
+def with_pictures(batches):
+    picture = torch.zeros(LARGE)
+    return [(x, y, picture.view(len(x), -1)) for x, y in batches]
+
+
+class Wide(Module):
+    def __init__(self):
+        super().__init__()
+        self.parts = nn.ParameterList(torch.full((LARGE // 4,), index + 1.0) for index in range(8))
+        self.using(lambda parameters: torch.optim.AdamW(parameters, lr=0.01, weight_decay=0, foreach=True))
+
+    def loss(self, batch):
+        return sum(part.sum() for part in self.parts)
+
+
+@pytest.mark.parametrize("spare", [0, 30, 40, 1000])
+def test_the_update_ratio_leaves_the_optimizer_its_memory(spare):
+    """A first step of Adam takes five times the weights. The copies are on the host, then on both sides, then not."""
+    logger = MemoryLogger()
+    gc.collect()
+    with device.memory_limit((101 + spare) * MEGABYTE):
+        fit(Wide(), [0] * 3, kit.GradientStatsLogger(1, ["parts.0", "parts.7"]), logger=logger, **on_sim())
+    for group, start in (("parts.0", 1), ("parts.7", 8)):
+        wanted = [0.01 / (start - 0.01 * step) for step in range(3)]
+        assert logger.values(f"update_ratio/{group}") == pytest.approx(wanted, rel=1e-3)
+
+
+@pytest.mark.parametrize("bad", [None, 1, 13])
+def test_the_guard_keeps_a_window_on_the_host(bad):
+    batches, _ = spoiled(regression(16), {bad: [2]})
+    batches, model, guard = with_pictures(batches), Roomy().using(adamw()), kit.GradientGuard()
+    with just_fitting(Roomy, batches, accumulate_grad_batches=4), pack_warnings() as said:
+        fit(model, batches, guard, accumulate_grad_batches=4, **on_sim())
+    assert ["micro-batch 1" in text and "batch[0] holds NaN" in text for text in said] == [True] * (bad is not None)
+    windows = [w for at, w in enumerate(in_windows(regression(16), 4)) if bad is None or at != bad // 4]
+    assert_same_training(weights(model), plain_torch(Regressor(), windows, None, adamw()), Regressor(), 1e-4)
+
+
+def test_a_window_that_is_on_the_host_is_repaired():
+    plan = {0: [1], 1: [2, 3], 2: [0], 21: [7]}
+    batches, clean = spoiled(regression(24), plan)
+    model = Roomy()
+    gc.collect()
+    with device.memory_limit(75 * MEGABYTE), pack_warnings():
+        fit(model, with_pictures(batches), dropping(), kit.GradientAccumulation(6), **on_sim())
+    assert [(line["batch_index"], line["row"]) for line in lines()] == [(i, row) for i in plan for row in plan[i]]
+    assert_same_training(weights(model), plain_torch(Regressor(), in_windows(clean, 6)), Regressor())
+
+
+def test_the_fault_is_found_in_a_batch_that_fills_the_device():
+    class Plain(Regressor):
+        def loss(self, batch):
+            return super().loss(batch[:2]) * (1 + batch[2][0, 0])
+
+    batches = with_pictures(regression(3))
+    batches[1] = (*batches[1][:2], torch.full_like(batches[1][2], math.inf))
+    with just_fitting(Plain, batches), pack_warnings() as said:
+        fit(Plain(), batches, kit.GradientGuard(), **on_sim())
+    assert ["batch[2] holds inf" in text for text in said] == [True]
+
+
+class Table(Metric):
+    full_state_update = False
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("counts", torch.zeros(LARGE))
+
+    def update(self):
+        self.counts += 1
+
+    def compute(self):
+        return self.counts[0]
+
+
+class Stateful(Roomy):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+        if kind == "metric":
+            self.table = Table()
+        else:
+            self.register_buffer("counts", torch.zeros(LARGE))
+
+    def loss(self, batch):
+        if self.kind == "metric":
+            self.table.update()
+        elif self.kind == "written":
+            self.counts += 1
+        else:
+            self.counts = self.counts + 1
+        return super().loss(batch)
+
+    @property
+    def count(self):
+        return float(getattr(self, "table", self).counts[-1])
+
+
+@pytest.mark.parametrize("kind", ["metric", "written"])
+def test_large_state_is_kept_on_the_host_and_comes_back(kind):
+    batches, _ = spoiled(regression(7), {4: [0]})
+    model = Stateful(kind)
+    with just_fitting(lambda: Stateful(kind), batches), pack_warnings():
+        trainer = fit(model, batches, kit.GradientGuard(), kit.OOMSplit(), **on_sim())
+    assert model.count == 6
+    assert trainer.callback_metrics["grad/oom_events"] == 0
+
+
+@pytest.mark.parametrize("kind", ["metric", "written", "replaced"])
+def test_with_room_neither_large_state_nor_a_window_makes_the_host_wait(kind):
+    meter, options = PerBatch(), {"accumulate_grad_batches": 3, "log_every_n_steps": 50}
+    fit(Stateful(kind), with_pictures(regression(13)), meter, kit.GradientGuard(), **options, **on_sim())
+    assert len(meter.events("wait", 9, 11)) == 1
+
+
+def test_a_batch_that_ran_out_of_memory_is_gone_before_the_next_comes():
+    class Measuring(Regressor):
+        def on_before_batch_transfer(self, batch, _):
+            used.append(device.native.sim_used())
+            return batch
+
+        def loss(self, batch):
+            return super().loss(batch[:2])
+
+    model, used = Measuring(), []
+    short_at(model, {1: "forward"}, fits=4)
+    with pack_warnings():
+        fit(model, with_pictures(regression(3)), kit.OOMSplit(), **on_sim())
+    assert used[2] < used[1] + MEGABYTE
+
+
+def test_a_rollback_s_trial_keeps_its_batches_on_the_host():
+    class Hungry(Classifier):
+        def loss(self, batch):
+            torch.empty(40 * MEGABYTE, dtype=torch.uint8, device=batch[2].device)
+            return super().loss(batch)
+
+    gc.collect()
+    with device.memory_limit(72 * MEGABYTE):
+        damage = Damage(25, finite=True)
+        events, _ = run(Hungry(), with_pictures(blobs(40)), damage, **on_sim())
+    device.log.clear()  # the loss goes to the host behind an event
+    assert [restored for _, restored in events] == [20]
