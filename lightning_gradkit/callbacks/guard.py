@@ -124,18 +124,19 @@ class GradientGuard(GradKitCallback):
             )
 
     def _moving_weights(self, context: RunContext, window: HeldWindow) -> MovingWeights:
-        strategy = context.trainer.strategy
+        strategy, room = context.trainer.strategy, context.backend.room
         if strategies.is_sharded(strategy) or is_a(strategy, "DeepSpeedStrategy"):
-            return MovingWeights((), ())
+            return MovingWeights((), (), room)
         trained, untrained = Slots.of(context.backend.model, window.trained)
         # In manual optimisation, a weight without a gradient may have just had its step.
         trained = trained if context.backend.model.automatic_optimization else []
-        return MovingWeights(untrained, trained, for_reruns=self.drop_bad_samples)
+        return MovingWeights(untrained, trained, room, for_reruns=self.drop_bad_samples)
 
     def _build_stage(self, context: RunContext) -> Stage:
         backend, drops = context.backend, self.drop_bad_samples
         window = HeldWindow(context, self._indices, guards_data=drops)
-        undo = WindowUndo(context.trainer, context.patches, self._moving_weights(context, window), keeps_bindings=drops)
+        weights = self._moving_weights(context, window)
+        undo = WindowUndo(context.trainer, context.patches, backend.room, weights, keeps_bindings=drops)
         needs_folder = drops or (self.diagnose and not self.incident_dir)
         folder = run_folder(context.trainer, context.control) if needs_folder else ""
         diagnosis = missing = None

@@ -90,7 +90,7 @@ class Attempts:
     ) -> None:
         self._chunks, self._backend, self._accumulator, self._sync = chunks, backend, accumulator, sync
         self._keeps_input = keeps_input
-        self._state, self._watch = ModuleState(backend.model), FinishWatch()
+        self._state, self._watch = ModuleState(backend.model, backend.room), FinishWatch()
         patches.callback(self._watch.close)
         self._before_batch: Snapshot | None = None
         self._failed_lately = False

@@ -11,6 +11,7 @@ from lightning_gradkit.core.batch import Forward, MicroBatch
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.core.timer import Phase
 from lightning_gradkit.ops.gradients import Gradients
+from lightning_gradkit.ops.room import Room
 
 
 class Progress(Protocol):
@@ -86,6 +87,9 @@ class Backend(Protocol):
 
     @property
     def device(self) -> torch.device: ...
+
+    @property
+    def room(self) -> Room: ...
 
     @property
     def optimizers(self) -> Sequence[Optimizer]: ...

@@ -130,7 +130,7 @@ class Engine:
         index = next((i for i, each in enumerate(optimizers) if each is optimizer), len(optimizers))
         suffix = f"/opt{index}" if len(optimizers) > 1 else ""
         record = StepRecord(progress.global_step, progress.log_step, suffix, progress.logs_now)
-        step = Step(optimizer, index, record, self._accumulator.preview)
+        step = Step(optimizer, index, record, self._accumulator.preview, self._backend.room)
         for hook in self._hooks.begin_step:
             hook(step)
         return step
@@ -163,6 +163,8 @@ class Engine:
 
     def end_step(self, step: Step) -> None:
         record = step.finish()
+        if not step.skip_reason:
+            self._backend.room.note_update(step.optimizer_index, len(self._backend.optimizers), step.evaluations)
         self._records.append(record)
         for hook in self._hooks.after_step:
             hook(step)

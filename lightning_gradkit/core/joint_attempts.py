@@ -118,7 +118,7 @@ class JointAttempts:
         self._backend, self._sync, self._lockstep, self._rollback = backend, sync, lockstep, rollback
         self._accumulator = accumulator
         self._chunks = _JointChunks(backend, accumulator, sync, lockstep)
-        self._state = ModuleState(backend.model)
+        self._state = ModuleState(backend.model, backend.room)
         self._running: Chunk | None = None
         self._setbacks = 0
         self.statuses: Sequence[RankStatus] = ()

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_gradkit.core.records import SkipReason, StepRecord
 from lightning_gradkit.ops.gradients import Gradients
+from lightning_gradkit.ops.room import Room
 from lightning_gradkit.ops.updates import WeightChange
 from lightning_gradkit.utils.messages import warn
 
@@ -41,7 +42,9 @@ class Step:
         optimizer_index: int,
         record: StepRecord,
         preview: Callable[[int, Tensor, Tensor | None], Tensor | None],
+        room: Room,
     ) -> None:
+        self._room = room
         self.preview = preview
         self.optimizer = optimizer
         self.optimizer_index = optimizer_index
@@ -92,7 +95,7 @@ class Step:
         if "weight_norms" not in self.record.metrics:
             self.record.note(weight_norms=gradients.norms_of(gradients.weights))
         if update and self._change is None:
-            self._change = WeightChange(gradients, getattr(self.optimizer, "state", {}))
+            self._change = WeightChange(gradients, getattr(self.optimizer, "state", {}), self._room)
 
     def note_clipping(self) -> None:
         if (factor := self.gradients.least_factor()) is not None:

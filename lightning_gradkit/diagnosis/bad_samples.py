@@ -10,7 +10,7 @@ from typing import Any
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from lightning_gradkit.core.batch import MicroBatch, MicroBatchStatus
-from lightning_gradkit.diagnosis.rows import Rows, blames_input
+from lightning_gradkit.diagnosis.rows import TOO_LARGE, Rows, blames_input
 from lightning_gradkit.diagnosis.search import find_bad_rows
 from lightning_gradkit.diagnosis.window import HeldBatch, HeldWindow
 from lightning_gradkit.model.bindings import Bindings, assign_again
@@ -21,6 +21,7 @@ from lightning_gradkit.trainer.undo import WindowUndo
 from lightning_gradkit.utils.messages import announce, truncate_list
 
 FILE_NAME = "bad_samples.jsonl"
+_NO_ROOM = "a batch may not fit beside the window's last one, which Lightning holds. Add `OOMSplit`"
 
 
 @dataclass
@@ -99,6 +100,7 @@ class BadSamples:
         assert isinstance(context.backend, AutomaticBackend)
         self._backend, self._control, self._stats = context.backend, context.control, context.stats
         self._reader, self._window, self._undo = context.reader, window, undo
+        self._recovers = context.recovers
         self._path = posixpath.join(folder, FILE_NAME)
 
     def drop(self, step: int) -> WindowRerun | None:
@@ -140,11 +142,18 @@ class BadSamples:
                     search.lines += [self._line(step, rows, row, fault) for row, fault in bad.items()]
                     if not (kept := [row for row in range(rows.size) if row not in bad]):
                         rerun.leave_out(position)
+                    elif self._may_not_fit(rows, kept):
+                        return _Search(obstacle=_NO_ROOM)
                     elif bad:
                         rerun.replace(position, partial(rows.select, kept), rows.share(kept))
         except Exception as error:
             return _Search(obstacle=f"a pass over part of a batch gave {type(error).__name__}: {str(error)[:300]}")
         return search
+
+    def _may_not_fit(self, rows: Rows, kept: list[int]) -> bool:
+        """The search needs more memory than training, but is the only evidence. Nothing would catch the error."""
+        is_lightnings = rows.held is self._window.batches[-1] and len(kept) == rows.size and rows.held.parked is None
+        return not (self._recovers or is_lightnings) and rows.held.is_large and rows.run(kept).fault == TOO_LARGE
 
     def _bad_rows(self, rows: Rows, most: int) -> dict[int, str] | None:
         if not rows.fault(range(rows.size)):

@@ -18,7 +18,7 @@ from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.model.randomness import Randomness, RandomState
 from lightning_gradkit.model.weights import with_gradient
-from lightning_gradkit.ops.room import Room
+from lightning_gradkit.ops.room import large_totals
 from lightning_gradkit.trainer import data, strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs
@@ -49,6 +49,7 @@ class HeldBatch:
     versions: list[tuple[Tensor, int]]
     assigned: Sequence[Binding]
     parked: Parked | None = None
+    _was_overwritten: bool = False
 
     @property
     def data(self) -> Any:
@@ -56,15 +57,18 @@ class HeldBatch:
 
     @property
     def was_overwritten(self) -> bool:
-        return any(tensor._version != version for tensor, version in self.versions)
+        return self._was_overwritten or any(tensor._version != version for tensor, version in self.versions)
 
     def park(self) -> None:
-        """One that was overwritten stays, as the proof of that."""
-        if self.parked is None and not self.was_overwritten:
-            self.parked = Parked(self.arguments)
-            self.arguments = self.parked.batch
-            staying = {id(tensor) for _, tensor in tensors_in(self.data)}
-            self.versions = [(tensor, version) for tensor, version in self.versions if id(tensor) in staying]
+        self._was_overwritten, self.parked = self.was_overwritten, Parked(self.arguments)
+        self.arguments = self.parked.batch
+        staying = {id(tensor) for _, tensor in tensors_in(self.data)}
+        self.versions = [(tensor, version) for tensor, version in self.versions if id(tensor) in staying]
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a second batch of its size would weigh on an accelerator."""
+        return self.parked is not None or bool(large_totals(tensor for _, tensor in tensors_in(self.data)))
 
     def fetched(self, part: Any) -> Any:
         """Some of the arguments, on the devices where `training_step` got them."""
@@ -109,7 +113,7 @@ class HeldWindow:
         self._indices, self._guards_data = indices, guards_data
         self._takes_iterator = data.takes_iterator(context.trainer)
         self._randomness = Randomness(context.backend.model)
-        self._copies, self._room = False, Room()
+        self._copies = False
         self._is_on_host = context.backend.device.type == "cpu"
         self.batches: list[HeldBatch] = []
         self.obstacle = why_no_replay(context.trainer)
@@ -139,7 +143,7 @@ class HeldWindow:
     def make_room(self) -> None:
         """Call it before a pass that would have the held batches' memory, were it not for the guard."""
         waiting = [] if self._is_on_host else [held for held in self.batches if held.parked is None]
-        if not self._room.is_enough_for(tensor for held in waiting for _, tensor in tensors_in(held.data)):
+        if not self._backend.room.grants(self, (tensor for held in waiting for _, tensor in tensors_in(held.data))):
             for held in waiting:
                 held.park()
 
@@ -147,7 +151,6 @@ class HeldWindow:
         """Once `training_step` is seen to write into its batches, later ones are held as copies."""
         self._copies = self._copies or any(held.was_overwritten for held in self.batches)
         self.batches = []
-        self._room.count_step()
 
     @contextmanager
     def alone(self) -> Iterator[None]:

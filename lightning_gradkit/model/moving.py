@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from lightning_gradkit.model.weights import Slot, WeightSnapshot, affordable, has_moved, has_norm, norms_of
 from lightning_gradkit.ops.copies import Copier
+from lightning_gradkit.ops.room import Room
 
 # A teacher starts as a copy of its student, and so may stand still at first.
 TRIAL_WINDOWS = 4
@@ -17,11 +18,14 @@ class MovingWeights:
     Args:
         untrained: Those that no optimizer trains.
         trained: The others. One of them that gets no gradient is a candidate too.
+        room: The run's.
         for_reruns: Whether they go back in any case. Otherwise only NaN and inf are undone, which spares a value that a
             step sets once, and at most `MOST_VALUES` are kept. That suits codebooks, and leaves out large teachers.
     """
 
-    def __init__(self, untrained: Sequence[Slot], trained: Sequence[Slot], *, for_reruns: bool = False) -> None:
+    def __init__(
+        self, untrained: Sequence[Slot], trained: Sequence[Slot], room: Room, *, for_reruns: bool = False
+    ) -> None:
         self._for_reruns, self._most_values = for_reruns, math.inf if for_reruns else MOST_VALUES
         self._candidates, self._trained = self._measurable(untrained), trained
         self._moving: list[Slot] = []
@@ -29,7 +33,7 @@ class MovingWeights:
         self._norms: dict[Slot, float] = {}
         self._windows = 0
         self._snapshot: WeightSnapshot | None = None
-        self._copier = Copier()
+        self._room, self._copier = room, Copier(room)
 
     def begin_batch(self, *, opens_window: bool) -> None:
         self._windows += opens_window
@@ -43,7 +47,7 @@ class MovingWeights:
             fitting = (each for each in choices if sum(slot.size for slot in each) <= self._most_values)
             self._kept = list(next(fitting, ()))
             self._snapshot = WeightSnapshot(self._kept, self._copier) if self._kept else None
-            self._copier = self._copier if self._kept else Copier()  # it holds the latest copies
+            self._copier = self._copier if self._kept else Copier(self._room)  # it holds the latest copies
         self._norms = dict(zip(self._candidates, norms_of(self._candidates), strict=True))
 
     def before_update(self) -> None:

@@ -19,11 +19,15 @@ from lightning_gradkit.ops.tensors import local
 
 
 class ModuleState:
-    """Takes snapshots of a model's buffers and metrics, including those that are added in mid-run."""
+    """Takes snapshots of a model's buffers and metrics, including those that are added in mid-run.
 
-    def __init__(self, model: nn.Module) -> None:
+    Without the run's `room`, large copies go to the host.
+    """
+
+    def __init__(self, model: nn.Module, room: Room | None = None) -> None:
         self._tree = ModuleTree(model)
-        self._copier, self._room = Copier(), Room()
+        self._room = room or Room()
+        self._copier = Copier(self._room)
         self._modules: list[nn.Module] = []
         self._metrics: list[Metric] = []
         self._empty: Snapshot | None = None
@@ -35,11 +39,17 @@ class ModuleState:
     def snapshot(self) -> "Snapshot":
         self._follow_changes()
         if self._metrics or any(map(attrgetter("_buffers"), self._modules)):
-            snapshot = Snapshot(BufferSnapshot(self._modules, self._copier), self._metrics, self._room)
-            self._room.count_step()
-            return snapshot
-        self._empty = self._empty or Snapshot(BufferSnapshot(self._modules, self._copier), (), self._room)
+            return self._snapshot()
+        self._empty = self._empty or self._snapshot()
         return self._empty
+
+    def _snapshot(self) -> "Snapshot":
+        return Snapshot(BufferSnapshot(self._modules, self._copier), self._metrics, self._copy_states)
+
+    def _copy_states(self, values: list[Tensor]) -> list[Tensor]:
+        if self._room.grants(self, values):
+            return clone_all(values)
+        return [value.detach().to("cpu" if is_plain(value) else value.device, copy=True) for value in values]
 
     def _follow_changes(self) -> None:
         if (modules := self._tree.modules()) is not self._modules:
@@ -51,14 +61,15 @@ class Snapshot:
 
     _BOOKKEEPING = ("_update_count", "_computed", "_forward_cache", "_to_sync", "_should_unsync", "_enable_grad")
 
-    def __init__(self, buffers: BufferSnapshot, metrics: Sequence[Metric], room: Room) -> None:
+    def __init__(
+        self, buffers: BufferSnapshot, metrics: Sequence[Metric], copied: Callable[[list[Tensor]], list[Tensor]]
+    ) -> None:
         self.buffers, self.metrics = buffers, metrics
         states = [(metric, name, getattr(metric, name)) for metric in metrics for name in metric._defaults]
         # List states only grow, so their length is enough.
         self._lists = [(metric, name, value, len(value)) for metric, name, value in states if isinstance(value, list)]
         self._slots = [(metric, name, value.device) for metric, name, value in states if not isinstance(value, list)]
-        values = [value for _, _, value in states if not isinstance(value, list)]
-        self._values = clone_all(values) if room.is_enough_for(values) else list(map(_copy_on_host, values))
+        self._values = copied([value for _, _, value in states if not isinstance(value, list)])
         self._bookkeeping = [
             (metric, {name: vars(metric)[name] for name in self._BOOKKEEPING if name in vars(metric)})
             for metric in metrics
@@ -80,10 +91,6 @@ class Snapshot:
         for metric, bookkeeping in self._bookkeeping:
             if id(metric) in chosen:
                 vars(metric).update(bookkeeping)
-
-
-def _copy_on_host(value: Tensor) -> Tensor:
-    return value.detach().to("cpu" if is_plain(value) else value.device, copy=True)
 
 
 class OptimizerSnapshot:

@@ -53,9 +53,9 @@ _STRETCHES = WeakIdKeyDictionary()
 class Copier:
     """Gives copies that nobody may write to, since others get the same ones. They may be on the host."""
 
-    def __init__(self) -> None:
+    def __init__(self, room: Room | None = None) -> None:
         self._latest: list[Tensor] = []  # held so that they outlive a snapshot that is dropped before the next
-        self._room = Room()
+        self._room, self._has_copied = room or Room(), False
 
     def copies(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if not tensors:
@@ -65,12 +65,12 @@ class Copier:
         has_room = self._has_room([tensor for tensor, copy in current if copy is None])
         large = [self._copy_of_large(t, has_room=has_room) if t.numel() > LARGEST_COPIED else None for t in tensors]
         self._latest = [copy for copy in large if copy is not None]
-        self._room.count_step()
+        self._has_copied = True
         others = iter(clone_all([tensor for tensor, copy in zip(tensors, large, strict=True) if copy is None]))
         return [next(others) if copy is None else copy for copy in large]
 
     def _has_room(self, tensors: Sequence[Tensor]) -> bool:
-        return self._room.is_enough_for(tensors)
+        return self._room.grants(self, tensors)
 
     def _copy_of_large(self, tensor: Tensor, *, has_room: bool) -> Tensor | None:
         """None for one that is copied along with the small ones."""
@@ -78,7 +78,7 @@ class Copier:
         if not _can_watch(tensor):
             return None if has_room or tensor.is_meta or not is_plain(tensor) else tensor.detach().cpu()
         # A buffer that each pass replaces has a new storage each time, and would else make the host wait for it.
-        stretch, layout = _look_at(tensor, new_is_busy=self._room.steps > 0 and not tensor.is_cpu), _layout(tensor)
+        stretch, layout = _look_at(tensor, new_is_busy=self._has_copied and not tensor.is_cpu), _layout(tensor)
         if (copy := stretch.copies.get(layout)) is None:
             copy = stretch.copies[layout] = _new_copy(tensor.detach(), is_beside=stretch.is_busy and has_room)
         return copy

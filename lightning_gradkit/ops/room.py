@@ -50,16 +50,41 @@ def large_totals(tensors: Iterable[Tensor]) -> dict[torch.device, int]:
 
 
 class Room:
-    """Judges by the most memory that the run has needed, and finds no room before that is known."""
+    """One for a run. It judges by the most memory that the run has needed, and finds no room before that is known.
+
+    Attributes:
+        has_passes_in_step: Whether an optimizer has run the model again inside its step, as LBFGS does.
+    """
 
     def __init__(self) -> None:
-        self.steps = 0
+        self._steps = 0
+        self._updated: set[int] = set()
+        self._granted: dict[int, dict[torch.device, int]] = {}
+        self.has_passes_in_step = False
+
+    @property
+    def knows_peak(self) -> bool:
+        return self._steps >= STEPS_TO_PEAK
 
     def count_step(self) -> None:
-        """A step has ended."""
-        self.steps += 1
+        self._steps += 1
 
-    def is_enough_for(self, tensors: Iterable[Tensor]) -> bool:
-        """Whether so much can be kept through a pass, with as much again to spare."""
-        totals = large_totals(tensors).items()
-        return all(self.steps >= STEPS_TO_PEAK and 2 * total <= unused(device).at_peak for device, total in totals)
+    def note_update(self, optimizer: int, optimizers: int, passes: int) -> None:
+        """A step counts once each of the optimizers has made one that was not skipped, and so has built its state."""
+        self.has_passes_in_step |= passes > 1
+        self._updated.add(optimizer)
+        if len(self._updated) >= optimizers:
+            self._updated.clear()
+            self.count_step()
+
+    def grants(self, keeper: object, tensors: Iterable[Tensor]) -> bool:
+        """Whether so much can be kept through a pass, beside what others keep, with as much again to spare."""
+        self._granted.pop(id(keeper), None)
+        if not (totals := large_totals(tensors)):
+            return True
+        for device, total in totals.items():
+            kept = total + sum(others.get(device, 0) for others in self._granted.values())
+            if not self.knows_peak or 2 * kept > unused(device).at_peak:
+                return False
+        self._granted[id(keeper)] = totals
+        return True

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from lightning_gradkit.ops.foreach import clone_all, kinds
 from lightning_gradkit.ops.gradients import Gradients
-from lightning_gradkit.ops.room import large_totals, unused
+from lightning_gradkit.ops.room import Room, large_totals, unused
 from lightning_gradkit.ops.tensors import local
 from lightning_gradkit.utils.messages import attempt
 
-# In multiples of the weights: the scratch of Adam's foreach step with weight decay, and the state that it first builds.
-STEP_SCRATCH = STATE = 2
+# In multiples of the weights: the most scratch that a foreach step takes, which is Adadelta's, and Adam's state.
+STEP_SCRATCH, STATE = 3, 2
 
 
 class WeightChange:
@@ -22,13 +22,14 @@ class WeightChange:
 
     Args:
         gradients: The step's.
-        state: The optimizer's, by parameter. Copies that would take the memory which its step needs go to the host.
+        state: The optimizer's, by parameter.
+        room: The run's. Copies that would take the memory which its step needs go to the host.
     """
 
-    def __init__(self, gradients: Gradients, state: Mapping[Tensor, Any]) -> None:
+    def __init__(self, gradients: Gradients, state: Mapping[Tensor, Any], room: Room) -> None:
         self._gradients = gradients
         self._moving = [index for index, parameter in enumerate(gradients.parameters) if parameter.grad is not None]
-        self._before = attempt("The update ratio", lambda: _copies(self._weights(), state))
+        self._before = attempt("The update ratio", lambda: _copies(self._weights(), state, room))
 
     @torch.no_grad()
     def norms(self) -> Tensor:
@@ -52,18 +53,24 @@ class WeightChange:
         return [local(gradients.weight_of(gradients.parameters[index])) for index in self._moving]
 
 
-def _copies(weights: list[Tensor], state: Mapping[Tensor, Any]) -> list[Tensor]:
+def _copies(weights: list[Tensor], state: Mapping[Tensor, Any], room: Room) -> list[Tensor]:
     if not (totals := large_totals(weights)):
         return clone_all(weights)
     entries = (value for own in state.values() if isinstance(own, Mapping) for value in own.values())
     built = large_totals(local(value) for value in entries if isinstance(value, Tensor))
-    room = {
-        device: unused(device).now - STEP_SCRATCH * total - max(0, STATE * total - built.get(device, 0))
-        for device, total in totals.items()
-    }
+    left = {device: _spare(device, total, built.get(device, 0), room) for device, total in totals.items()}
     fits = []
     for weight in weights:
-        room[weight.device] = room.get(weight.device, math.inf) - weight.numel() * weight.element_size()
-        fits.append(room[weight.device] >= 0)
+        left[weight.device] = left.get(weight.device, math.inf) - weight.numel() * weight.element_size()
+        fits.append(left[weight.device] >= 0)
     beside = iter(clone_all([weight for weight, does_fit in zip(weights, fits, strict=True) if does_fit]))
     return [next(beside) if does_fit else weight.cpu() for weight, does_fit in zip(weights, fits, strict=True)]
+
+
+def _spare(device: torch.device, weights: int, state: int, room: Room) -> float:
+    """The bytes that the step will not need. The peak may be a pass's, whose activations are free by now."""
+    if not room.knows_peak:
+        return 0
+    now, at_peak = unused(device)
+    spare = at_peak if room.has_passes_in_step else max(at_peak, now - STEP_SCRATCH * weights)
+    return spare - max(0, STATE * weights - state)  # weights that were just unfrozen have no state yet

@@ -24,7 +24,9 @@ class PrecisionStage(Stage):
         self.counters = () if scaler is None else ("skipped_steps",)
         is_guarded = any(is_a(callback, "GradientGuard") for callback in callbacks_of(context.trainer))
         # An overflow in forward leaves NaN in BatchNorm's statistics. A guard would put them back.
-        self._undo = None if scaler is None or is_guarded else WindowUndo(context.trainer, context.patches)
+        self._undo = (
+            None if scaler is None or is_guarded else WindowUndo(context.trainer, context.patches, context.backend.room)
+        )
         tracks = (getattr(module, "track_running_stats", False) for module in context.backend.model.modules())
         self._must_know = self._undo is not None and any(tracks)
 

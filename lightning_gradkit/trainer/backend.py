@@ -16,6 +16,7 @@ from lightning_gradkit.core.batch import Forward, MicroBatch
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.parameters import ParameterIndex
 from lightning_gradkit.ops.gradients import Gradients
+from lightning_gradkit.ops.room import Room
 from lightning_gradkit.ops.tensors import as_scalar_tensor, is_cpu
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.internals import anyone_overrides
@@ -46,6 +47,7 @@ class TrainerBackend(ABC):
         self._trainer, self._plugin = trainer, trainer.precision_plugin
         self.model = trainer.lightning_module
         self.device = trainer.strategy.root_device
+        self.room = Room()
         self.progress = TrainerProgress(trainer)
         self.scaling = Scaling.of(self._plugin, self.device, patches)
         self.parameters = ParameterIndex(self.model)

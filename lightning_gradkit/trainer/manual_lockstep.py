@@ -55,7 +55,7 @@ class ManualLockstepRunner(MicroBatchRunner):
     ) -> None:
         self._trainer, self._backend, self._weigher, self._control = trainer, backend, weigher, control
         self._lockstep, self._rollback, self._reducer = lockstep, rollback, reducer
-        self._state, self._logs = ModuleState(backend.model), DeferredLogs()
+        self._state, self._logs = ModuleState(backend.model, backend.room), DeferredLogs()
         self._before: Snapshot | None = None
 
     @torch.enable_grad()

@@ -12,6 +12,7 @@ from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.model.bindings import Binding, Bindings
 from lightning_gradkit.model.moving import MovingWeights
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
+from lightning_gradkit.ops.room import Room
 from lightning_gradkit.ops.tensors import not_finite
 from lightning_gradkit.trainer.progress import TrainerProgress
 from lightning_gradkit.trainer.seams import wrap_seam
@@ -37,6 +38,7 @@ class WindowUndo:
     Args:
         trainer: The Trainer.
         patches: Undone when the run ends.
+        room: The run's.
         weights: Those to put back along with the buffers.
         keeps_bindings: Whether to keep what plain attributes are bound to, for a window that may be run again.
 
@@ -46,13 +48,19 @@ class WindowUndo:
     """
 
     def __init__(
-        self, trainer: Trainer, patches: Patches, weights: MovingWeights | None = None, *, keeps_bindings: bool = False
+        self,
+        trainer: Trainer,
+        patches: Patches,
+        room: Room,
+        weights: MovingWeights | None = None,
+        *,
+        keeps_bindings: bool = False,
     ) -> None:
         self._keeps_bindings, self.bindings = keeps_bindings, Bindings(())
         self._after_batch = Bindings(())
-        self._weights = weights or MovingWeights((), ())
+        self._weights = weights or MovingWeights((), (), room)
         self._results = trainer.fit_loop.epoch_loop._results
-        self._state = ModuleState(trainer.lightning_module)
+        self._state = ModuleState(trainer.lightning_module, room)
         self._snapshot: Snapshot | None = None
         self._sums: dict[str, list[Tensor | None]] = {}
         self._updates_at_start: dict[int, int] = {}

@@ -10,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 from lightning_gradkit.histograms.histogram import histograms
 from lightning_gradkit.model.snapshots import ModuleState
 from lightning_gradkit.ops.gradients import Gradients
+from lightning_gradkit.ops.room import Room
 from lightning_gradkit.ops.updates import WeightChange
 from tests.model.test_buffers import LARGE, TestSnapshots, holding  # noqa: F401
 from tests.ops.test_foreach import TestAgainstALoop  # noqa: F401
@@ -39,7 +40,7 @@ WORK = {
     "histograms": lambda g: histograms(
         {n: [(p, p.grad)] for n, p in zip(g.names, g.parameters, strict=True)}, g.device
     ),
-    "update": lambda g: WeightChange(g, {}).norms(),
+    "update": lambda g: WeightChange(g, {}, Room()).norms(),
 }
 
 

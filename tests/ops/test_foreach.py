@@ -10,6 +10,7 @@ from torch import nn
 from lightning_gradkit.histograms.histogram import histograms
 from lightning_gradkit.ops import foreach
 from lightning_gradkit.ops.gradients import Gradients
+from lightning_gradkit.ops.room import Room
 from lightning_gradkit.ops.updates import WeightChange
 from lightning_gradkit.precision.masters import MasterWeights
 from lightning_gradkit.utils.devices import to_device
@@ -121,7 +122,7 @@ class TestAgainstALoop:
 
     def test_the_change_of_each_weight(self, device):
         gradients = as_gradients(assorted(device, [torch.float32, torch.float64]))
-        change = WeightChange(gradients, {})
+        change = WeightChange(gradients, {}, Room())
         for parameter in gradients.parameters[:-1]:
             parameter.detach().sub_(parameter.grad)
         assert change.norms().tolist() == pytest.approx(gradients.norms().tolist(), rel=1e-4)

@@ -2,6 +2,7 @@
 
 import gc
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -20,6 +21,8 @@ from tests.helpers import (
     assert_same_training,
     fit,
     in_windows,
+    loader,
+    make_trainer,
     pack_warnings,
     plain_torch,
     regression,
@@ -35,8 +38,8 @@ MEGABYTE = 1 << 20
 LARGE = 10 * MEGABYTE // 4
 
 
-def just_fitting(make_model, batches, **options):
-    """A limit of 1 MB more than stock Lightning needs."""
+def just_fitting(make_model, batches, spare=1, **options):
+    """A limit of `spare` MB more than stock Lightning needs."""
     model = make_model()
     gc.collect()
     device.native.sim_take_peak()
@@ -45,7 +48,7 @@ def just_fitting(make_model, batches, **options):
     needed = device.native.sim_peak() - before
     del model
     gc.collect()
-    return device.memory_limit(needed + MEGABYTE)
+    return device.memory_limit(needed + spare * MEGABYTE)
 
 
 class Roomy(Regressor):
@@ -72,16 +75,31 @@ class Wide(Module):
         return sum(part.sum() for part in self.parts)
 
 
-@pytest.mark.parametrize("spare", [0, 30, 40, 1000])
-def test_the_update_ratio_leaves_the_optimizer_its_memory(spare):
-    """A first step of Adam takes five times the weights. The copies are on the host, then on both sides, then not."""
+@pytest.mark.parametrize("spare", [1, 18, 1000])
+def test_the_update_ratio_is_the_same_from_the_host_the_device_or_both(spare):
     logger = MemoryLogger()
-    gc.collect()
-    with device.memory_limit((101 + spare) * MEGABYTE):
-        fit(Wide(), [0] * 3, kit.GradientStatsLogger(1, ["parts.0", "parts.7"]), logger=logger, **on_sim())
+    with just_fitting(Wide, [0] * 4, spare):
+        fit(Wide(), [0] * 4, kit.GradientStatsLogger(1, ["parts.0", "parts.7"]), logger=logger, **on_sim())
     for group, start in (("parts.0", 1), ("parts.7", 8)):
-        wanted = [0.01 / (start - 0.01 * step) for step in range(3)]
+        wanted = [0.01 / (start - 0.01 * step) for step in range(4)]
         assert logger.values(f"update_ratio/{group}") == pytest.approx(wanted, rel=1e-3)
+
+
+OPTIMIZERS = {
+    "rmsprop": partial(torch.optim.RMSprop, centered=True, momentum=0.9, weight_decay=0.1, foreach=True),
+    "adadelta": partial(torch.optim.Adadelta, weight_decay=0.1, foreach=True),
+    "lbfgs": partial(torch.optim.LBFGS, max_iter=2, history_size=1),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_update_ratio_leaves_any_optimizer_its_memory(name):
+    def make():
+        return Wide().using(OPTIMIZERS[name])
+
+    with just_fitting(make, [0] * 4, spare=9):
+        fit(make(), [0] * 4, kit.GradientStatsLogger(1, ["parts.0"]), logger=(logger := MemoryLogger()), **on_sim())
+    assert [ratio > 0 for ratio in logger.values("update_ratio/parts.0")] == [True] * 4
 
 
 @pytest.mark.parametrize("bad", [None, 1, 13])
@@ -200,3 +218,79 @@ def test_a_rollback_s_trial_keeps_its_batches_on_the_host():
         events, _ = run(Hungry(), with_pictures(blobs(40)), damage, **on_sim())
     device.log.clear()  # the loss goes to the host behind an event
     assert [restored for _, restored in events] == [20]
+
+
+def test_a_step_that_writes_into_its_batch_has_it_parked_too():
+    class Scaling(Roomy):
+        def loss(self, batch):
+            batch[2].div_(255)
+            return super().loss(batch)
+
+    batches, model = with_pictures(regression(12)), Scaling()
+    with just_fitting(Scaling, batches, accumulate_grad_batches=4):
+        fit(model, batches, dropping(), accumulate_grad_batches=4, **on_sim())
+    assert_same_training(weights(model), plain_torch(Regressor(), in_windows(regression(12), 4)), Regressor())
+
+
+def test_steps_that_were_skipped_or_never_made_say_nothing_of_the_peak():
+    """The optimizer builds its state only in the third window, and the metric is copied before each batch."""
+
+    class Counting(Wide):
+        def __init__(self):
+            super().__init__()
+            self.table = Table()
+
+        def loss(self, batch):
+            self.table.update()
+            return super().loss(batch) * batch[0][0]
+
+    def batches(bad):
+        return [(torch.tensor([math.nan if index < bad else 1.0]), torch.zeros(1, LARGE)) for index in range(16)]
+
+    model = Counting()
+    with just_fitting(Counting, batches(0), accumulate_grad_batches=4), pack_warnings():
+        trainer = fit(model, batches(8), kit.GradientGuard(), kit.OOMSplit(), accumulate_grad_batches=4, **on_sim())
+    assert (trainer.callback_metrics["grad/skipped_steps"], trainer.callback_metrics["grad/oom_events"]) == (2, 0)
+    assert model.table.counts[0] == 8
+
+
+def test_copies_that_each_have_room_do_not_all_take_it():
+    class Teaching(Stateful):
+        def __init__(self):
+            super().__init__("written")
+            self.table, self.teacher = Table(), nn.Parameter(torch.zeros(LARGE), requires_grad=False)
+
+        def loss(self, batch):
+            self.table.update()
+            self.teacher += 1
+            return super().loss(batch)
+
+    model = Teaching()
+    with just_fitting(Teaching, regression(6), spare=27):
+        fit(model, regression(6), kit.GradientGuard(), **on_sim())
+    assert model.teacher[0] == model.count == 6
+
+
+def test_a_repair_that_may_not_fit_is_a_skip():
+    class PerRow(Regressor):
+        def loss(self, batch):
+            torch.empty(len(batch[0]) * 5 * MEGABYTE, dtype=torch.uint8, device=self.device)
+            return super().loss(batch[:2])
+
+    batches, model = with_pictures(spoiled(regression(4), {1: [0]})[0]), PerRow()
+    with just_fitting(PerRow, batches, spare=5, accumulate_grad_batches=2), pack_warnings() as said:
+        fit(model, batches, dropping(), accumulate_grad_batches=2, **on_sim())
+    assert any("Add `OOMSplit`" in text for text in said)
+    assert_same_training(weights(model), plain_torch(Regressor(), [regression(4)[2:]]), Regressor())
+
+
+def test_evaluation_runs_a_single_sample_that_just_fits():
+    class Predicting(Roomy):
+        def predict_step(self, batch):
+            torch.empty(40 * MEGABYTE, dtype=torch.uint8, device=self.device)
+            return float(batch[0, 0])
+
+    gc.collect()
+    with device.memory_limit(51 * MEGABYTE):
+        batches = loader([torch.full((1, LARGE), float(index)) for index in range(4)])
+        assert make_trainer(kit.OOMSplit(), **on_sim()).predict(Predicting(), batches) == [0, 1, 2, 3]

@@ -8,7 +8,7 @@ from lightning_gradkit.batches.splitting import CannotSplitError, Splitter
 from lightning_gradkit.batches.weighing import Chunk
 from lightning_gradkit.distributed.ban import CollectiveBan
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory, release_memory
-from lightning_gradkit.trainer.evaluation.attempts import Attempts, KeptChunk, Step
+from lightning_gradkit.trainer.evaluation.attempts import Attempts, Step
 from lightning_gradkit.trainer.evaluation.results import Result
 
 NO_SPLITTER = "OOMSkip does not split"
@@ -34,7 +34,7 @@ class LoneRunner:
     def _run(self, step: Step, chunk: Chunk, splitter: Splitter | None, *, is_part: bool) -> list[Result]:
         parts = splitter.parts_up_front(chunk) if splitter else []
         if not parts:
-            kept = KeptChunk(chunk) if splitter else None
+            kept = self._attempts.kept(chunk) if splitter else None
             if result := self._attempt(step, chunk, is_part=is_part):
                 return [result]
             if splitter is None or kept is None:

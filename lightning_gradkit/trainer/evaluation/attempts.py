@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -16,6 +17,7 @@ from lightning_gradkit.model.snapshots import ModuleState, Snapshot
 from lightning_gradkit.ops.foreach import clone_all, is_plain
 from lightning_gradkit.ops.memory import is_out_of_memory
 from lightning_gradkit.ops.observed_means import ObservedMeans
+from lightning_gradkit.ops.room import Room
 from lightning_gradkit.ops.tensors import is_expanded
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs
 from lightning_gradkit.trainer.evaluation.results import Result
@@ -53,12 +55,17 @@ class Attempts:
     """
 
     def __init__(self, module: nn.Module, logs: DeferredLogs) -> None:
-        self._module, self._logs, self._state = module, logs, ModuleState(module)
+        self._module, self._logs, self._room = module, logs, Room()
+        self._state = ModuleState(module, self._room)
         self._latest: Before | None = None
         self.leftovers: list[str] = []
 
     def begin_batch(self) -> None:
         self._latest, self.leftovers = None, []
+        self._room.count_step()
+
+    def kept(self, chunk: Chunk) -> "KeptChunk":
+        return KeptChunk(chunk, partial(self._room.grants, self))
 
     def run(self, step: Step, chunk: Chunk, *, is_part: bool) -> Result:
         self._latest, means = None, ObservedMeans() if is_part else None
@@ -85,15 +92,18 @@ class Attempts:
 class KeptChunk:
     """A chunk as it was before a step. It has to be copied, since inference mode keeps no count of writes."""
 
-    def __init__(self, chunk: Chunk) -> None:
+    def __init__(self, chunk: Chunk, has_room: Callable[[list[Tensor]], bool]) -> None:
         self._chunk = replace(chunk, data=spare_copy(chunk.data))
         self._tensors = [tensor for _, tensor in tensors_in(self._chunk.data)]
         try:
-            self._copies = clone_all(self._tensors)
+            self._copies = clone_all(self._tensors) if has_room(self._tensors) else self._on_host()
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            self._copies = [tensor.to("cpu", copy=True) for tensor in self._tensors]
+            self._copies = self._on_host()
+
+    def _on_host(self) -> list[Tensor]:
+        return [tensor.to("cpu", copy=True) for tensor in self._tensors]
 
     def restored(self) -> Chunk:
         """Call it once. An accelerator gets the copies' memory back, for the chunk's parts."""

@@ -17,7 +17,7 @@ from lightning_gradkit.distributed.lockstep import Abandoned, Lockstep, Outcome
 from lightning_gradkit.distributed.rollback import Rollback
 from lightning_gradkit.ops.memory import release_memory
 from lightning_gradkit.trainer.evaluation.alone import NO_SPLITTER
-from lightning_gradkit.trainer.evaluation.attempts import Attempts, KeptChunk, Step
+from lightning_gradkit.trainer.evaluation.attempts import Attempts, Step
 from lightning_gradkit.trainer.evaluation.results import Result
 
 
@@ -72,7 +72,7 @@ class JointRunner:
         """`depth` is how often to halve the chunk without trying it. A rank with fewer parts repeats one in vain."""
         ran_out = False
         if not depth:
-            kept = KeptChunk(chunk) if splitter else None
+            kept = self._attempts.kept(chunk) if splitter else None
             outcome = self._attempt(step, chunk, is_part=is_part)
             if isinstance(outcome, Result):
                 return [outcome]
