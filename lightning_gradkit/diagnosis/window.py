@@ -142,7 +142,9 @@ class HeldWindow:
 
     def make_room(self) -> None:
         """Call it before a pass that would have the held batches' memory, were it not for the guard."""
-        waiting = [] if self._is_on_host else [held for held in self.batches if held.parked is None]
+        if self._is_on_host:
+            return
+        waiting = [held for held in self.batches if held.parked is None]
         if not self._backend.room.grants(self, (tensor for held in waiting for _, tensor in tensors_in(held.data))):
             for held in waiting:
                 held.park()
