@@ -5,6 +5,7 @@ import warnings
 from contextlib import contextmanager
 
 import lightning.pytorch as pl
+import pytest
 import torch
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
@@ -32,6 +33,9 @@ def make_trainer(*callbacks, package=pl, **options):
         "use_distributed_sampler": False,
     }
     return package.Trainer(callbacks=list(callbacks), **{**defaults, **options})
+
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 def loader(batches):

@@ -1,15 +1,19 @@
 """Taking FSDP2 (`fully_shard`) back to where it was before a pass that was cut short."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed._composable_state import _get_module_state
 
 from lightning_gradkit.distributed.rollback import Rollback
 from lightning_gradkit.ops.memory import synchronize
 from lightning_gradkit.utils.classes import is_a
+
+# From torch 2.16 on: which parameter each part of an unreduced gradient is for, and whether any is waiting.
+_BOOKKEEPING = ("_partial_reduce_output_layout", "_post_backward_pending")
 
 
 def fsdp2_states(model: nn.Module) -> list[Any]:
@@ -25,7 +29,7 @@ class FSDP2Rollback:
         self._states = fsdp2_states(model)
         self._groups = [group for state in self._states for group in _groups_of(state)]
         self._parameters = [parameter for group in self._groups for parameter in group.fsdp_params]
-        self._unreduced: list[tuple[Any, str, Tensor]] = []
+        self._unreduced: list[tuple[Any, str, object]] = []
 
     @torch.no_grad()
     def set_aside(self) -> None:
@@ -33,6 +37,12 @@ class FSDP2Rollback:
         # These exist only after `set_requires_gradient_sync(False)`. The next pass must find them, hence the copy.
         self._unreduced = [
             (owner, name, value.clone()) for owner, name in self._slots() if (value := getattr(owner, name)) is not None
+        ]
+        self._unreduced += [
+            (group, name, copy.copy(getattr(group, name)))
+            for group in self._groups
+            for name in _BOOKKEEPING
+            if hasattr(group, name)
         ]
 
     def commit(self) -> None:
@@ -44,8 +54,12 @@ class FSDP2Rollback:
 
     def roll_back(self) -> None:
         """The device must be idle."""
+        # From torch 2.16 on, FSDP's reset clears these too, though they may hold a window that was not set aside.
+        sharded = [(parameter.sharded_param, parameter.sharded_param.grad) for parameter in self._parameters]
         for state in self._states:
             _reset_state(state)
+        for parameter, gradient in sharded:
+            parameter.grad = gradient
         for group in self._groups:
             _reset_group(group)
         for owner, name in self._slots():
@@ -60,7 +74,8 @@ class FSDP2Rollback:
         for group in self._groups:
             yield group, "_partial_reduce_output"
         for parameter in self._parameters:
-            yield parameter, "unsharded_accumulated_grad"
+            if "unsharded_accumulated_grad" in vars(parameter):  # torch 2.16 has made it another name for the next
+                yield parameter, "unsharded_accumulated_grad"
             if hasattr(parameter, "_unsharded_param"):
                 yield parameter._unsharded_param, "grad"
 

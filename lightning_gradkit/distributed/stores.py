@@ -8,11 +8,14 @@ import socket
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 LOOPBACK = "127.0.0.1"
 CONNECT_TIMEOUT = timedelta(seconds=20)
+# Before torch 2.7, only the server without libuv takes a socket that is already bound. torch 2.16 has removed it.
+USE_LIBUV = torch.__version__ >= "2.16"
 
 
 def job_store() -> Store:
@@ -58,9 +61,8 @@ class RankStores:
         host = _interface_towards(remote) if remote else LOOPBACK
         listener = socket.create_server((host, 0), family=_family(host))
         port = listener.getsockname()[1]
-        # Before torch 2.7, only the server without libuv takes a socket that is already bound.
         self.own: Store = TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=False
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach(), use_libuv=USE_LIBUV
         )
         self._connected = {rank: self.own}
         self.addresses = [(name, int(number)) for name, number in map(str.split, exchange(f"{host} {port}"))]
@@ -81,7 +83,7 @@ class RankStores:
         if rank not in self._connected:
             # A store's own client keeps trying a closed port until it times out.
             socket.create_connection(self.addresses[rank], CONNECT_TIMEOUT.total_seconds()).close()
-            self._connected[rank] = TCPStore(*self.addresses[rank], timeout=CONNECT_TIMEOUT, use_libuv=False)
+            self._connected[rank] = TCPStore(*self.addresses[rank], timeout=CONNECT_TIMEOUT, use_libuv=USE_LIBUV)
         return self._connected[rank]
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torchmetrics import MeanSquaredError
 
 import lightning_gradkit as kit
-from tests.helpers import MemoryLogger, Module, fit, out_of_memory, pack_warnings, weights
+from tests.helpers import MemoryLogger, Module, fit, needs_torchscript, out_of_memory, pack_warnings, weights
 from tests.ranks import on_ranks, parallel
 
 ELSEWHERE = torch.Generator()
@@ -182,6 +182,7 @@ def test_a_loss_that_a_hook_leaves_outside_the_submodule_is_named():
         fit(model, sequences(), chunked())
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_a_scripted_submodule_is_chunked():
     def make():

@@ -16,7 +16,7 @@ from torch.distributed import _functional_collectives as functional
 
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.lockstep import Abandoned, Lockstep, Outcome, WithdrawalError
-from lightning_gradkit.distributed.stores import remote_address, rendezvous_address
+from lightning_gradkit.distributed.stores import USE_LIBUV, remote_address, rendezvous_address
 from lightning_gradkit.utils.patches import Patches
 from tests.helpers import out_of_memory
 from tests.ranks import TIMEOUT, on_ranks
@@ -243,7 +243,7 @@ def test_a_rank_listens_on_loopback_and_leaves_nothing_behind():
 def test_the_stores_follow_the_rendezvous():
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    store = dist.TCPStore("localhost", port, is_master=True, master_listen_fd=listener.detach(), use_libuv=False)
+    store = dist.TCPStore("localhost", port, is_master=True, master_listen_fd=listener.detach(), use_libuv=USE_LIBUV)
     assert rendezvous_address(dist.PrefixStore("job", store)) == rendezvous_address(dist.HashStore()) == "127.0.0.1"
     assert remote_address(["127.0.0.1", "::1", "0.0.0.0"]) is None
     assert remote_address(["127.0.1.1", "192.0.2.7"]) == "192.0.2.7"

@@ -10,7 +10,7 @@ from torchmetrics import SumMetric
 from lightning_gradkit import GradientGuard, GradKitWarning
 from lightning_gradkit.model.snapshots import ModuleState
 from lightning_gradkit.ops import copies
-from tests.helpers import Regressor, fit, poisoned, regression
+from tests.helpers import Regressor, fit, needs_torchscript, poisoned, regression
 
 LARGE = (32768, 4)
 WRITES = {
@@ -159,6 +159,7 @@ def test_buffers_that_are_poisoned_from_their_start_do_not_stay():
     assert model.lazy.running_var.tolist() == [1, 1]
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_a_scripted_module_is_restored():
     model = nn.Sequential(torch.jit.script(nn.Sequential(nn.BatchNorm1d(2))))

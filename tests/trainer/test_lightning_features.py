@@ -21,6 +21,7 @@ from tests.helpers import (
     in_windows,
     loader,
     make_trainer,
+    needs_torchscript,
     pack_warnings,
     plain_torch,
     poisoned,
@@ -189,12 +190,18 @@ def trained():
     return model.eval()
 
 
-def test_after_fit_the_model_pickles_copies_and_traces():
+def test_after_fit_the_model_pickles_and_copies():
     model, x = trained(), torch.randn(2, 4)
     content = pickle.dumps(model)
     assert b"gradkit" not in content
-    for twin in (pickle.loads(content), copy.deepcopy(model), model.to_torchscript(method="trace")):
+    for twin in (pickle.loads(content), copy.deepcopy(model)):
         assert torch.equal(twin(x), model(x))
+
+
+@needs_torchscript
+def test_after_fit_the_model_traces():
+    model, x = trained(), torch.randn(2, 4)
+    assert torch.equal(model.to_torchscript(method="trace")(x), model(x))
 
 
 @pytest.mark.integration

@@ -232,7 +232,7 @@ class SharpnessAware(torch.optim.SGD):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda p: torch.optim.LBFGS(p, 0.1, 4),
+        lambda p: torch.optim.LBFGS(p, 1, 4),  # at a small rate, it turns one rounding into 1e-8
         lambda p: torch.optim.LBFGS(p, 1, 3, line_search_fn="strong_wolfe"),
         lambda p: SharpnessAware(p, 0.1),
     ],

@@ -17,6 +17,7 @@ from tests.helpers import (
     Regressor,
     fit,
     loader,
+    needs_torchscript,
     pack_warnings,
     regression,
     rows,
@@ -40,17 +41,21 @@ def assert_as_stock(make, batches, **options):
     return model, trainer
 
 
-@pytest.mark.parametrize("convert", [torch.jit.script, lambda layer: torch.jit.trace(layer, torch.ones(1, 8))])
-def test_a_torchscript_block(convert):
+@needs_torchscript
+@pytest.mark.parametrize("how", ["script", "trace"])
+def test_a_torchscript_block(how):
     def make():
         model = Regressor()
-        model.middle = convert(model.middle)
+        model.middle = (
+            torch.jit.script(model.middle) if how == "script" else torch.jit.trace(model.middle, torch.ones(1, 8))
+        )
         return model
 
     _, trainer = assert_as_stock(make, regression(3))
     assert "activation_rms/first" in trainer.logger.tags
 
 
+@needs_torchscript
 def test_a_copy_that_is_made_in_mid_step_keeps_no_hook():
     class Copying(Regressor):
         def on_before_backward(self, loss):
