@@ -25,6 +25,7 @@ from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.sync import GradSync
 from lightning_gradkit.model.parameters import ParameterIndex
 from lightning_gradkit.ops.gradients import Gradients
+from lightning_gradkit.ops.room import Room
 from lightning_gradkit.utils.patches import Patches
 
 pytestmark = pytest.mark.filterwarnings("ignore:Out of memory at step")
@@ -39,7 +40,7 @@ class Loop:
         self.model, self.most_rows, self.progress = model, most_rows, self
         self.optimizers = [torch.optim.SGD(model.parameters(), lr=0.5)]
         self.global_step = self.log_step = self.batches_begun = 0
-        self.published, self.state = {}, RunState()
+        self.published, self.state, self.room = {}, RunState(), Room()
         plan = Plan(Accumulation(Schedule(window), Counting("auto")), MemoryLimit("Loop", 3), Splitting())
         control, reader, stats = ControlGroup(), BatchReader(), self.state.stats
         sync, policy = GradSync(control), make_policy(plan, self, reader, control)
