@@ -164,7 +164,7 @@ class Engine:
     def end_step(self, step: Step) -> None:
         record = step.finish()
         if not step.skip_reason:
-            self._backend.room.note_update(step.optimizer_index, len(self._backend.optimizers), step.evaluations)
+            self._backend.room.count_step(step.optimizer_index, step.evaluations)
         self._records.append(record)
         for hook in self._hooks.after_step:
             hook(step)

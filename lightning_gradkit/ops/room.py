@@ -16,8 +16,6 @@ from lightning_gradkit.ops.foreach import LEAST_SCRATCH_BYTES
 
 # The share of a device that is taken to be lost between the allocator's blocks.
 FRAGMENTED = 0.05
-# The second step is the first whose passes run beside the optimizer's state.
-STEPS_TO_PEAK = 2
 
 
 class Unused(NamedTuple):
@@ -57,25 +55,21 @@ class Room:
     """
 
     def __init__(self) -> None:
-        self._steps = 0
-        self._updated: set[int] = set()
+        self._optimizers: set[int] = set()
+        self._steps_with_state = 0
         self._granted: dict[int, dict[torch.device, int]] = {}
         self.has_passes_in_step = False
 
     @property
     def knows_peak(self) -> bool:
-        return self._steps >= STEPS_TO_PEAK
+        """An optimizer's first step builds its state, so only the passes of later steps run beside that."""
+        return self._steps_with_state >= len(self._optimizers) > 0
 
-    def count_step(self) -> None:
-        self._steps += 1
-
-    def note_update(self, optimizer: int, optimizers: int, passes: int) -> None:
-        """A step counts once each of the optimizers has made one that was not skipped, and so has built its state."""
+    def count_step(self, optimizer: int = 0, passes: int = 1) -> None:
+        """A step that was not skipped has ended."""
         self.has_passes_in_step |= passes > 1
-        self._updated.add(optimizer)
-        if len(self._updated) >= optimizers:
-            self._updated.clear()
-            self.count_step()
+        self._steps_with_state = self._steps_with_state + 1 if optimizer in self._optimizers else 0
+        self._optimizers.add(optimizer)
 
     def grants(self, keeper: object, tensors: Iterable[Tensor]) -> bool:
         """Whether so much can be kept through a pass, beside what others keep, with as much again to spare."""

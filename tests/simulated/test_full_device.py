@@ -294,3 +294,20 @@ def test_evaluation_runs_a_single_sample_that_just_fits():
     with device.memory_limit(51 * MEGABYTE):
         batches = loader([torch.full((1, LARGE), float(index)) for index in range(4)])
         assert make_trainer(kit.OOMSplit(), **on_sim()).predict(Predicting(), batches) == [0, 1, 2, 3]
+
+
+def test_an_optimizer_that_has_not_begun_does_not_keep_the_copies_on_the_host():
+    class Adversarial(Stateful):
+        def training_step(self, batch):
+            first, _ = self.optimizers()
+            first.zero_grad()
+            self.manual_backward(self.loss(batch))
+            first.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(layer.parameters(), 0.1) for layer in (self.first, self.last)]
+
+    model, meter = Adversarial("written"), PerBatch()
+    model.automatic_optimization = False
+    fit(model, regression(6), meter, kit.GradientGuard(), log_every_n_steps=50, **on_sim())
+    assert len(meter.events("wait", 4)) == 1
