@@ -9,13 +9,14 @@ QUICK := tests/core tests/test_properties.py tests/test_compatibility.py tests/t
 	tests/callbacks/test_accumulation.py tests/callbacks/test_guard.py
 OLDEST_TORCH_SAMPLE := tests/core tests/distributed/test_ddp.py tests/model tests/ops tests/test_compatibility.py \
 	tests/test_support.py
+NEWEST_TORCH ?= 2.16.0
 SOAK ?= 10000
 # Version 0.1.0.
 RELEASE := 0c31786
 
 
-.PHONY: demo test test-quick test-oldest test-oldest-torch test-simulated test-ecosystem test-deepspeed
-.PHONY: soak gpu lint bench bench-release
+.PHONY: demo test test-quick test-oldest test-oldest-torch test-newest-torch test-simulated test-ecosystem
+.PHONY: test-deepspeed soak gpu lint bench bench-release
 
 demo: .venv/has-report
 	$(BIN)/python examples/train.py fit --config examples/config.yaml $(ARGS)
@@ -34,6 +35,11 @@ test-oldest: .venv/has-test .venv/oldest
 test-oldest-torch: .venv/oldest-torch
 	PYTHONPATH=$(CURDIR) $</bin/python -m pytest -q -n auto --maxprocesses 4 -m "not integration" -k "not fsdp2" \
 		-o filterwarnings=error::lightning_gradkit.GradKitWarning $(OLDEST_TORCH_SAMPLE) $(ARGS)
+
+# Not in CI, since PyPI's torch comes with 3 GB of CUDA libraries.
+test-newest-torch: .venv/torch-$(NEWEST_TORCH)
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR) $</bin/python -m pytest -q -n auto --maxprocesses 4 -m "not integration" $(ARGS)
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(CURDIR) $</bin/python -m pytest -q tests/simulated $(ARGS)
 
 test-simulated: .venv/has-test
 	$(BIN)/python -m pytest -q tests/simulated $(ARGS)
@@ -97,6 +103,14 @@ $(BIN)/python:
 	rm -rf $@
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge python=3.11 "pytorch=2.6.0=cpu_generic*" pip
 	$@/bin/python -m pip install --quiet --disable-pip-version-check torch==2.6.0 $(OLDEST) torchmetrics tensorboard \
+		"jsonargparse[signatures]<5" matplotlib pytest pytest-timeout pytest-xdist
+
+# uv unpacks a download of this size several times as fast as pip.
+.venv/torch-%: | $(BIN)/python
+	rm -rf $@
+	$(INSTALL) uv
+	$(BIN)/uv venv --quiet --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --python $@/bin/python torch==$* lightning pytorch-lightning torchmetrics tensorboard \
 		"jsonargparse[signatures]<5" matplotlib pytest pytest-timeout pytest-xdist
 
 # DeepSpeed without its compiled operators, in a folder that only its tests see.

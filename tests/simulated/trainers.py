@@ -82,6 +82,9 @@ class SimGroup(dist.ProcessGroup):
         hosts = [list(map(device.on_host, outputs[0]))], [device.on_host(inputs[0])]
         return on_group_stream("allgather", outputs[0], lambda: self.gloo.allgather(*hosts))
 
+    def all_gather_single(self, output, tensor, options=None):
+        return self.allgather([list(output.view(self.size(), *tensor.shape))], [tensor])
+
     def barrier(self, opts=None):
         work = on_group_stream("barrier", [], self.gloo.barrier)
         device.native.sim_sync(GROUP_STREAM)
