@@ -147,21 +147,24 @@ class BufferedAccumulator(Accumulator):
     @override
     @torch.no_grad()
     def absorb(self, step: Step) -> None:
-        window = self._windows.setdefault(step.optimizer_index, _Window())
+        window = self._windows.get(step.optimizer_index) or _Window()
+        if self._count:
+            self._add_to(window, step)
+        self._windows[step.optimizer_index] = window
         window.calls += 1
         window.size += self._size
         self._calls[step.optimizer_index] += 1
         self._is_weighed = False
-        if not self._count:
-            return
-        window.unit = window.unit or self._count
+
+    def _add_to(self, window: _Window, step: Step) -> None:
+        """All that allocates comes first, so that a batch which is dropped for lack of memory leaves no part."""
+        unit, loss = window.unit or self._count, sum(self._losses, window.loss)
+        overflow = window.overflow + step.overflow
+        add_gradients_(window.sums, step.gradients.parameters, (1.0 if self._summed else self._count) / unit)
+        window.unit, window.loss, window.overflow = unit, loss, overflow  # type: ignore[assignment]
         window.count += self._count
         window.items += self._items
-        window.loss = sum(self._losses, window.loss)
         window.has_loss |= self._passes > 0
-        window.overflow = window.overflow + step.overflow  # type: ignore[assignment]
-        weight = (1.0 if self._summed else self._count) / window.unit
-        add_gradients_(window.sums, step.gradients.parameters, weight)
 
     @override
     @torch.no_grad()

@@ -180,11 +180,15 @@ class InPlaceAccumulator(Accumulator):
         batch, self._zero_grad_for = self._zero_grad_for, None
         if batch is None:
             return
-        self._backend.zero_grad(batch)
         if not self._reference:
             self._reference = self._control.max([count or 0.0])[0] or 1.0
         elif count and not self._equal_weights and self._is_lone_batch:
             self._reference = count  # which spares the correction
+        try:
+            self._backend.zero_grad(batch)
+        except Exception:  # a hook may run out of memory, and the run then goes on without calling it again
+            self._backend.clear_gradients()
+            raise
 
     @override
     def weighted(self, loss: Tensor, weight: Weight) -> Tensor:

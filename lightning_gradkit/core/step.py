@@ -86,8 +86,8 @@ class Step:
 
     def watch_norms(self) -> None:
         """Put the gradient norms, before and after clipping, on the record."""
-        self._watched = True
         self.record.note(norms=self.gradients.norms(), norm=self.gradients.norm())
+        self._watched = True
 
     def watch_weights(self, *, update: bool) -> None:
         """Put the weight norms on the record, and with `update` the norms of the change, which costs a copy."""

@@ -151,6 +151,7 @@ class RecoveringDDPSync(DDPSync):
         self._unwatched = list(range(len(self._parameters)))
         self._on_forward: Callable[[], None] | None = None
         self._loss: Tensor | None = None
+        self._is_armed = False
         self._postponed = patches.enter_context(ExitStack())
         patches.wrap(ddp, "_run_ddp_forward", self._enter_module)
 
@@ -158,6 +159,7 @@ class RecoveringDDPSync(DDPSync):
     def begin(self, on_forward: Callable[[], None]) -> None:
         super().begin(on_forward)
         self._sent.clear()
+        self._is_armed = False
         self._on_forward = on_forward
         for index in [index for index in self._unwatched if self._parameters[index].requires_grad]:
             self._unwatched.remove(index)
@@ -187,7 +189,7 @@ class RecoveringDDPSync(DDPSync):
     @override
     def after_backward(self) -> None:
         super().after_backward()
-        self._loss = None
+        self._loss, self._is_armed = None, False
 
     @override
     @contextmanager
@@ -195,10 +197,12 @@ class RecoveringDDPSync(DDPSync):
         if self._on_forward is not None:
             raise _unrecoverable("while DDP was sharing buffers or rebuilding buckets") from cause
         self._handshake.leave()
-        waiting = None if self._loss is None else self._waiting(self._loss)
-        self._loss = None
+        # From the end of its forward pass on, DDP reduces in the next backward pass, even in that of a chunk.
+        must_complete = self._is_armed or self._loss is not None
+        waiting = [] if self._loss is None else self._waiting(self._loss)
+        self._loss, self._is_armed = None, False
         yield
-        if waiting is not None:
+        if must_complete:
             try:
                 self._complete(waiting)
             except Exception as error:
@@ -215,6 +219,7 @@ class RecoveringDDPSync(DDPSync):
         if self._handshake.seen and self._reduces:
             # The ranks may have to abandon this pass, so the reducer stays out of it, as it will in lockstep.
             self._postponed.enter_context(self.joint_passes())
+        self._is_armed = self._reduces
         return output
 
     def _waiting(self, loss: Tensor) -> list[Tensor]:

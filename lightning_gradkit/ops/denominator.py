@@ -8,6 +8,7 @@ from enum import Enum
 from torch import Tensor
 
 from lightning_gradkit.ops.masks import Mask, NormalisedMask, masks_under
+from lightning_gradkit.ops.memory import is_out_of_memory
 from lightning_gradkit.ops.row_terms import RowLoop
 from lightning_gradkit.ops.tensors import local, read
 from lightning_gradkit.ops.terms import Found, Kind, Term, find_terms
@@ -104,7 +105,9 @@ class DenominatorReader:
         return f"{main.op} {main.position} of {main.siblings}" if self._counts() else "samples"
 
     def read(self, loss: Tensor, samples: int) -> Denominator:
-        """The denominator of a loss as `training_step` returned it, before its backward pass. It never raises.
+        """The denominator of a loss as `training_step` returned it, before its backward pass.
+
+        It raises only for lack of memory.
 
         Args:
             loss: The loss, with its graph.
@@ -114,7 +117,9 @@ class DenominatorReader:
             found = self._find(loss, samples) if loss.grad_fn is not None else []
             terms = self._loop.joined(found, samples)
             return self._read(terms, [] if self._loop.is_loop else self._masks_of(found, samples), loss, samples)
-        except Exception:
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
             # Any library may add nodes and tensor types, and a loss that can't be read must still train.
             return self._estimate(samples)
 

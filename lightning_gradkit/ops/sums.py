@@ -11,27 +11,35 @@ from lightning_gradkit.ops.tensors import assign_gradient
 
 
 def add_gradients_(sums: dict[Tensor, Tensor], parameters: Sequence[Tensor], weight: float) -> None:
-    """Add `weight` times each parameter's gradient to its entry in `sums`."""
+    """Add `weight` times each parameter's gradient to its entry in `sums`, or leave it as it was if memory runs out."""
     first: list[tuple[Tensor, Tensor]] = []
     later: list[tuple[Tensor, Tensor]] = []
+    others: list[tuple[Tensor, Tensor]] = []
+    new: dict[Tensor, Tensor] = {}
     for parameter in parameters:
         if (gradient := parameter.grad) is None:
             continue
         wide, total = torch.promote_types(gradient.dtype, torch.float32), sums.get(parameter)
         if total is None and is_plain(gradient):
-            sums[parameter] = torch.empty_like(gradient, dtype=wide)
-            first.append((sums[parameter], gradient))
+            new[parameter] = torch.empty_like(gradient, dtype=wide)
+            first.append((new[parameter], gradient))
         elif total is None:
-            sums[parameter] = gradient.to(wide) * weight
+            new[parameter] = gradient.to(wide) * weight
+        elif total.is_sparse:
+            new[parameter] = torch.add(gradient.to(wide) * weight, total)
         elif is_plain(total) and is_plain(gradient):
             later.append((total, gradient))
         else:
-            total.add_(gradient.to(wide), alpha=weight)
+            others.append((total, gradient.to(wide) if gradient.is_sparse else gradient))
     copy_all_([total for total, _ in first], [gradient for _, gradient in first])
     if weight != 1:
         multiply_all_([total for total, _ in first], weight)
+    # What follows allocates nothing.
+    sums.update(new)
     for kind in kinds([gradient for _, gradient in later]):
         torch._foreach_add_([later[position][0] for position in kind.positions], kind.tensors, alpha=weight)
+    for total, gradient in others:
+        total.add_(gradient, alpha=weight)
 
 
 def move_to_gradients_(sums: dict[Tensor, Tensor], gradients: Gradients, factor: float) -> None:
