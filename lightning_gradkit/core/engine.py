@@ -26,6 +26,7 @@ from lightning_gradkit.core.state import RunState
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.core.timer import Phase, Timer
 from lightning_gradkit.distributed.sync import GradSync, RankStatus
+from lightning_gradkit.model.training_state import reshard
 from lightning_gradkit.ops.graph import zero_backward
 
 
@@ -78,6 +79,9 @@ class Engine:
             agreement = self._sync.reconcile(status, result.statuses)
             if not self._runner.starts_over(batch, agreement.totals):
                 break
+        lacks_pass = self.modifies_training and (agreement.totals.dropped or batch.is_filler)
+        if lacks_pass and not self._backend.progress.accumulating:
+            self._backend.finish_reduction()
         dropped = self._accumulator.agree(result, agreement)
         self._drops.record(batch, result, agreement.totals, dropped)
         return result, agreement.totals
@@ -102,6 +106,8 @@ class Engine:
 
     def begin_batch(self, batch: MicroBatch) -> None:
         self.batch, self._records = batch, []
+        if self.modifies_training and not batch.arguments:
+            reshard(self._backend.model)  # a step without a backward pass would leave the gathered weights stale
         self._accumulator.begin(batch)
         for hook in self._hooks.before_forward:
             hook(batch)

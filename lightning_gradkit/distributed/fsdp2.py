@@ -27,7 +27,7 @@ class FSDP2Rollback:
     def __init__(self, model: nn.Module, sharded: Rollback) -> None:
         self._sharded = sharded
         self._states = fsdp2_states(model)
-        self._groups = [group for state in self._states for group in _groups_of(state)]
+        self._groups = [group for state in self._states for group in groups_of(state)]
         self._parameters = [parameter for group in self._groups for parameter in group.fsdp_params]
         self._unreduced: list[tuple[Any, str, object]] = []
 
@@ -80,7 +80,7 @@ class FSDP2Rollback:
                 yield parameter._unsharded_param, "grad"
 
 
-def _groups_of(state: Any) -> list[Any]:
+def groups_of(state: Any) -> list[Any]:
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group for group in groups if group is not None]
 

@@ -16,6 +16,7 @@ from lightning_gradkit.core.assembly import Plan
 from lightning_gradkit.core.backend import Aborted
 from lightning_gradkit.core.batch import Forward, MicroBatch
 from lightning_gradkit.core.timer import Phase
+from lightning_gradkit.distributed.unreduced import reduce_what_waits
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.trainer.backend import TrainerBackend
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs, LogCall
@@ -110,6 +111,9 @@ class AutomaticBackend(TrainerBackend):
     def abort(self) -> Aborted:
         phase, self._phase = self._phase, Phase.FORWARD
         return Aborted(phase)
+
+    def finish_reduction(self) -> None:
+        reduce_what_waits(self.model)
 
     def zero_grad(self, batch: MicroBatch) -> None:
         optimizer = self._trainer.optimizers[0]

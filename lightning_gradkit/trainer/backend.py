@@ -82,6 +82,9 @@ class TrainerBackend(ABC):
     def abort(self) -> Aborted: ...
 
     @abstractmethod
+    def finish_reduction(self) -> None: ...
+
+    @abstractmethod
     def zero_grad(self, batch: MicroBatch) -> None: ...
 
     def clear_gradients(self) -> None:

@@ -84,6 +84,9 @@ class Loop:
     def abort(self):
         return Aborted(Phase.FORWARD)
 
+    def finish_reduction(self):
+        pass
+
     def zero_grad(self, batch=None):
         self.model.zero_grad()
 
