@@ -105,7 +105,7 @@ $(BIN)/python:
 	$@/bin/python -m pip install --quiet --disable-pip-version-check torch==2.6.0 $(OLDEST) torchmetrics tensorboard \
 		"jsonargparse[signatures]<5" matplotlib pytest pytest-timeout pytest-xdist
 
-# uv unpacks a download of this size several times as fast as pip.
+# One release of torch, in an environment of its own.
 .venv/torch-%: | $(BIN)/python
 	rm -rf $@
 	$(INSTALL) uv

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gradkit.batches.trees import mapped, tensors_in
+from lightning_gradkit.batches.trees import Tree, tensors_in
 from lightning_gradkit.ops.foreach import is_plain
 from lightning_gradkit.ops.tensors import is_expanded
 
@@ -41,7 +41,7 @@ class Parked:
 
 
 def _swapped(batch: Any, others: dict[int, Tensor]) -> Any:
-    return mapped(batch, lambda leaf: others.get(id(leaf), leaf)) if others else batch
+    return Tree(batch, others).copy() if others else batch
 
 
 def _can_move(tensor: Tensor) -> bool:

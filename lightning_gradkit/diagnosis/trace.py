@@ -79,11 +79,7 @@ def trace(model: nn.Module, batch: Any, compute_loss: Callable[[], Tensor | None
 
 
 def _kind(tensor: Tensor) -> str | None:
-    return _name(_bad_ends(tensor))
-
-
-def _bad_ends(tensor: Tensor) -> list[float]:
-    return [] if tensor.is_nested else not_finite(tensor)
+    return _name(not_finite(tensor))
 
 
 def _name(ends: Sequence[float]) -> str | None:
@@ -92,7 +88,7 @@ def _name(ends: Sequence[float]) -> str | None:
 
 def _fault(tensor: Tensor) -> str | None:
     """As `_kind`, but a constant whose only oddity is -inf is taken for an attention mask."""
-    ends = _bad_ends(tensor)
+    ends = not_finite(tensor)
     return None if set(ends) == {-math.inf} and not tensor.requires_grad else _name(ends)
 
 

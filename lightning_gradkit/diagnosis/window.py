@@ -19,6 +19,7 @@ from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.model.randomness import Randomness, RandomState
 from lightning_gradkit.model.weights import with_gradient
 from lightning_gradkit.ops.room import large_totals
+from lightning_gradkit.ops.tensors import is_cpu
 from lightning_gradkit.trainer import data, strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs
@@ -114,7 +115,7 @@ class HeldWindow:
         self._takes_iterator = data.takes_iterator(context.trainer)
         self._randomness = Randomness(context.backend.model)
         self._copies = False
-        self._is_on_host = context.backend.device.type == "cpu"
+        self._is_on_host = is_cpu(context.backend.device)
         self.batches: list[HeldBatch] = []
         self.obstacle = why_no_replay(context.trainer)
 

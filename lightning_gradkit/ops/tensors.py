@@ -87,7 +87,7 @@ def chunks(tensor: Tensor, size: int = CHUNK) -> Iterator[Tensor]:
 
 def not_finite(tensor: Tensor) -> list[float]:
     """Whichever of its least and greatest value is NaN or inf. `isfinite` would take 7 bytes for each value."""
-    if not (tensor.is_floating_point() or tensor.is_complex()) or not tensor.numel():
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_nested or not tensor.numel():
         return []
     values = as_real(as_stored(stored_values(tensor.detach())))
     values = values.bfloat16() if values.element_size() == 1 else values  # fp8 has no arithmetic

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradkit.batches.splitting import Splitter
-from lightning_gradkit.batches.trees import mapped, spare_copy, tensors_in
+from lightning_gradkit.batches.trees import Tree, spare_copy, tensors_in
 from lightning_gradkit.batches.weighing import Chunk
 from lightning_gradkit.model.attributes import AttributeSnapshot
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
@@ -109,7 +109,7 @@ class KeptChunk:
         """Call it once. An accelerator gets the copies' memory back, for the chunk's parts."""
         pairs, self._copies = zip(self._tensors, self._copies, strict=True), []
         found = {id(tensor): _restored(tensor, copy) for tensor, copy in pairs}
-        return replace(self._chunk, data=mapped(self._chunk.data, lambda leaf: found.get(id(leaf), leaf)))
+        return replace(self._chunk, data=Tree(self._chunk.data, found).copy())
 
 
 @torch.no_grad()
