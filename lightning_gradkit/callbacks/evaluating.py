@@ -10,8 +10,10 @@ from typing_extensions import override
 from lightning_gradkit.callbacks.base import GradKitCallback
 from lightning_gradkit.core.assembly import Splitting
 from lightning_gradkit.core.drops import MemoryLimit
+from lightning_gradkit.ops.room import Room
 from lightning_gradkit.trainer.evaluation.loop import Evaluation, can_protect
 from lightning_gradkit.trainer.internals import callbacks_of, close_on_exception
+from lightning_gradkit.utils.messages import Notices
 from lightning_gradkit.utils.patches import Patches
 
 
@@ -69,11 +71,16 @@ class RecoversInEvaluation(GradKitCallback):
     def _evaluation_events(self) -> Counter[bool]:
         return Counter()
 
+    @cached_property
+    def _evaluation_notices(self) -> Notices:
+        return Notices()
+
     def _begin(self, trainer: Trainer, step_name: str) -> None:
         alike = [each for each in callbacks_of(trainer) if isinstance(each, RecoversInEvaluation)]
         if max(alike, key=lambda each: each._precedence, default=None) is self and can_protect(trainer, step_name):
             patches, limit = Patches(), self._memory_limit
-            evaluation = Evaluation(trainer, step_name, limit, self._splitting(), self._evaluation_events, patches)
+            events, room = self._evaluation_events, Room(self._evaluation_notices)
+            evaluation = Evaluation(trainer, step_name, limit, self._splitting(), events, room, patches)
             self._evaluation = evaluation, patches
             patches.callback(setattr, self, "_evaluation", None)
             close_on_exception(trainer, patches.close, patches)

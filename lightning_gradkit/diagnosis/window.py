@@ -18,7 +18,7 @@ from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.model.randomness import Randomness, RandomState
 from lightning_gradkit.model.weights import with_gradient
-from lightning_gradkit.ops.room import large_totals
+from lightning_gradkit.ops.room import Kept, large_totals
 from lightning_gradkit.ops.tensors import is_cpu
 from lightning_gradkit.trainer import data, strategies
 from lightning_gradkit.trainer.context import RunContext
@@ -146,7 +146,8 @@ class HeldWindow:
         if self._is_on_host:
             return
         waiting = [held for held in self.batches if held.parked is None]
-        if not self._backend.room.grants(self, (tensor for held in waiting for _, tensor in tensors_in(held.data))):
+        tensors = (tensor for held in waiting for _, tensor in tensors_in(held.data))
+        if not self._backend.room.grants(self, Kept.WINDOW, tensors):
             for held in waiting:
                 held.park()
 

@@ -14,7 +14,7 @@ from lightning_gradkit.model.buffers import BufferSnapshot as BufferSnapshot
 from lightning_gradkit.model.tree import ModuleTree
 from lightning_gradkit.ops.copies import Copier
 from lightning_gradkit.ops.foreach import clone_all, copy_all_, is_plain
-from lightning_gradkit.ops.room import Room
+from lightning_gradkit.ops.room import Kept, Room
 from lightning_gradkit.ops.tensors import local
 
 
@@ -47,7 +47,7 @@ class ModuleState:
         return Snapshot(BufferSnapshot(self._modules, self._copier), self._metrics, self._copy_states)
 
     def _copy_states(self, values: list[Tensor]) -> list[Tensor]:
-        if self._room.grants(self, values):
+        if self._room.grants(self, Kept.STATE, values):
             return clone_all(values)
         return [value.detach().to("cpu" if is_plain(value) else value.device, copy=True) for value in values]
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_gradkit.ops.foreach import clone_all, is_plain
-from lightning_gradkit.ops.room import Room
+from lightning_gradkit.ops.room import Kept, Room
 
 # Up to this many values, a share in one fused copy is cheaper than watching for writes.
 LARGEST_COPIED = 1 << 14
@@ -70,7 +70,7 @@ class Copier:
         return [next(others) if copy is None else copy for copy in large]
 
     def _has_room(self, tensors: Sequence[Tensor]) -> bool:
-        return self._room.grants(self, tensors)
+        return self._room.grants(self, Kept.STATE, tensors)
 
     def _copy_of_large(self, tensor: Tensor, *, has_room: bool) -> Tensor | None:
         """None for one that is copied along with the small ones."""

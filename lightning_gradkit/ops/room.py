@@ -7,15 +7,32 @@ that would have gone on without the pack. What has no room waits in host memory,
 import math
 from collections import Counter
 from collections.abc import Iterable
+from enum import Enum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_gradkit.ops.foreach import LEAST_SCRATCH_BYTES
+from lightning_gradkit.utils.messages import Notices
 
 # The share of a device that is taken to be lost between the allocator's blocks.
 FRAGMENTED = 0.05
+
+
+class Kept(Enum):
+    """What the pack keeps, and how a user does without it."""
+
+    WEIGHTS = (
+        "the update ratio's copy of the weights",
+        "List `GradientStatsLogger(update_ratio=False)` to do without it, or raise its `every_n_steps`.",
+    )
+    WINDOW = (
+        "the batches that are kept for a second pass",
+        "`GradientGuard(diagnose=False)` keeps none, unless it drops bad samples.",
+    )
+    STATE = ("snapshots of buffers, torchmetrics and untrained weights", "Smaller batches would make room.")
+    EVALUATION_BATCH = ("OOMSplit's copy of each batch in evaluation", "`OOMSkip` makes none.")
 
 
 class Unused(NamedTuple):
@@ -50,11 +67,15 @@ def large_totals(tensors: Iterable[Tensor]) -> dict[torch.device, int]:
 class Room:
     """One for a run. It judges by the most memory that the run has needed, and finds no room before that is known.
 
+    Args:
+        notices: Where it says that there is no room. They are not the report's, since the run is healthy.
+
     Attributes:
         has_passes_in_step: Whether an optimizer has run the model again inside its step, as LBFGS does.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, notices: Notices | None = None) -> None:
+        self._notices = notices or Notices()
         self._optimizers: set[int] = set()
         self._steps_with_state = 0
         self._granted: dict[int, dict[torch.device, int]] = {}
@@ -71,7 +92,7 @@ class Room:
         self._steps_with_state = self._steps_with_state + 1 if optimizer in self._optimizers else 0
         self._optimizers.add(optimizer)
 
-    def grants(self, keeper: object, tensors: Iterable[Tensor]) -> bool:
+    def grants(self, keeper: object, what: Kept, tensors: Iterable[Tensor]) -> bool:
         """Whether so much can be kept through a pass, beside what others keep, with as much again to spare."""
         self._granted.pop(id(keeper), None)
         if not (totals := large_totals(tensors)):
@@ -79,6 +100,18 @@ class Room:
         for device, total in totals.items():
             kept = total + sum(others.get(device, 0) for others in self._granted.values())
             if not self.knows_peak or 2 * kept > unused(device).at_peak:
+                self.note_lack(what, device)
                 return False
         self._granted[id(keeper)] = totals
         return True
+
+    def note_lack(self, what: Kept, device: torch.device) -> None:
+        """Something goes to the host. Every run's first steps have that, so they are not worth a warning."""
+        if self.knows_peak:
+            name, remedy = what.value
+            self._notices.warn_once(
+                what.name,
+                f"{device} is nearly full at this run's peak, so host memory takes {name}. Results are the same, but "
+                f"each copy takes time. {remedy} If the peak is that of a search for the batch size, call "
+                "`torch.cuda.reset_peak_memory_stats()` after the search.",
+            )

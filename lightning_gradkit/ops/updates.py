@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_gradkit.ops.foreach import clone_all, kinds
 from lightning_gradkit.ops.gradients import Gradients
-from lightning_gradkit.ops.room import Room, large_totals, unused
+from lightning_gradkit.ops.room import Kept, Room, large_totals, unused
 from lightning_gradkit.ops.tensors import local
 from lightning_gradkit.utils.messages import attempt
 
@@ -63,6 +63,8 @@ def _copies(weights: list[Tensor], state: Mapping[Tensor, Any], room: Room) -> l
     for weight in weights:
         left[weight.device] = left.get(weight.device, math.inf) - weight.numel() * weight.element_size()
         fits.append(left[weight.device] >= 0)
+    if (short := next((device for device, spare in left.items() if spare < 0), None)) is not None:
+        room.note_lack(Kept.WEIGHTS, short)
     beside = iter(clone_all([weight for weight, does_fit in zip(weights, fits, strict=True) if does_fit]))
     return [next(beside) if does_fit else weight.cpu() for weight, does_fit in zip(weights, fits, strict=True)]
 

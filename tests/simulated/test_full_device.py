@@ -2,6 +2,7 @@
 
 import gc
 import math
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -51,6 +52,17 @@ def just_fitting(make_model, batches, spare=1, **options):
     return device.memory_limit(needed + spare * MEGABYTE)
 
 
+@contextmanager
+def says_host_takes(*names):
+    """The run says so once for each. Its other warnings are left in the list."""
+    with pack_warnings() as said:
+        yield said
+    about_room = [text for text in said if "sim:0 is nearly full" in text]
+    assert len(about_room) == len(names)
+    assert all(name in text for name, text in zip(names, about_room, strict=True))
+    said[:] = [text for text in said if text not in about_room]
+
+
 class Roomy(Regressor):
     """A pass takes 40 MB. A batch may carry a picture that the loss does not read."""
 
@@ -78,7 +90,7 @@ class Wide(Module):
 @pytest.mark.parametrize("spare", [1, 18, 1000])
 def test_the_update_ratio_is_the_same_from_the_host_the_device_or_both(spare):
     logger = MemoryLogger()
-    with just_fitting(Wide, [0] * 4, spare):
+    with just_fitting(Wide, [0] * 4, spare), says_host_takes(*["update_ratio=False"] * (spare < 1000)):
         fit(Wide(), [0] * 4, kit.GradientStatsLogger(1, ["parts.0", "parts.7"]), logger=logger, **on_sim())
     for group, start in (("parts.0", 1), ("parts.7", 8)):
         wanted = [0.01 / (start - 0.01 * step) for step in range(4)]
@@ -97,7 +109,7 @@ def test_the_update_ratio_leaves_any_optimizer_its_memory(name):
     def make():
         return Wide().using(OPTIMIZERS[name])
 
-    with just_fitting(make, [0] * 4, spare=9):
+    with just_fitting(make, [0] * 4, spare=9), says_host_takes("update ratio"):
         fit(make(), [0] * 4, kit.GradientStatsLogger(1, ["parts.0"]), logger=(logger := MemoryLogger()), **on_sim())
     assert [ratio > 0 for ratio in logger.values("update_ratio/parts.0")] == [True] * 4
 
@@ -106,7 +118,7 @@ def test_the_update_ratio_leaves_any_optimizer_its_memory(name):
 def test_the_guard_keeps_a_window_on_the_host(bad):
     batches, _ = spoiled(regression(16), {bad: [2]})
     batches, model, guard = with_pictures(batches), Roomy().using(adamw()), kit.GradientGuard()
-    with just_fitting(Roomy, batches, accumulate_grad_batches=4), pack_warnings() as said:
+    with just_fitting(Roomy, batches, accumulate_grad_batches=4), says_host_takes("diagnose=False") as said:
         fit(model, batches, guard, accumulate_grad_batches=4, **on_sim())
     assert ["micro-batch 1" in text and "batch[0] holds NaN" in text for text in said] == [True] * (bad is not None)
     windows = [w for at, w in enumerate(in_windows(regression(16), 4)) if bad is None or at != bad // 4]
@@ -177,7 +189,7 @@ class Stateful(Roomy):
 def test_large_state_is_kept_on_the_host_and_comes_back(kind):
     batches, _ = spoiled(regression(7), {4: [0]})
     model = Stateful(kind)
-    with just_fitting(lambda: Stateful(kind), batches), pack_warnings():
+    with just_fitting(lambda: Stateful(kind), batches), says_host_takes("snapshots"):
         trainer = fit(model, batches, kit.GradientGuard(), kit.OOMSplit(), **on_sim())
     assert model.count == 6
     assert trainer.callback_metrics["grad/oom_events"] == 0
@@ -227,7 +239,7 @@ def test_a_step_that_writes_into_its_batch_has_it_parked_too():
             return super().loss(batch)
 
     batches, model = with_pictures(regression(12)), Scaling()
-    with just_fitting(Scaling, batches, accumulate_grad_batches=4):
+    with just_fitting(Scaling, batches, accumulate_grad_batches=4), says_host_takes("the batches"):
         fit(model, batches, dropping(), accumulate_grad_batches=4, **on_sim())
     assert_same_training(weights(model), plain_torch(Regressor(), in_windows(regression(12), 4)), Regressor())
 
@@ -266,7 +278,7 @@ def test_copies_that_each_have_room_do_not_all_take_it():
             return super().loss(batch)
 
     model = Teaching()
-    with just_fitting(Teaching, regression(6), spare=27):
+    with just_fitting(Teaching, regression(6), spare=27), says_host_takes("snapshots"):
         fit(model, regression(6), kit.GradientGuard(), **on_sim())
     assert model.teacher[0] == model.count == 6
 
@@ -291,7 +303,7 @@ def test_evaluation_runs_a_single_sample_that_just_fits():
             return float(batch[0, 0])
 
     gc.collect()
-    with device.memory_limit(51 * MEGABYTE):
+    with device.memory_limit(51 * MEGABYTE), says_host_takes("in evaluation"):
         batches = loader([torch.full((1, LARGE), float(index)) for index in range(4)])
         assert make_trainer(kit.OOMSplit(), **on_sim()).predict(Predicting(), batches) == [0, 1, 2, 3]
 

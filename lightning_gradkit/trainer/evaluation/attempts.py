@@ -17,7 +17,7 @@ from lightning_gradkit.model.snapshots import ModuleState, Snapshot
 from lightning_gradkit.ops.foreach import clone_all, is_plain
 from lightning_gradkit.ops.memory import is_out_of_memory
 from lightning_gradkit.ops.observed_means import ObservedMeans
-from lightning_gradkit.ops.room import Room
+from lightning_gradkit.ops.room import Kept, Room
 from lightning_gradkit.ops.tensors import is_expanded
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs
 from lightning_gradkit.trainer.evaluation.results import Result
@@ -54,8 +54,8 @@ class Attempts:
         leftovers: The attributes that a step has changed before it ran out of memory, in the latest batch.
     """
 
-    def __init__(self, module: nn.Module, logs: DeferredLogs) -> None:
-        self._module, self._logs, self._room = module, logs, Room()
+    def __init__(self, module: nn.Module, logs: DeferredLogs, room: Room) -> None:
+        self._module, self._logs, self._room = module, logs, room
         self._state = ModuleState(module, self._room)
         self._latest: Before | None = None
         self.leftovers: list[str] = []
@@ -65,7 +65,7 @@ class Attempts:
         self._room.count_step()
 
     def kept(self, chunk: Chunk) -> "KeptChunk":
-        return KeptChunk(chunk, partial(self._room.grants, self))
+        return KeptChunk(chunk, partial(self._room.grants, self, Kept.EVALUATION_BATCH))
 
     def run(self, step: Step, chunk: Chunk, *, is_part: bool) -> Result:
         self._latest, means = None, ObservedMeans() if is_part else None

@@ -17,6 +17,7 @@ from lightning_gradkit.batches.weighing import Chunk, Weigher
 from lightning_gradkit.core.assembly import Splitting
 from lightning_gradkit.core.drops import MemoryLimit
 from lightning_gradkit.distributed.collectives import why_no_stand_ins
+from lightning_gradkit.ops.room import Room
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.data import batch_size
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs
@@ -50,6 +51,7 @@ class Evaluation:
         limit: How many batches in a row may be dropped.
         splitting: How to cut a batch; None to drop it.
         events: The events of earlier loops, by whether they were drops. They thin out the warnings.
+        room: For this loop's copies.
         patches: Where the wrappers are registered.
     """
 
@@ -60,12 +62,13 @@ class Evaluation:
         limit: MemoryLimit,
         splitting: Splitting | None,
         events: Counter[bool],
+        room: Room,
         patches: Patches,
     ) -> None:
         self._trainer, self._module, self._loop = trainer, trainer.lightning_module, trainer._active_loop
         self._name, self._limit, self._splitting, self._events = step_name, limit, splitting, events
         self._logs = DeferredLogs()
-        self._attempts = Attempts(self._module, self._logs)
+        self._attempts = Attempts(self._module, self._logs, room)
         self._loaders: dict[int, tuple[Weigher, Splitter | None]] = {}
         self._loader = self._batch_index = self._dropped = self._dropped_in_a_row = 0
         is_sharded, device = strategies.is_sharded(trainer.strategy), trainer.strategy.root_device
