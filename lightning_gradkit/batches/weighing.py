@@ -36,8 +36,14 @@ _DOUBTS = {
         "`weight_by`: 'samples' for a loop over the rows, and otherwise one that counts what each head averages over."
     ),
     Doubt.LONE_ROW: (
-        "The loss divides a batch of one row twice, and does not show which divisor is the batch's count. So such "
-        "batches may have the wrong weight. Give GradientAccumulation a `weight_by` that returns that count."
+        "In a batch of one row, the loss does not show whether it divides by the row's own length or by a count of the "
+        "batch. So such batches may have the wrong weight. Give GradientAccumulation a `weight_by`: 'samples' for the "
+        "first, and one that returns that count for the second."
+    ),
+    Doubt.FACTOR: (
+        "The loss is multiplied or divided by a number that changes with the batch, as in `errors.mean() * "
+        "mask.numel() / mask.sum()`. Its weight leaves that number out, and so is likely wrong. Write the loss as a "
+        "sum over one count, such as `errors.sum() / mask.sum()`, or give GradientAccumulation a `weight_by`."
     ),
 }
 
@@ -199,7 +205,9 @@ class Weigher:
         if not is_due:
             return
         found = self.denominator(loss, samples, slot)
-        if found.reduction is Reduction.MEAN and found.count and not self._in_proportion(found.count / count, slot):
+        if found.doubt:  # the user knows better
+            self._checks_due = False
+        elif found.reduction is Reduction.MEAN and found.count and not self._in_proportion(found.count / count, slot):
             self._checks_due = False
             name = getattr(self.counting.weight_by, "__name__", self.counting.weight_by)
             self._notices.warn_once(

@@ -7,6 +7,7 @@ from enum import Enum
 
 from torch import Tensor
 
+from lightning_gradkit.ops.factors import FactorWatch
 from lightning_gradkit.ops.masks import Mask, NormalisedMask, masks_under
 from lightning_gradkit.ops.memory import is_out_of_memory
 from lightning_gradkit.ops.row_terms import RowLoop
@@ -32,6 +33,7 @@ class Doubt(Enum):
     MASK = "mask"
     LOOP = "loop"
     LONE_ROW = "lone_row"
+    FACTOR = "factor"
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class DenominatorReader:
     """
 
     def __init__(self) -> None:
-        self._loop = RowLoop()
+        self._loop, self._factor = RowLoop(), FactorWatch()
         self._masks: dict[tuple[int, int], NormalisedMask] = defaultdict(NormalisedMask)
         self._main: _MainTerm | None = None
         self._ratios: dict[tuple[str, int, int], float] = {}
@@ -162,10 +164,16 @@ class DenominatorReader:
             self._main = main
         self._counted += count
         self._samples += samples
-        doubt = Doubt.MASK if is_doubtful else Doubt.LOOP if self._loop.is_doubtful else None
-        if not self._had_several_rows and any(term.is_guess for term in terms):
-            doubt = Doubt.LONE_ROW
+        doubt = self._doubt(main, terms, count, samples) or (Doubt.MASK if is_doubtful else None)
         return Denominator(main.reduction, count, self._differ(terms, counts, count), doubt)
+
+    def _doubt(self, main: _MainTerm, terms: list[Term], count: float, samples: int) -> Doubt | None:
+        if not self._had_several_rows and any(term.is_guess for term in terms):
+            return Doubt.LONE_ROW
+        siblings = [term for term in terms if term.op == main.op]
+        if len(siblings) == main.siblings and self._factor.follows_batch(siblings[main.position], count, samples):
+            return Doubt.FACTOR
+        return Doubt.LOOP if self._loop.is_doubtful else None
 
     def _counts(self) -> bool:
         return self._main is None or self._main.reduction in (Reduction.MEAN, Reduction.SCALED_SUM)

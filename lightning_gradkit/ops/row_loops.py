@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from itertools import combinations
+from itertools import combinations, takewhile
 
 from lightning_gradkit.ops.nodes import Node, Value, ignores_batch
 
@@ -37,6 +37,11 @@ def looks_of(terms: Sequence[Value], alike: Sequence[Value], samples: int) -> Lo
     if picks or len(alike) != samples or not partial or not all(term in alike for term in partial):
         return Looks.HEADS
     return _compared(alike, samples)
+
+
+def holds_one(value: Value) -> bool:
+    """Whether it joins a list of one tensor."""
+    return value.op in ("Stack", "Cat") and len(value.node.next_functions) == 1
 
 
 def takes_all_rows(term: Value, samples: int) -> bool:
@@ -119,7 +124,8 @@ def _selects_rows(value: Value, samples: int) -> bool:
 
 def _picked_row(term: Value, samples: int) -> Value | None:
     """The step at which a term takes one row out of the batch, if it does so near its end."""
-    return next((value for value in term.chain() if _is_pick(value, samples)), None)
+    apart = takewhile(lambda value: not holds_one(value), term.chain())  # a lone row that is joined again is its batch
+    return next((value for value in apart if _is_pick(value, samples)), None)
 
 
 def _is_pick(value: Value, samples: int) -> bool:

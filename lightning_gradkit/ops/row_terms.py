@@ -53,6 +53,8 @@ class RowLoop:
             if samples > 1 or (scale.constant == 1 and scale.outer)
         ]
         looks = looks_of([each.value for each in found], alike, samples)
+        if looks is Looks.HEADS and samples == 1 and any(each.scale.stacks_one for each in found):
+            looks = Looks.MAYBE_HEADS
         self.is_loop = looks in (Looks.LOOP, Looks.MAYBE_LOOP)
         rows = [each.term for each in found if looks is Looks.LOOP and not takes_all_rows(each.value, samples)]
         self._op = (rows or terms)[0].op
@@ -99,7 +101,7 @@ def _whole(rows: list[Found], samples: int) -> Term:
         size = outer.constant or 1.0
         if term.op != "Div" and rows[0].scale.constant == size * len(rows):  # or their mean over a temperature
             size *= len(rows)
-        return Term("Div", Kind.TENSOR, term.coefficient, size, outer.divisors)
+        return Term("Div", Kind.TENSOR, term.coefficient * size, size, outer.divisors)
     # The number of rows that the loop divides by is in the coefficient, or in a sum's constant.
     share = term.coefficient / (term.size if term.kind is Kind.CONSTANT else 1.0)
     if share >= 1 and samples > 1 and len(rows) > 1:

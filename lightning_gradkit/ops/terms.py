@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lightning_gradkit.ops.nodes import SUMS, TRANSPARENT, Value, ignores_batch, reduced_dims, saved_scalar
-from lightning_gradkit.ops.row_loops import are_heads, ends_on_all_rows
+from lightning_gradkit.ops.row_loops import are_heads, ends_on_all_rows, holds_one
 
 MOST_NODES = 8192
 _MEAN, _SUM = 1, 2  # The values of `reduction` in torch's own losses.
@@ -34,7 +34,8 @@ class Term:
     Attributes:
         op: The operation that divides, by which the term is known again in the next batch.
         coefficient: The size of the constant that the loss multiplies the term by.
-        is_guess: Whether a lone row's divisor was taken for its own length, but may as well be its batch's count.
+        factors: The tensors of one value that it multiplies the term by as well.
+        is_guess: Whether a lone row's divisor may be its own length as well as its batch's count.
     """
 
     op: str
@@ -42,6 +43,7 @@ class Term:
     coefficient: float
     size: float = 1.0
     divisors: tuple[Tensor, ...] = ()
+    factors: tuple[Tensor, ...] = ()
     is_guess: bool = False
 
 
@@ -50,15 +52,22 @@ class _Scale(NamedTuple):
 
     Attributes:
         outer: What those do that lie between the loss and the first one that gathers terms, as a loop's sum does.
+        stacks_one: Whether one of them stacks a single value, as a loop over a single row does.
         shared: What `Found.shared_count` gave in a batch of several rows. In one row, that looks like its own length.
     """
 
     factor: float = 1.0
     constant: float | None = None
     divisors: tuple[Tensor, ...] = ()
+    factors: tuple[Tensor, ...] = ()
     hidden_factor: bool = False
     outer: "_Scale | None" = None
+    stacks_one: bool = False
     shared: frozenset[tuple[str, int]] = frozenset()
+
+    @property
+    def divides(self) -> bool:
+        return self.constant is not None or bool(self.divisors)
 
     def gathering(self) -> "_Scale":
         return self if self.outer else self._replace(outer=self)
@@ -71,11 +80,12 @@ class _Scale(NamedTuple):
     def times(self, factor: Tensor | float | None) -> "_Scale":
         if isinstance(factor, float):
             return self._replace(factor=self.factor * abs(factor))
-        return self._replace(hidden_factor=True)
+        return self._replace(hidden_factor=True, factors=self.factors if factor is None else (*self.factors, factor))
 
     def mean(self, op: str, size: float, count: Tensor | None = None) -> Term:
         divisors = self.divisors if count is None else (*self.divisors, count)
-        return Term(op, Kind.TENSOR if divisors else Kind.SHAPE, self.factor / (self.constant or 1.0), size, divisors)
+        kind = Kind.TENSOR if divisors else Kind.SHAPE
+        return Term(op, kind, self.factor / (self.constant or 1.0), size, divisors, self.factors)
 
     def sum(self) -> Term:
         if self.divisors:
@@ -127,6 +137,8 @@ def _step(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[Value,
     if op in TRANSPARENT or op in _ADDITIVE:
         if op in ("Stack", "Cat") or (op == "Add" and len(inputs) == 1):  # Python's `sum` begins with `0 + term`
             scale = scale.gathering()
+        if holds_one(value):
+            scale = scale._replace(stacks_one=True)
         if op in ("Add", "Sub") and node.next_functions[-1][0] is not None and len(node.next_functions) == 2:
             return [*((each, scale) for each in inputs[:-1]), (inputs[-1], scale.times(float(node._saved_alpha)))]
         return [(each, scale) for each in inputs]
@@ -180,6 +192,8 @@ def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[V
         op = inner.op
         if not inputs or inner.size != size:
             break
+        if op in ("Slice", "Index") and (inputs[0].op == "Mean" or inputs[0].op in SUMS):
+            return _nested(inputs[0], size, linear, is_mean, scale, samples) or outer
         if (op in ("Stack", "Cat") and all(map(_is_scalar, inputs))) or (is_mean and _holds_terms(inner, samples)):
             if not linear:
                 return outer if size == samples else scale.unknown()
@@ -189,14 +203,18 @@ def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[V
         if not inner.shape and (samples > 1 or _reduces_all(inner)):
             return [(source, scale)]
         if op == "Mean" or op in SUMS:
-            return _nested(inner, linear, is_mean, scale, samples) or outer
+            return _nested(inner, size, linear, is_mean, scale, samples) or outer
         if linear and (count := _count_dividing(inner)) is not None:
             is_shared = samples > 1 or ("Mean" if is_mean else "Div", count.dim()) in scale.shared
-            if not is_mean and (is_shared or not _is_own_length(count, inner, scale)):
-                return scale.over(count).sum()
-            outer.is_guess = not is_mean and (scale.constant != 1 or bool(scale.divisors))
+            # A lone row's length is one value too, but it has the row's dimensions, and the rows' sum is divided again.
+            fits_row = samples == 1 and count.dim() == len(inner.shape) and inner.shape[:1] == (1,)
+            if not is_mean and (is_shared or not (fits_row and scale.divides)):
+                return replace(scale.over(count).sum(), is_guess=fits_row)
             # Under a mean, one value may as well be a temperature, unless it divides sums.
-            if is_mean and is_shared and inputs[0].op in SUMS and inputs[0].shape:
+            divides_sums = is_mean and inputs[0].op in SUMS and bool(inputs[0].shape)
+            is_over_one_row = scale.constant == 1 and not scale.divisors
+            outer.is_guess = (divides_sums and not count.dim()) if is_mean else not is_over_one_row
+            if divides_sums and is_shared:
                 scale = scale.over(count)
                 outer = scale.mean("Mean", size)
                 continue
@@ -216,12 +234,6 @@ def _count_dividing(value: Value) -> Tensor | None:
     if value.op != "Div" or len(value.inputs) != 1 or value.node.next_functions[0][0] is None:
         return None
     return divisor if isinstance(divisor := saved_scalar(value.node, "other"), Tensor) else None
-
-
-def _is_own_length(divisor: Tensor, row: Value, scale: _Scale) -> bool:
-    """A lone row's length is one value too, but it has the row's dimensions, and the rows' sum is divided again."""
-    is_divided = scale.constant is not None or bool(scale.divisors)
-    return is_divided and divisor.dim() == len(row.shape) and row.shape[:1] == (1,)
 
 
 def _batch_chain(value: Value, most: int = 8) -> Iterator[tuple[Value, list[Value]]]:
@@ -261,18 +273,15 @@ def _is_scalar(value: Value) -> bool:
     return not value.shape or (value.op in TRANSPARENT and value.size == 1 and not value.inputs[0].shape)
 
 
-def _nested(inner: Value, linear: bool, is_mean: bool, scale: _Scale, samples: int) -> Term | None:
-    """The term, if it is the inner of two reductions that runs over the rows."""
+def _nested(inner: Value, used: int, linear: bool, is_mean: bool, scale: _Scale, samples: int) -> Term | None:
+    """The term, if it is the inner of two reductions that runs over the rows. The outer takes `used` of its values."""
     shape = inner.inputs[0].shape
     dims = reduced_dims(inner.node, len(shape))
     if 0 not in dims or (samples == 1 and _reduces_squeezed_row(inner)):
         return None
     kept = [length for dim, length in enumerate(shape) if dim not in dims]
-    if inner.op == "Mean" and linear:
-        if is_mean:
-            return scale.mean("Mean", math.prod(shape))
-        if shape[0] == samples or samples not in kept:
-            return scale.mean("Mean", math.prod(shape[dim] for dim in dims))
+    if inner.op == "Mean" and linear and (is_mean or shape[0] == samples or samples not in kept):
+        return scale.mean("Mean", math.prod(shape[dim] for dim in dims) * (used if is_mean else 1))
     if shape[0] == samples and (samples > 1 or len(dims) > 1) and samples not in kept:
         return scale.sum() if linear else scale.unknown()
     return None

@@ -100,6 +100,10 @@ MEANS = {
     "means of rows": lambda b: b.errors.mean(-1).mean(),
     "means of columns": lambda b: b.errors.mean(0).mean(),
     "sum of the columns' means": lambda b: (b.errors.mean(-2) * torch.arange(WIDTH)).sum(),
+    "means of some columns": lambda b: b.errors.mean(0)[1:].mean(),
+    "learned weights of some channels": lambda b: (b.out[b.mask].square().mean(0)[[0, 2]] * b.layer.bias[:2]).mean(),
+    "some rows' sums over time first": lambda b: b.errors.T.sum(0)[b.mask[:, 0]].mean(),
+    "rows that are joined again": lambda b: torch.cat([e[m] for e, m in zip(b.errors, b.mask, strict=True)]).mean(),
     "sums of rows": lambda b: b.errors.sum(1).mean(),
     "sums over time first": lambda b: b.errors.T.sum(0).mean(),
     "masked means of rows": lambda b: ((b.errors * b.mask).sum(1) / b.mask.sum(1)).mean(),
@@ -217,6 +221,7 @@ def test_batches_weighted_by_their_counts_give_the_gradient_of_one_big_batch(nam
         (lambda b: 0.5 * b.tokens(reduction="sum") + b.penalty(), Denominator(Reduction.SUM)),
         (lambda b: b.errors.mean(1).sum(), Denominator(Reduction.SUM)),
         (lambda b: b.errors.sum(0).mean(), Denominator(Reduction.SUM)),
+        (lambda b: b.errors.sum(0)[1:].mean(), Denominator(Reduction.SUM)),
         (lambda b: sum(b.each_row()), Denominator(Reduction.SUM)),
         (lambda b: b.errors.sum() / 1000, Denominator(Reduction.SCALED_SUM, 1000)),
         (lambda b: b.errors.mean().sqrt(), Denominator(Reduction.UNKNOWN)),
@@ -254,14 +259,21 @@ def test_a_run_may_begin_with_single_rows(name):
     torch.testing.assert_close(weighted, whole)
 
 
-@pytest.mark.parametrize("name", [name for name in MEANS if name.startswith("such a count")])
-def test_a_lone_row_that_is_divided_twice_is_doubted_until_several_have_told(name):
+@pytest.mark.parametrize(
+    "name", [name for name in MEANS if name.startswith(("such a count", "a count that", "sums over the"))]
+)
+def test_a_lone_row_s_divisor_is_doubted_until_several_have_told(name):
     found, _, _ = read_all(MEANS[name], (1, 3, 1))
     assert [each.doubt for each in found] == [Doubt.LONE_ROW, None, None]
 
 
-def test_a_lone_row_over_its_length_and_the_number_of_rows_is_not():
-    assert not read_all(SCALED_SUMS["rows over their lengths"], (1,))[0][0].doubt
+def test_so_is_its_length_under_a_sum_that_is_not_divided():
+    assert read_all(lambda b: b.row_means().sum() * (1 / len(b.x)), (1,))[0][0].doubt is Doubt.LONE_ROW
+
+
+@pytest.mark.parametrize("name", ["rows over their lengths", "masked means of rows", "mask", "divided before the sum"])
+def test_the_usual_losses_of_a_lone_row_are_not(name):
+    assert not any(each.doubt for each in read_all({**MEANS, **SCALED_SUMS}[name], (1, 1, 1))[0])
 
 
 def test_a_pass_for_each_row_is_called_mixed_if_the_first_batch_hid_the_loop():

@@ -141,6 +141,13 @@ def test_single_rows_that_are_divided_by_one_are_a_loop_with_a_doubt():
     torch.testing.assert_close(weighted, whole)
 
 
+@pytest.mark.parametrize("loss_of", [packed, lambda b: torch.stack([b.errors[0][b.mask[0]].mean()]).mean() / 2])
+def test_a_stack_of_one_term_for_one_row_is_doubted_once_its_count_changes(loss_of):
+    found, _, _ = read_all(loss_of, (1, 1, 1, 1))
+    assert found[0].doubt is None
+    assert Doubt.LOOP in {each.doubt for each in found}
+
+
 def test_rows_of_one_length_raise_no_doubt():
     found, _, _ = read_all(shared_positions, (2, 2, 2))
     assert not any(each.doubt for each in found)
