@@ -181,7 +181,8 @@ class InPlaceAccumulator(Accumulator):
         if batch is None:
             return
         if not self._reference:
-            self._reference = self._control.max([count or 0.0])[0] or 1.0
+            # Not `max`, whose tensors could run out of memory on one rank, before or after the others have heard it.
+            self._reference = max(each for (each,) in self._control.table([count or 0.0])) or 1.0
         elif count and not self._equal_weights and self._is_lone_batch:
             self._reference = count  # which spares the correction
         try:

@@ -140,3 +140,31 @@ def test_a_failure_between_forward_and_backward_leaves_no_rank_waiting(where, fa
     first, second = batches_of(0), batches_of(1)
     wanted = (after([first[:2] + second[:2], first[2:] + second[2:]]), 0), True
     assert on_ranks(2, run) == [wanted] * 2
+
+
+class FailsBeforeBackward(Masked):
+    def loss(self, batch):
+        self.fault.is_on = False
+        loss = super().loss(batch)
+        self.fault.is_on = self.trainer.fit_loop.epoch_loop.batch_idx == 0
+        return loss
+
+    def on_before_backward(self, _):
+        self.fault.is_on = False
+
+
+def test_no_allocation_upsets_the_ranks_first_exchange():
+    def run(rank):
+        found = []
+        for number in itertools.count(1):
+            fault = FailingAllocation(number * rank)
+            found.append(trained(FailsBeforeBackward(fault, None), batches_of(rank), kit.OOMSplit(), **parallel("ddp")))
+            counts = [None, None]
+            torch.distributed.all_gather_object(counts, fault.count)
+            if counts[1] < number:
+                return found
+
+    first, second = batches_of(0), batches_of(1)
+    for found in on_ranks(2, run):
+        assert len(found) > 5
+        assert found == [(after([first[:2] + second[:2], first[2:] + second[2:]]), 0)] * len(found)
