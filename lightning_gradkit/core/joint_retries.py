@@ -26,8 +26,8 @@ from lightning_gradkit.distributed.lockstep import Outcome
 from lightning_gradkit.utils.messages import Notices
 
 _COUNTED_TWICE = (
-    "A rank has too few rows for its share of a split batch's chunks, so it repeats one, and `training_step` adds up "
-    "numbers over the ranks. If the loss is divided by such a number, as DETR's is, the repeated rows are counted "
+    "A rank has too few rows for its share of a split batch's chunks, so it repeats one, and `training_step` shares "
+    "numbers between the ranks. If the loss is divided by such a number, as DETR's is, the repeated rows are counted "
     "twice, and this step's gradient is off. Give the ranks batches of equal size, or use OOMSkip."
 )
 

@@ -155,14 +155,12 @@ class FailsBeforeBackward(Masked):
 
 def test_no_allocation_upsets_the_ranks_first_exchange():
     def run(rank):
-        found = []
-        for number in itertools.count(1):
-            fault = FailingAllocation(number * rank)
+        found, counts = [], [0, 0]
+        while counts[1] >= len(found):
+            fault = FailingAllocation((len(found) + 1) * rank)
             found.append(trained(FailsBeforeBackward(fault, None), batches_of(rank), kit.OOMSplit(), **parallel("ddp")))
-            counts = [None, None]
             torch.distributed.all_gather_object(counts, fault.count)
-            if counts[1] < number:
-                return found
+        return found
 
     first, second = batches_of(0), batches_of(1)
     for found in on_ranks(2, run):

@@ -82,9 +82,16 @@ class SharedCount(Regressor):
         return F.mse_loss(self(batch[0]), batch[1], reduction="sum") / (count.item() / 2)
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+class GatheredCount(Regressor):
+    def training_step(self, batch):
+        count = self.all_gather(torch.tensor(float(batch[1].numel()))).mean()
+        return F.mse_loss(self(batch[0]), batch[1], reduction="sum") / count
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp2"])
 @pytest.mark.parametrize(
-    ("make", "rows", "warns"), [(SharedCount, 1, True), (SharedCount, 5, False), (Regressor, 1, False)]
+    ("make", "rows", "warns"),
+    [(SharedCount, 1, True), (GatheredCount, 1, True), (SharedCount, 5, False), (Regressor, 1, False)],
 )
 def test_a_split_with_a_shared_count_is_exact_or_says_that_a_chunk_is_counted_twice(make, rows, warns, kind):
     data = [regression(3, rows), regression(3, 8, seed=1)]
