@@ -5,6 +5,7 @@ from torch import Tensor
 from lightning_gradkit.ops.graph import nodes
 from lightning_gradkit.ops.nodes import SUMS, Value, ignores_batch
 from lightning_gradkit.ops.pooling import bends_pooled_rows
+from lightning_gradkit.ops.ranking import balances_experts, ranks_rows
 
 BATCH_NORM = "BatchNorm in training mode normalizes each chunk by that chunk's own statistics"
 ROOT = "the loss takes a root or a logarithm of a mean over the batch, which is not a mean over rows"
@@ -33,7 +34,11 @@ def needs_other_rows(loss: Tensor, samples: int) -> str | None:
             return "BatchNorm in training mode normalizes each micro-batch by its own statistics"
         if value.op == "Pdist" or (samples > 1 and any(_is_table_of_pairs(value, n * samples) for n in (1, 2))):
             return "the loss compares each row with the others of its own micro-batch only, as a contrastive loss does"
-    return POOLED if bends_pooled_rows(loss, samples) else None
+    if bends_pooled_rows(loss, samples):
+        return POOLED
+    if ranks_rows(loss, samples):
+        return "the loss ranks the rows of each micro-batch, as hard-example mining and Cox and ranking losses do"
+    return "a term of the loss balances the experts within each micro-batch" if balances_experts(loss) else None
 
 
 def _is_table_of_pairs(value: Value, rows: int) -> bool:

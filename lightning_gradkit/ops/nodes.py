@@ -98,9 +98,10 @@ class Value:
 
 
 def reduced_dims(node: Node, ndim: int) -> set[int]:
-    """The dimensions that a sum or a mean takes away."""
+    """The dimensions that a sum or a mean takes away, or the one that a softmax or a sort runs along."""
+    saved = getattr(node, "_saved_dim", None)
     # A negative dimension comes back as an unsigned 64-bit number.
-    dims = [dim - (1 << 64) if dim >= 1 << 63 else dim for dim in getattr(node, "_saved_dim", None) or ()]
+    dims = [dim - (1 << 64) if dim >= 1 << 63 else dim for dim in ([saved] if isinstance(saved, int) else saved or ())]
     return {dim % max(ndim, 1) for dim in dims} or set(range(ndim))
 
 

@@ -16,6 +16,7 @@ _LINEAR = TRANSPARENT | {"Add", "Cat", "Expand", "Index", "Rsub", "Select", "Sta
 _BENT = frozenset(
     {"Abs", "Clamp", "ClampMin", "Exp", "Log", "Log10", "Log1P", "Log2", "Pow", "Reciprocal", "Relu", "Rsqrt", "Sqrt"}
 )
+ARITHMETIC = _LINEAR_POOLS | _BENT_POOLS | _LINEAR | _BENT | {"Mul", "Div"}
 
 
 def bends_pooled_rows(loss: Tensor, samples: int) -> bool:
@@ -32,7 +33,7 @@ def bends_pooled_rows(loss: Tensor, samples: int) -> bool:
         is_reduced_loss = hasattr(value.node, "_saved_reduction") and not value.shape
         if bent and (is_pool or is_reduced_loss) and _pools_rows(value, samples):
             return True
-        if is_pool or value.op in _LINEAR or value.op in _BENT or value.op in ("Mul", "Div"):
+        if value.op in ARITHMETIC:
             pending += [(each, bent) for each in value.inputs]
     return False
 
@@ -46,11 +47,15 @@ def _is_bent_product(value: Value) -> bool:
     return False
 
 
+def has_rows_first(value: Value, samples: int) -> bool:
+    """Whether these values have, or had in an earlier arrangement."""
+    earlier = list(takewhile(lambda each: each.size == value.size, value.chain()))
+    return any(each.shape[:1] == (samples,) for each in earlier) and not any(map(_picks_a_row, earlier))
+
+
 def _pools_rows(pool: Value, samples: int) -> bool:
     source = pool.inputs[0]
-    # The same values in earlier arrangements, one of which has the rows first.
-    earlier = list(takewhile(lambda each: each.size == source.size, source.chain()))
-    if not any(each.shape[:1] == (samples,) for each in earlier) or any(map(_picks_a_row, earlier)):
+    if not has_rows_first(source, samples):
         return False
     dims = reduced_dims(pool.node, len(source.shape))
     # A mean over the first dimension alone that leaves as many rows may be one over an ensemble.

@@ -1,0 +1,63 @@
+"""Finds a loss that sets the rows of a batch against each other, as hard-example mining and a Cox loss do.
+
+As in `pooling`, only the arithmetic at the end of the graph is read.
+"""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from lightning_gradkit.ops.nodes import TRANSPARENT, Value, ignores_batch, reduced_dims, saved_tensor
+from lightning_gradkit.ops.pooling import ARITHMETIC, has_rows_first
+
+# Each value that these give depends on all that lie along one dimension.
+_ALONG = frozenset({"Cumsum", "LogSoftmax", "Logcumsumexp", "Softmax", "Sort", "Topk"})
+_PASSED = ARITHMETIC | _ALONG | {"Flip", "LogSigmoid", "MaskedFill", "MaskedSelect", "Sigmoid", "Slice", "Softplus"}
+
+
+def ranks_rows(loss: Tensor, samples: int) -> bool:
+    return samples > 1 and any(_runs_along_rows(each, samples) or _pairs_rows(each, samples) for each in _tail(loss))
+
+
+def balances_experts(loss: Tensor) -> bool:
+    """Whether the tokens' mean probabilities are multiplied by a vector, which is then the experts' load."""
+    for value in _tail(loss):
+        if value.op == "Mul" and len(value.inputs) == 1 and _is_mean_probability(value.inputs[0]):
+            load = saved_tensor(value.node, "self" if value.node.next_functions[0][0] is None else "other")
+            if isinstance(load, Tensor) and load.numel() == value.size > 1:
+                return True
+    return False
+
+
+def _tail(loss: Tensor) -> Iterator[Value]:
+    pending, seen = [] if loss.grad_fn is None else [Value(loss.grad_fn, loss.output_nr)], set()
+    while pending:
+        value = pending.pop()
+        if value.node not in seen and (value.op in _PASSED or hasattr(value.node, "_saved_reduction")):
+            seen.add(value.node)
+            yield value
+            pending += value.inputs
+
+
+def _runs_along_rows(value: Value, samples: int) -> bool:
+    if value.op not in _ALONG:
+        return False
+    source = value.inputs[0]
+    is_first = reduced_dims(value.node, len(source.shape)) == {0}
+    is_flat_or_rows = len(source.shape) == 1 or source.shape[:1] == (samples,)
+    return is_first and is_flat_or_rows and has_rows_first(source, samples) and not ignores_batch(source)
+
+
+def _pairs_rows(value: Value, samples: int) -> bool:
+    """As in `scores[:, None] - scores`."""
+    if value.op != "Sub" or value.shape != (samples, samples) or len(value.inputs) != 2:
+        return False
+    return all(each.size == samples and not ignores_batch(each) for each in value.inputs)
+
+
+def _is_mean_probability(value: Value) -> bool:
+    steps = [each for each in value.chain() if each.op not in TRANSPARENT and each.op != "Index"]
+    if [each.op for each in steps[:2]] != ["Mean", "Softmax"]:
+        return False
+    dims = len(steps[0].inputs[0].shape)
+    return dims > 1 and reduced_dims(steps[0].node, dims) == set(range(dims - 1))
