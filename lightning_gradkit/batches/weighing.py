@@ -40,6 +40,11 @@ _DOUBTS = {
         "batch. So such batches may have the wrong weight. Give GradientAccumulation a `weight_by`: 'samples' for the "
         "first, and one that returns that count for the second."
     ),
+    Doubt.EMPTY: (
+        "A batch's loss is exactly 0 and is divided by 1, so it is taken to have counted nothing and is dropped. If "
+        "such a batch has an item, as under a satisfied hinge loss, the gradient is too large. Give "
+        "GradientAccumulation a `weight_by` that counts the items."
+    ),
     Doubt.FACTOR: (
         "The loss is multiplied or divided by a number that changes with the batch, as in `errors.mean() * "
         "mask.numel() / mask.sum()`. Its weight leaves that number out, and so is likely wrong. Write the loss as a "

@@ -7,6 +7,7 @@ from enum import Enum
 
 from torch import Tensor
 
+from lightning_gradkit.ops.empty import EmptySums
 from lightning_gradkit.ops.factors import FactorWatch
 from lightning_gradkit.ops.masks import Mask, NormalisedMask, masks_under
 from lightning_gradkit.ops.memory import is_out_of_memory
@@ -34,6 +35,7 @@ class Doubt(Enum):
     LOOP = "loop"
     LONE_ROW = "lone_row"
     FACTOR = "factor"
+    EMPTY = "empty"
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class DenominatorReader:
     """
 
     def __init__(self) -> None:
-        self._loop, self._factor = RowLoop(), FactorWatch()
+        self._loop, self._factor, self._empty = RowLoop(), FactorWatch(), EmptySums()
         self._masks: dict[tuple[int, int], NormalisedMask] = defaultdict(NormalisedMask)
         self._main: _MainTerm | None = None
         self._ratios: dict[tuple[str, int, int], float] = {}
@@ -151,7 +153,8 @@ class DenominatorReader:
             terms = found
         if not terms:
             return self._estimate(samples)
-        counts, is_doubtful = _counts(terms, masks, loss, samples)
+        counts, is_doubtful, is_zero = _counts(terms, masks, loss, samples)
+        counts = self._empty.corrected(terms, counts, samples, is_zero=is_zero)
         main = self._main or _choose(terms, counts, samples)
         if main.reduction in (Reduction.SUM, Reduction.UNKNOWN):
             self._main = main
@@ -164,6 +167,7 @@ class DenominatorReader:
             self._main = main
         self._counted += count
         self._samples += samples
+        self._empty.note(count, samples)
         doubt = self._doubt(main, terms, count, samples) or (Doubt.MASK if is_doubtful else None)
         return Denominator(main.reduction, count, self._differ(terms, counts, count), doubt)
 
@@ -173,7 +177,7 @@ class DenominatorReader:
         siblings = [term for term in terms if term.op == main.op]
         if len(siblings) == main.siblings and self._factor.follows_batch(siblings[main.position], count, samples):
             return Doubt.FACTOR
-        return Doubt.LOOP if self._loop.is_doubtful else None
+        return Doubt.EMPTY if self._empty.is_doubtful else Doubt.LOOP if self._loop.is_doubtful else None
 
     def _counts(self) -> bool:
         return self._main is None or self._main.reduction in (Reduction.MEAN, Reduction.SCALED_SUM)
@@ -203,12 +207,12 @@ class DenominatorReader:
         return differ
 
 
-def _counts(terms: list[Term], masks: _Masks, loss: Tensor, samples: int) -> tuple[list[float], bool]:
-    """Each term's denominator, and whether any is in doubt, with at most one read of the device."""
+def _counts(terms: list[Term], masks: _Masks, loss: Tensor, samples: int) -> tuple[list[float], bool, bool]:
+    """Each term's denominator, whether a mask is in doubt, and whether the loss is 0, with at most one device read."""
     divisors = [divisor.reshape(()) if divisor.dim() else divisor for term in terms for divisor in term.divisors]
     guarded = any(term.op == "Div" and (term.divisors or term.size == 1) for term in terms)
     if not (divisors or guarded or masks):
-        return [term.size for term in terms], False
+        return [term.size for term in terms], False, False
     figures = [mask.figures() for _, mask, _ in masks]
     values = read([*figures, *divisors, *([local(loss).detach().reshape(())] if guarded else [])])
     remaining, shares, is_doubtful = iter(values), dict[int, float](), False
@@ -216,13 +220,7 @@ def _counts(terms: list[Term], masks: _Masks, loss: Tensor, samples: int) -> tup
         share, doubts = known.read(next(remaining), mask.values.numel(), samples)
         shares[id(term)], is_doubtful = min(share, shares.get(id(term), 1.0)), is_doubtful or doubts
     counts = [t.size * shares.get(id(t), 1.0) * math.prod(abs(next(remaining)) for _ in t.divisors) for t in terms]
-    if guarded and values[-1] == 0:
-        # An empty sum over `count.clamp(min=1)`, `max(count, 1)` or `count + eps` has counted nothing.
-        counts = [
-            0.0 if t.op == "Div" and n <= 1 and t.kind is not Kind.SHAPE else n
-            for t, n in zip(terms, counts, strict=True)
-        ]
-    return counts, is_doubtful
+    return counts, is_doubtful, guarded and values[-1] == 0
 
 
 def _choose(terms: list[Term], counts: list[float], samples: int) -> _MainTerm:

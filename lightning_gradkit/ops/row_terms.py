@@ -43,7 +43,9 @@ class RowLoop:
 
     def _decide(self, found: list[Found], samples: int) -> None:
         terms = [each.term for each in found]
-        if all(term.kind in (Kind.CONSTANT, Kind.NOTHING) or term.op == "Rows" for term in terms):
+        are_sums = all(term.kind in (Kind.CONSTANT, Kind.NOTHING) or term.op == "Rows" for term in terms)
+        own_sizes = {each.term.size for each in found if _has_own_constant(each, samples)}
+        if are_sums and len(own_sizes) < min(samples, 2):
             self.is_loop = False
             return
         alike = [
@@ -81,6 +83,12 @@ class RowLoop:
         return [term for term in terms if term.op == self._op]
 
 
+def _has_own_constant(row: Found, samples: int) -> bool:
+    """Whether it is divided by a Python number, and then with the others by the number of rows."""
+    constants, outer = row.scale.constants, row.scale.outer
+    return len(constants) > max(1, len(outer.constants) if outer else 0) and constants[0] == samples
+
+
 def _own_counts(terms: list[Term]) -> list[float]:
     divisors = iter(read([divisor.reshape(()) for term in terms for divisor in term.divisors]))
     return [term.size * math.prod(abs(next(divisors)) for _ in term.divisors) for term in terms]
@@ -103,7 +111,9 @@ def _whole(rows: list[Found], samples: int) -> Term:
             size *= len(rows)
         return Term("Div", Kind.TENSOR, term.coefficient * size, size, outer.divisors)
     # The number of rows that the loop divides by is in the coefficient, or in a sum's constant.
-    share = term.coefficient / (term.size if term.kind is Kind.CONSTANT else 1.0)
+    share = term.coefficient
+    if term.kind is Kind.CONSTANT:
+        share /= samples if _has_own_constant(rows[0], samples) else term.size
     if share >= 1 and samples > 1 and len(rows) > 1:
         return Term("Sum", Kind.NOTHING, share)
     looped = round(1 / share) if share and math.isclose(share * len(rows), 1.0) else samples

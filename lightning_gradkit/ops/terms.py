@@ -51,13 +51,14 @@ class _Scale(NamedTuple):
     """What the nodes between the loss and a term do to the term.
 
     Attributes:
+        constants: The Python numbers that they divide it by, from the outermost.
         outer: What those do that lie between the loss and the first one that gathers terms, as a loop's sum does.
         stacks_one: Whether one of them stacks a single value, as a loop over a single row does.
         shared: What `Found.shared_count` gave in a batch of several rows. In one row, that looks like its own length.
     """
 
     factor: float = 1.0
-    constant: float | None = None
+    constants: tuple[float, ...] = ()
     divisors: tuple[Tensor, ...] = ()
     factors: tuple[Tensor, ...] = ()
     hidden_factor: bool = False
@@ -66,8 +67,12 @@ class _Scale(NamedTuple):
     shared: frozenset[tuple[str, int]] = frozenset()
 
     @property
+    def constant(self) -> float | None:
+        return math.prod(self.constants) if self.constants else None
+
+    @property
     def divides(self) -> bool:
-        return self.constant is not None or bool(self.divisors)
+        return bool(self.constants or self.divisors)
 
     def gathering(self) -> "_Scale":
         return self if self.outer else self._replace(outer=self)
@@ -75,7 +80,7 @@ class _Scale(NamedTuple):
     def over(self, divisor: Tensor | float) -> "_Scale":
         if isinstance(divisor, Tensor):
             return self._replace(divisors=(*self.divisors, divisor))
-        return self._replace(constant=abs(divisor) * (1.0 if self.constant is None else self.constant))
+        return self._replace(constants=(*self.constants, abs(divisor)))
 
     def times(self, factor: Tensor | float | None) -> "_Scale":
         if isinstance(factor, float):

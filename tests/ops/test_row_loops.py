@@ -174,3 +174,28 @@ def test_a_loop_that_finds_no_row_to_learn_from_counts_nothing(samples):
 def test_a_count_of_shape_one_is_no_rows_own_length_in_single_rows():
     _, weighted, whole = read_all(lambda b: (b.errors[b.mask] / b.mask.sum()[None]).sum() / 2, (1, 1, 1, 1))
     torch.testing.assert_close(weighted, whole)
+
+
+def over_python_lengths(b):
+    return sum(row[:n].sum() / n for row, n in zip(b.errors, b.mask.sum(1).tolist(), strict=True)) / len(b.x)
+
+
+def as_retinanet(b):
+    """Two such loops that add up no further than they must, with a divisor that is 1 for the first row."""
+    counts = [max(1, n - 5) if x.equal(Rows().x[0]) else n for x, n in zip(b.x, b.mask.sum(1).tolist(), strict=True)]
+    loops = ([row.sum() / n for row, n in zip(rows, counts, strict=True)] for rows in (b.errors, b.errors.sqrt()))
+    return sum(sum(terms[1:], terms[0]) / len(b.x) for terms in loops)
+
+
+@pytest.mark.parametrize("sizes", [(1,) * 12, (1, 3, 2), (4, 1, 3, 2, 2)])
+@pytest.mark.parametrize("loss_of", [over_python_lengths, as_retinanet])
+def test_rows_that_are_each_divided_by_a_python_number_count_as_rows(loss_of, sizes):
+    found, weighted, whole = read_all(loss_of, sizes)
+    assert not any(each.mixed or each.doubt for each in found)
+    torch.testing.assert_close(weighted, whole)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (2, 2, 2)])
+def test_summed_rows_over_python_tokens_and_one_rank_count_as_tokens(sizes):
+    _, weighted, whole = read_all(lambda b: sum(row.sum() for row in b.errors * b.mask) / int(b.mask.sum()) / 1, sizes)
+    torch.testing.assert_close(weighted, whole)
