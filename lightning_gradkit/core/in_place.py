@@ -250,7 +250,9 @@ class InPlaceAccumulator(Accumulator):
 
     @override
     def window_loss(self, step: Step, loss: object) -> object:
-        return self._mean_loss() if self._has_gradient_for(step) else loss
+        if not self._has_gradient_for(step) or (self._policy.keeps_framework_results and loss is not None):
+            return loss
+        return self._mean_loss()
 
     def _has_gradient_for(self, step: Step) -> bool:
         """Not so for an empty window, which skips the step, nor for a step that the user takes between batches."""

@@ -1,5 +1,6 @@
 import math
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,13 @@ def test_a_healthy_run_has_the_weights_of_stock(options):
     model, stock = (Regressor(norm=True).using(adamw(), scheduled=True) for _ in range(2))
     fit(model, regression(7), kit.GradKit(), logger=MemoryLogger(), max_epochs=2, **options)
     fit(stock, regression(7), max_epochs=2, **options)
+    assert torch.equal(weights(model), weights(stock))
+
+
+def test_a_line_search_gets_the_loss_of_stock_in_a_short_window():
+    model, stock = (Regressor().using(partial(torch.optim.LBFGS, line_search_fn="strong_wolfe")) for _ in range(2))
+    fit(model, regression(1), kit.GradKit(), logger=MemoryLogger(), accumulate_grad_batches=4)
+    fit(stock, regression(1), accumulate_grad_batches=4)
     assert torch.equal(weights(model), weights(stock))
 
 
