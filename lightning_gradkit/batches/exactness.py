@@ -48,6 +48,14 @@ class SplitVerdict:
     provisional: bool = False
 
 
+# For a chunk that can't be halved, if its weight is a guess.
+UNTRIED_WEIGHT = SplitVerdict(
+    Exactness.UNKNOWN,
+    "only single rows fit, and one row does not show whether its loss is a sum or a mean over rows "
+    "(for a sum, set `loss_reduction='sum'`; for a mean, divide by `len(x)` or use `mean()`)",
+)
+
+
 @dataclass(frozen=True)
 class _Pass:
     """One forward and backward pass: the sketch of its gradient, and what its graph showed."""

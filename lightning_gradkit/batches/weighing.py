@@ -115,6 +115,12 @@ class Weigher:
         """A name for what "auto" counts on this rank, once a loss has fixed it."""
         return self._denominators[0].unit
 
+    @property
+    def may_divide_by_constant(self) -> bool:
+        """Whether all losses so far were sums over the same Python number, other than that of their rows."""
+        first = self._divisors.get(0)
+        return first is not None and first[0] != first[1]
+
     def fall_back_to_samples(self) -> None:
         self._by_samples = True
         self._notices.warn_once(
@@ -264,11 +270,13 @@ class SplitWeigher:
 
     Attributes:
         summed: Whether the chunks' losses add up to the batch's.
+        is_guess: Whether the losses so far would look the same if a larger chunk's had another scale, as a sum times
+            `1 / len(x)` has, or a sum over a constant.
     """
 
     def __init__(self, weigher: Weigher, whole: Chunk, scale: float | None = None) -> None:
         self._weigher, self._whole, self._scale = weigher, whole, scale
-        self.summed = weigher.counting.summed
+        self.summed, self.is_guess = weigher.counting.summed, False
         self.needs_total = weigher.counting.weight_by == "batches" and not self.summed
 
     def weigh(self, chunk: Chunk, output: object, loss: Tensor) -> Weight:
@@ -277,12 +285,13 @@ class SplitWeigher:
             return weigher.weigh(chunk, output, loss)
         found = weigher.denominator(loss, chunk.samples)
         if found.reduction is Reduction.SUM and weigher.detects_sums:
-            self.summed = True
+            self.summed = self.is_guess = True
             count = weigher.count_of(found, whole.samples) if whole.count is None else whole.count
             return Weight(count * chunk.samples / whole.samples, count)
         if chunk.count is not None:
             return weigher.weigh(chunk, output, loss)
         count = weigher.count_of(found, chunk.samples)
+        self.is_guess = weigher.may_divide_by_constant
         if self.needs_total and count:
             self._scale = self._scale or chunk.samples / (count * whole.samples)
             count *= self._scale

@@ -7,7 +7,7 @@ from itertools import islice
 
 from torch import Tensor
 
-from lightning_gradkit.batches.exactness import Exactness, SplitVerdict, check_split
+from lightning_gradkit.batches.exactness import UNTRIED_WEIGHT, Exactness, SplitVerdict, check_split
 from lightning_gradkit.batches.splitting import CannotSplitError, Splitter
 from lightning_gradkit.batches.trees import mapped
 from lightning_gradkit.batches.weighing import NO_WEIGHT, Chunk, SplitWeigher, Weight
@@ -64,7 +64,7 @@ class DryRuns:
         self._chunks, self._backend, self._splitter, self._stats = chunks, backend, splitter, stats
         self._on_inexact = on_inexact
         self._verdict: SplitVerdict | None = None
-        self._exact_down_to = 0
+        self._exact_down_to, self._has_halved = 0, False
 
     def total_weight(self, batch: MicroBatch, parts: list[Chunk], weigher: SplitWeigher) -> float:
         """What the parts will weigh together."""
@@ -100,10 +100,18 @@ class DryRuns:
             counted = (chunk for chunk, weight in self._fitting(batch, parts, weigher) if weight.count)
             for chunk in islice(counted, MOST_CHUNKS_TRIED):
                 verdict = self._compare(batch, chunk, weigher)
+                if verdict.exactness is Exactness.EXACT and self._is_weight_untried(batch, parts, weigher):
+                    verdict = UNTRIED_WEIGHT
                 if not verdict.provisional:
                     self._verdict = verdict
                     break
         return verdict
+
+    def _is_weight_untried(self, batch: MicroBatch, parts: list[Chunk], weigher: SplitWeigher) -> bool:
+        """Without halves, only another row with another divisor can show that a divisor is a count."""
+        if self._has_halved or not weigher.is_guess:
+            return False
+        return weigher.summed or all(weigher.is_guess for _ in self._fitting(batch, parts, weigher))
 
     def _compare(self, batch: MicroBatch, chunk: Chunk, weigher: SplitWeigher) -> SplitVerdict:
         halves = self._splitter.parts_if_any(chunk)
@@ -115,6 +123,7 @@ class DryRuns:
         else:
             if not verdict.provisional:
                 self._exact_down_to = min(each.samples for each in (chunk, *halves))
+            self._has_halved |= bool(halves) and not verdict.provisional
             return verdict
         return self._compare(batch, halves[0], weigher) if halves else _TOO_LARGE
 

@@ -13,7 +13,7 @@ from functools import partial
 
 import torch
 
-from lightning_gradkit.batches.exactness import MARGIN, ROUNDING_STEPS, Exactness, SplitVerdict
+from lightning_gradkit.batches.exactness import MARGIN, ROUNDING_STEPS, UNTRIED_WEIGHT, Exactness, SplitVerdict
 from lightning_gradkit.batches.splitting import Splitter
 from lightning_gradkit.batches.weighing import Chunk, SplitWeigher
 from lightning_gradkit.core.batch import Forward, MicroBatch
@@ -38,6 +38,7 @@ class _Loss:
     tolerance: float
     coupling: str | None
     crosses_ranks: bool
+    is_guess: bool = False
 
 
 class JointCheck:
@@ -85,7 +86,7 @@ def _read(weigher: SplitWeigher, chunk: Chunk, forward: Forward) -> _Loss:
     tolerance = max(TOLERANCE, ROUNDING_STEPS * coarsest_epsilon(loss))
     sign = coupling(loss, single_row=chunk.samples == 1)
     crosses_ranks = any(_COLLECTIVE.search(node.name()) for node in nodes(loss))
-    return _Loss(float(plain_value(loss).sum()), count, tolerance, sign, crosses_ranks)
+    return _Loss(float(plain_value(loss).sum()), count, tolerance, sign, crosses_ranks, weigher.is_guess)
 
 
 def _inspect(row: _Loss) -> SplitVerdict:
@@ -94,6 +95,8 @@ def _inspect(row: _Loss) -> SplitVerdict:
         return SplitVerdict(Exactness.INEXACT, row.coupling)
     if row.crosses_ranks:
         return SplitVerdict(Exactness.UNKNOWN, "its loss uses other ranks' rows, and one row has no halves")
+    if row.is_guess:
+        return UNTRIED_WEIGHT
     return SplitVerdict(Exactness.EXACT, "the graph of one row shows no sign that rows affect each other")
 
 

@@ -59,6 +59,23 @@ def test_an_inexact_split_is_said_once_with_its_cause(name):
     assert len(gradients) == 3
 
 
+@pytest.mark.parametrize(
+    ("loss_of", "fits", "options", "warns"),
+    [
+        (lambda out, _: out.square().sum() * (1 / len(out)), 1, {}, True),
+        (lambda out, _: out.square().sum() / 8, 1, {}, True),
+        (lambda out, _: out.square().sum() / len(out), 1, {}, False),
+        (lambda out, _: out.square().sum(), 1, {"loss_reduction": "sum"}, False),
+        (lambda out, _: out.square().sum(), 2, {}, False),
+    ],
+)
+def test_single_rows_cannot_tell_a_sum_from_a_mean(loss_of, fits, options, warns):
+    model = Net(loss_of, fits)
+    (gradient,), _, said = run(model, full(1), kit.OOMSplit(**options))
+    assert ["a sum or a mean" in text for text in said] == [True] * warns
+    assert warns != (relative_error(gradient, big_batch(model, full(1))[0]) < 1e-5)
+
+
 @pytest.mark.parametrize("name", COUPLED)
 def test_an_inexact_split_can_raise(name):
     make, cause = COUPLED[name]
