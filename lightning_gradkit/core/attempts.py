@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_gradkit.batches.trees import spare_copy, tensors_in
+from lightning_gradkit.batches.marks import TensorMarks
+from lightning_gradkit.batches.trees import spare_copy
 from lightning_gradkit.batches.weighing import Chunk
 from lightning_gradkit.core.accumulator import Accumulator
 from lightning_gradkit.core.backend import Backend
@@ -54,12 +55,17 @@ class KeptInput:
     """A chunk as it was before a pass, which may edit the batch's containers or write into its tensors."""
 
     def __init__(self, chunk: Chunk) -> None:
-        self.chunk = Chunk(spare_copy(chunk.data), chunk.samples, chunk.count)
-        self._versions = [(t, t._version) for _, t in tensors_in(chunk.data) if not t.is_inference()]
+        self._chunk = Chunk(spare_copy(chunk.data), chunk.samples, chunk.count)
+        self._marks = TensorMarks(chunk.data)
 
     @property
     def was_changed(self) -> bool:
-        return any(tensor._version != version for tensor, version in self._versions)
+        return self._marks.were_written
+
+    def restored(self) -> Chunk:
+        """Call it only once the pass is over."""
+        self._marks.restore_flags()
+        return self._chunk
 
 
 class Attempts:
@@ -132,7 +138,7 @@ class Attempts:
         if aborted.phase is Phase.FORWARD:
             self._watch.clear()  # a backward pass of `training_step`'s own gives no parameter its gradient
         changed = kept is not None and kept.was_changed
-        failure = FailedAttempt(kept.chunk if kept else chunk, aborted.phase, cause, self.finished, changed)
+        failure = FailedAttempt(kept.restored() if kept else chunk, aborted.phase, cause, self.finished, changed)
         self.touched |= bool(failure.finished) or (aborted.phase is Phase.BACKWARD and not watched)
         with self._sync.abort(cause) if synced else nullcontext():
             release_memory(self._backend.device, thorough=self._failed_lately or self.first_failure is not None)

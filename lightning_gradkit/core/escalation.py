@@ -68,7 +68,7 @@ class EscalatingRunner(MicroBatchRunner):
         self._attempts.roll_back(after_error=False)
         self._attempts.clear_gradients()
         is_lost = self._control.any(kept is None or kept.was_changed)
-        arguments = {} if kept is None or is_lost else {**batch.arguments, "batch": kept.chunk.data}
+        arguments = {} if kept is None or is_lost else {**batch.arguments, "batch": kept.restored().data}
         self._again = replace(batch, arguments=arguments)
         return True
 

@@ -102,10 +102,10 @@ class JointSplittingRunner(JointSkippingRunner):
         if not outcome.ran_out or self._control.any(kept is None or outcome.abandoned.own is Outcome.WITHDREW):
             return _dropped(whole, outcome, failure)
         assert kept is not None
+        whole = kept.restored()
         if not self._control.any(kept.was_changed) and self._control.any(any(each() for each in self._remedies)):
-            return self._try_whole(batch, kept.chunk, failure)
-        outcome = replace(outcome, chunk=kept.chunk)
-        return self._split(batch, kept.chunk, 0, outcome, failure, was_changed=kept.was_changed)
+            return self._try_whole(batch, whole, failure)
+        return self._split(batch, whole, 0, replace(outcome, chunk=whole), failure, was_changed=kept.was_changed)
 
     def _depth_up_front(self, whole: Chunk | None) -> int:
         """How often to halve a batch that is as large, on some rank, as one that has failed lately."""

@@ -127,6 +127,8 @@ class BadSamples:
     def _search(self, batches: dict[int, Rows], rerun: WindowRerun, step: int, most: int) -> _Search:
         if any(rows.held.was_overwritten for rows in batches.values()):
             return _Search(obstacle="`training_step` writes into its batch. Later batches are copied first")
+        for held in self._window.batches:
+            held.marks.restore_flags()
         search = _Search()
         try:
             with self._window.alone():

@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_gradkit.batches.marks import TensorMarks
 from lightning_gradkit.batches.parking import Parked
 from lightning_gradkit.batches.trees import cloned, spare_copy, tensors_in
 from lightning_gradkit.core.batch import MicroBatch, MicroBatchStatus
@@ -38,7 +39,7 @@ class HeldBatch:
     Attributes:
         arguments: Those of `training_step`. Their tensors may be parked on the host, so a pass needs `fetched`.
         indices: What the loader's sampler gave for it, if that is known.
-        versions: Its tensors, each with the count of writes that it had then.
+        marks: How its tensors were then.
         assigned: What hooks gave to the modules' attributes between the batch before and this one.
     """
 
@@ -47,10 +48,9 @@ class HeldBatch:
     random_state: RandomState
     status: MicroBatchStatus
     indices: Indices
-    versions: list[tuple[Tensor, int]]
+    marks: TensorMarks
     assigned: Sequence[Binding]
     parked: Parked | None = None
-    _was_overwritten: bool = False
 
     @property
     def data(self) -> Any:
@@ -58,13 +58,12 @@ class HeldBatch:
 
     @property
     def was_overwritten(self) -> bool:
-        return self._was_overwritten or any(tensor._version != version for tensor, version in self.versions)
+        return self.marks.were_written
 
     def park(self) -> None:
-        self._was_overwritten, self.parked = self.was_overwritten, Parked(self.arguments)
+        self.parked = Parked(self.arguments)
         self.arguments = self.parked.batch
-        staying = {id(tensor) for _, tensor in tensors_in(self.data)}
-        self.versions = [(tensor, version) for tensor, version in self.versions if id(tensor) in staying]
+        self.marks.keep_only(self.data)
 
     @property
     def is_large(self) -> bool:
@@ -131,11 +130,10 @@ class HeldWindow:
             return
         copy = _copy if self._copies else spare_copy
         arguments = {key: copy(value) for key, value in batch.arguments.items() if not self._takes_iterator}
-        tensors = tensors_in(arguments.get("batch")) if self._guards_data else ()
-        versions = [(tensor, tensor._version) for _, tensor in tensors if not tensor.is_inference()]
+        marks = TensorMarks(arguments.get("batch") if self._guards_data else ())
         indices = self._indices.latest() if self._indices else None
         random_state = self._randomness.state()
-        self.batches.append(HeldBatch(arguments, batch.index, random_state, batch.status, indices, versions, assigned))
+        self.batches.append(HeldBatch(arguments, batch.index, random_state, batch.status, indices, marks, assigned))
         if self.obstacle:  # a module that steps by itself may never close its window
             del self.batches[:-MOST_HELD_UNREPLAYED]
         if self._copies:
