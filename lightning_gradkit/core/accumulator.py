@@ -32,6 +32,11 @@ class Accumulator:
         """Whether this rank's `.grad` has anything in it from the window's earlier micro-batches."""
         return False
 
+    @property
+    def promises_mean(self) -> bool:
+        """Whether a step gets its window's true mean, also where the framework by itself would give it another."""
+        return False
+
     def begin(self, batch: MicroBatch) -> None:
         """A micro-batch has arrived. Every rank must call this."""
 

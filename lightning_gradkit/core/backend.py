@@ -110,8 +110,8 @@ class Backend(Protocol):
     def abort(self) -> Aborted:
         """Tidy up after an error out of `forward` or `backward`."""
 
-    def finish_reduction(self) -> None:
-        """The window closes, but its last batch may have run no backward pass. Every rank calls this."""
+    def finish_reduction(self, optimizer: Optimizer) -> None:
+        """Bring into `.grad` what a sharded model still holds of this optimizer's gradients. Every rank calls this."""
 
     def zero_grad(self, batch: MicroBatch) -> None:
         """Start a window, in the user's own way."""

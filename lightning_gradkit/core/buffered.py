@@ -91,6 +91,11 @@ class BufferedAccumulator(Accumulator):
     def is_empty(self) -> bool:
         return not self._windows
 
+    @property
+    @override
+    def promises_mean(self) -> bool:
+        return True
+
     @override
     def begin(self, batch: MicroBatch) -> None:
         self._chunk, self._status = None, batch.status

@@ -26,7 +26,6 @@ from lightning_gradkit.core.state import RunState
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.core.timer import Phase, Timer
 from lightning_gradkit.distributed.sync import GradSync, RankStatus
-from lightning_gradkit.model.training_state import reshard
 from lightning_gradkit.ops.graph import zero_backward
 
 
@@ -69,6 +68,7 @@ class Engine:
         self._repairer = next((each for each in stages if isinstance(each, RepairingStage) and each.repairs), None)
         self.batch: MicroBatch | None = None
         self._records: list[StepRecord] = []
+        self._lacks_pass = False
 
     def micro_batch(self, batch: MicroBatch) -> tuple[MicroBatchResult, RankStatus]:
         """Add a micro-batch to the window. Returns how it went on this rank, and on all."""
@@ -79,9 +79,7 @@ class Engine:
             agreement = self._sync.reconcile(status, result.statuses)
             if not self._runner.starts_over(batch, agreement.totals):
                 break
-        lacks_pass = self.modifies_training and (agreement.totals.dropped or batch.is_filler)
-        if lacks_pass and not self._backend.progress.accumulating:
-            self._backend.finish_reduction()
+        self._lacks_pass = self.modifies_training and bool(agreement.totals.dropped or batch.is_filler)
         dropped = self._accumulator.agree(result, agreement)
         self._drops.record(batch, result, agreement.totals, dropped)
         return result, agreement.totals
@@ -106,8 +104,6 @@ class Engine:
 
     def begin_batch(self, batch: MicroBatch) -> None:
         self.batch, self._records = batch, []
-        if self.modifies_training and not batch.arguments:
-            reshard(self._backend.model)  # a step without a backward pass would leave the gathered weights stale
         self._accumulator.begin(batch)
         for hook in self._hooks.before_forward:
             hook(batch)
@@ -148,6 +144,8 @@ class Engine:
     def end_evaluation(self, step: Step, loss: object) -> object:
         """Returns the loss that the closure should give the optimizer. A step with no data is skipped here."""
         self._timer.switch(Phase.GRADIENTS)
+        if self._accumulator.promises_mean or self._lacks_pass:
+            self._backend.finish_reduction(step.optimizer)
         return self._accumulator.window_loss(step, loss)
 
     def defers(self, step: Step) -> bool:
@@ -157,6 +155,7 @@ class Engine:
     @torch.no_grad()
     def defer(self, step: Step) -> None:
         self._timer.switch(Phase.GRADIENTS)
+        self._backend.finish_reduction(step.optimizer)
         step.add_evaluation(self._backend.gradients(step.optimizer))
         self._unscale(step)
         self._accumulator.absorb(step)

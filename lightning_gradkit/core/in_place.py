@@ -120,8 +120,8 @@ class InPlaceAccumulator(Accumulator):
         return self._skips_empty or self._window.out_of_memory
 
     @property
-    def steps_when_cut_short(self) -> bool:
-        """Whether a window is applied if its epoch is ended from inside."""
+    @override
+    def promises_mean(self) -> bool:
         return not self._policy.keeps_framework_results
 
     def is_full(self) -> bool | None:

@@ -16,7 +16,7 @@ from lightning_gradkit.core.assembly import Plan
 from lightning_gradkit.core.backend import Aborted
 from lightning_gradkit.core.batch import Forward, MicroBatch
 from lightning_gradkit.core.timer import Phase
-from lightning_gradkit.distributed.unreduced import reduce_what_waits
+from lightning_gradkit.distributed.unreduced import forget_what_waits
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.trainer.backend import TrainerBackend
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs, LogCall
@@ -55,6 +55,7 @@ class AutomaticBackend(TrainerBackend):
     def _take_over_passes(self, patches: Patches, *, retries: bool) -> None:
         """A run that leaves them to Lightning is spared these wrappers."""
         trainer = self._trainer
+        patches.callback(forget_what_waits, self._fsdp2_states)
         wrap_seam(patches, trainer, "log", self._logs.intercept)
         if not self._holds_logs_to_the_end:
             wrap_seam(patches, trainer, "read_logs", self._logs.release_on_read)
@@ -111,9 +112,6 @@ class AutomaticBackend(TrainerBackend):
     def abort(self) -> Aborted:
         phase, self._phase = self._phase, Phase.FORWARD
         return Aborted(phase)
-
-    def finish_reduction(self) -> None:
-        reduce_what_waits(self.model)
 
     def zero_grad(self, batch: MicroBatch) -> None:
         optimizer = self._trainer.optimizers[0]

@@ -84,7 +84,7 @@ class WindowedLoop(AutomaticLoop):
         try:
             original(fetcher)
         except StopIteration:
-            if not self._window.steps_when_cut_short:
+            if not self._window.promises_mean:
                 self._engine.lose_window()
             self._close_window()
             raise

@@ -14,7 +14,9 @@ from torch.optim import Optimizer
 from lightning_gradkit.core.backend import Aborted
 from lightning_gradkit.core.batch import Forward, MicroBatch
 from lightning_gradkit.core.step import Step
-from lightning_gradkit.model.parameters import ParameterIndex
+from lightning_gradkit.distributed.fsdp2 import fsdp2_states
+from lightning_gradkit.distributed.unreduced import prepare_step
+from lightning_gradkit.model.parameters import ParameterIndex, parameters_of
 from lightning_gradkit.ops.gradients import Gradients
 from lightning_gradkit.ops.room import Room
 from lightning_gradkit.ops.tensors import as_scalar_tensor, is_cpu
@@ -56,6 +58,7 @@ class TrainerBackend(ABC):
         self.loggers = LoggerWriter(trainer, patches)
         self.interruptions = Interruptions(trainer, patches)
         self.has_zero_grad_hooks = anyone_overrides(trainer, "on_before_zero_grad", "optimizer_zero_grad")
+        self._fsdp2_states = fsdp2_states(self.model)
         self._run_hooks = self._plugin._after_closure
         self._clipping: list[Callable[[], None]] = []
         self._holds_clipping = False
@@ -82,10 +85,11 @@ class TrainerBackend(ABC):
     def abort(self) -> Aborted: ...
 
     @abstractmethod
-    def finish_reduction(self) -> None: ...
-
-    @abstractmethod
     def zero_grad(self, batch: MicroBatch) -> None: ...
+
+    def finish_reduction(self, optimizer: Optimizer) -> None:
+        if self._fsdp2_states:
+            prepare_step(self._fsdp2_states, parameters_of(optimizer))
 
     def clear_gradients(self) -> None:
         for optimizer in self._trainer.optimizers:

@@ -42,9 +42,6 @@ class ManualBackend(TrainerBackend):
     def backward(self, forward: Forward, loss: Tensor) -> None:
         self.model.manual_backward(loss)
 
-    def finish_reduction(self) -> None:
-        """That is up to `training_step`."""
-
     def zero_grad(self, batch: MicroBatch) -> None:
         """That is up to `training_step`."""
 

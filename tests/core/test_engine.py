@@ -84,7 +84,7 @@ class Loop:
     def abort(self):
         return Aborted(Phase.FORWARD)
 
-    def finish_reduction(self):
+    def finish_reduction(self, optimizer):
         pass
 
     def zero_grad(self, batch=None):
