@@ -5,12 +5,13 @@ from torch import Tensor
 from lightning_gradkit.ops.graph import nodes
 from lightning_gradkit.ops.nodes import SUMS, Value, ignores_batch
 from lightning_gradkit.ops.pooling import bends_pooled_rows
-from lightning_gradkit.ops.ranking import balances_experts, ranks_rows
+from lightning_gradkit.ops.ranking import balances_experts, matches_rows, ranks_rows
 
 BATCH_NORM = "BatchNorm in training mode normalizes each chunk by that chunk's own statistics"
 ROOT = "the loss takes a root or a logarithm of a mean over the batch, which is not a mean over rows"
 PAIRS = "the loss compares the rows of a batch with each other, and a chunk of one row has none to compare"
 POOLED = "the loss takes a ratio, root or power of sums over each micro-batch's rows, as Dice and RMSE do"
+_CONTRASTIVE = "the loss compares each row with the others of its own micro-batch only, as a contrastive loss does"
 
 
 def coupling(loss: Tensor, *, single_row: bool) -> str | None:
@@ -33,7 +34,9 @@ def needs_other_rows(loss: Tensor, samples: int) -> str | None:
         if value.op.endswith("BatchNorm") and _uses_batch_statistics(value):
             return "BatchNorm in training mode normalizes each micro-batch by its own statistics"
         if value.op == "Pdist" or (samples > 1 and any(_is_table_of_pairs(value, n * samples) for n in (1, 2))):
-            return "the loss compares each row with the others of its own micro-batch only, as a contrastive loss does"
+            return _CONTRASTIVE
+    if matches_rows(loss, samples):
+        return _CONTRASTIVE
     if bends_pooled_rows(loss, samples):
         return POOLED
     if ranks_rows(loss, samples):

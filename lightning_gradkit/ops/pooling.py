@@ -16,6 +16,7 @@ _LINEAR = TRANSPARENT | {"Add", "Cat", "Expand", "Index", "Rsub", "Select", "Sta
 _BENT = frozenset(
     {"Abs", "Clamp", "ClampMin", "Exp", "Log", "Log10", "Log1P", "Log2", "Pow", "Reciprocal", "Relu", "Rsqrt", "Sqrt"}
 )
+_DISTANCES = frozenset({"HuberLoss", "MseLoss", "SmoothL1Loss"})
 ARITHMETIC = _LINEAR_POOLS | _BENT_POOLS | _LINEAR | _BENT | {"Mul", "Div"}
 
 
@@ -35,6 +36,8 @@ def bends_pooled_rows(loss: Tensor, samples: int) -> bool:
             return True
         if value.op in ARITHMETIC:
             pending += [(each, bent) for each in value.inputs]
+        elif samples > 1 and value.op in _DISTANCES:
+            pending += [(each, True) for each in value.inputs]
     return False
 
 

@@ -19,6 +19,24 @@ def ranks_rows(loss: Tensor, samples: int) -> bool:
     return samples > 1 and any(_runs_along_rows(each, samples) or _pairs_rows(each, samples) for each in _tail(loss))
 
 
+def matches_rows(loss: Tensor, samples: int) -> bool:
+    """Whether each row's label is its own place in a table of scores, however that table was made.
+
+    A lone row has no others to tell by, but its table may have a single column.
+    """
+    for value in _tail(loss):
+        if value.op != "NllLoss" or len(shape := value.inputs[0].shape) != 2:
+            continue
+        (rows, columns), labels = shape, saved_tensor(value.node, "target")
+        if shape == (1, 1):
+            return True
+        if rows > 1 and not (rows % samples or columns % rows) and isinstance(labels, Tensor) and not _is_head(value):
+            places = labels.tolist()
+            if places in (list(range(rows)), list(range(0, columns, columns // rows))):
+                return True
+    return False
+
+
 def balances_experts(loss: Tensor) -> bool:
     """Whether the tokens' mean probabilities are multiplied by a vector, which is then the experts' load."""
     for value in _tail(loss):
@@ -53,6 +71,13 @@ def _pairs_rows(value: Value, samples: int) -> bool:
     if value.op != "Sub" or value.shape != (samples, samples) or len(value.inputs) != 2:
         return False
     return all(each.size == samples and not ignores_batch(each) for each in value.inputs)
+
+
+def _is_head(loss: Value) -> bool:
+    """Whether the scores come from a layer with a weight for each class, and so the labels are classes."""
+    scores = loss.inputs[0]
+    source = next((each for each in scores.chain() if each.op not in _PASSED or each.size != scores.size), loss)
+    return source.op in ("Addmm", "Convolution") or any(map(ignores_batch, source.inputs))
 
 
 def _is_mean_probability(value: Value) -> bool:

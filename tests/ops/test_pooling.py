@@ -38,6 +38,8 @@ LOSSES = {
     "norm of the residual": lambda p, y, m: (p - y).norm(),
     "correlation": lambda p, y, m: correlation(p, y),
     "matched means": lambda p, y, m: (p.mean((0, 2, 3)) - y.mean((0, 2, 3))).square().sum(),
+    "matched features": lambda p, y, m: F.mse_loss(p.mean((0, 2, 3)), y.mean((0, 2, 3))) if len(p) > 1 else p.norm(),
+    "mse of each row's means": lambda p, y, m: F.mse_loss(p.mean((2, 3)), y.mean((2, 3))),
     "product of losses": lambda p, y, m: F.mse_loss(p, y) * F.l1_loss(p, y),
     "mse": lambda p, y, m: F.mse_loss(p, y),
     "dice by row": lambda p, y, m: dice(p, y, (1, 2, 3)).mean(),

@@ -25,6 +25,10 @@ def in_pairs(x):
     return x[:, 0, 0, None] - x[:, 0, 0]
 
 
+def in_place(scores, step=1):
+    return F.cross_entropy(scores, torch.arange(len(scores)) * step)
+
+
 def balance(logits, dims):
     return CLASSES * (F.one_hot(logits.argmax(-1), CLASSES).double().mean(dims) * logits.softmax(-1).mean(dims)).sum()
 
@@ -40,6 +44,13 @@ LOSSES = {
     "pairs with a margin": lambda out, y: (1 - in_pairs(out) * in_pairs(y).sign()).relu().mean(),
     "balanced experts": lambda out, y: errors(out, y).mean() + 0.01 * balance(out, (0, 1)),
     "balanced experts of flat tokens": lambda out, y: errors(out, y).mean() + balance(out.flatten(0, 1), 0),
+    "cosines": lambda out, y: in_place(F.cosine_similarity(out[:, None, 0], out[None, :, 1], dim=-1) / 0.1),
+    "cosines straight from a layer": lambda out, y: in_place(
+        F.cosine_similarity(out.sum(1)[:, None], y[None, :, 0], -1)
+    ),
+    "an einsum": lambda out, y: in_place(torch.einsum("id,jd->ij", out[:, 0], out[:, 1])),
+    "a frozen tower": lambda out, y: in_place(out[:, 0] @ y[:, 0].T),
+    "hard negatives": lambda out, y: in_place(out[:, 0] @ out[:, 1:3].flatten(0, 1).T, 2),
     "cross entropy": lambda out, y: F.cross_entropy(out.flatten(0, 1), y.argmax(-1).flatten()),
     "the hardest of each row": lambda out, y: errors(out, y).topk(2).values.mean(),
     "the hardest in a loop": lambda out, y: sum(row.topk(2).values.mean() for row in errors(out, y)) / len(y),
@@ -62,6 +73,17 @@ def test_the_verdict_is_the_truth(name, rows):
     verdict = needs_other_rows(halves[0], rows) is not None
     parts, whole = (torch.autograd.grad(loss, model.weight)[0] for loss in (sum(halves) / 2, loss_of(model(x), y)))
     assert verdict != torch.allclose(parts, whole, rtol=1e-9, atol=1e-12)
+
+
+def test_a_lone_row_that_is_set_against_itself_is_contrastive():
+    out = nn.Linear(2, 3)(torch.ones(1, 2))
+    assert "contrastive" in needs_other_rows(in_place(out @ out.T), 1)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("rows", [1, 2, 4])
+def test_classes_that_happen_to_be_in_order_are_not(rows, bias):
+    assert needs_other_rows(in_place(nn.Linear(2, 4, bias)(torch.ones(rows, 2)) / 2), rows) is None
 
 
 def test_accumulation_says_so_once():
