@@ -91,3 +91,25 @@ def test_the_summary_has_the_peak_of_a_loss_that_has_blown_up():
     page, found = page_of(Classifier().using(sgd(0.01)), unnormalized(120))
     assert found[0].startswith("The run diverged at about step 0")
     assert "highest" in page.after("Loss")
+
+
+@pytest.mark.parametrize("first", [-2.0, 0.0, 1e-8])
+@pytest.mark.parametrize(("last", "diverges"), [(5e3, True), (-5.0, False)])
+def test_a_blow_up_is_found_from_a_first_loss_that_is_not_positive(first, last, diverges):
+    run = with_losses(np.concatenate([np.full(30, first), [2e13], np.full(30, last)]))
+    assert ["diverged at about step 29" in each.text for each in findings(run)] == [True] * diverges
+
+
+@pytest.mark.parametrize("first", [-1e-8, 0.0, 1e-8])
+def test_a_penalty_that_grows_from_zero_is_no_divergence(first):
+    assert not findings(with_losses(np.concatenate([[first], np.linspace(1e-3, 0.1, 200)])))
+
+
+@pytest.mark.parametrize("offset", [0, -1])
+def test_a_loss_without_a_gradient_is_found_whatever_its_sign(offset):
+    class Unrewarded(Classifier):
+        def loss(self, batch):
+            return super().loss(batch) * 0 + offset
+
+    (finding,) = found_in(Unrewarded(), labelled(30))
+    assert "Learning has stopped" in finding

@@ -25,7 +25,8 @@ def stalled_blocks(run: Run, suffix: str, history: History) -> Iterator[Finding]
             f"Learning has stopped{label(suffix)}: the whole gradient has been exactly zero lately, and the loss has "
             "hardly fallen.",
             "Look for a ReLU, `clamp`, `round` or `argmax` on the way to the loss, which passes no gradient. Remove a "
-            "ReLU after the last layer. If the gradient was there at first, lower the learning rate.",
+            "ReLU after the last layer. If the gradient was there at first, lower the learning rate. If the loss is 0, "
+            "look for weights or advantages that are all 0, and for targets that `zero_infinity` hides.",
         )
     if starved := _without_gradient(run, history):
         yield Finding(

@@ -13,12 +13,16 @@ from lightning_gradkit.report.symptoms.finding import CALM_DOWN, FEWEST_STEPS, F
 
 # A loss that ends above this share of its first value has hardly improved.
 NO_BETTER = 0.8
+# A first loss this small is 0 but for rounding, as a policy's is whose advantages add up to 0.
+NEXT_TO_ZERO = 1e-6
 _NORMALIZE = "Check that the inputs are normalized"
 
 
 def has_hardly_fallen(run: Run, suffix: str) -> bool:
-    losses = run.standing(LOSS).get(suffix)
-    return losses is not None and bool(np.median(losses.means[-FEWEST_STEPS:]) > NO_BETTER * run.first_loss(suffix) > 0)
+    if (losses := run.standing(LOSS).get(suffix)) is None:
+        return False
+    first = run.first_loss(suffix)
+    return bool(first - np.median(losses.means[-FEWEST_STEPS:]) <= (1 - NO_BETTER) * abs(first))
 
 
 def confident_start(run: Run) -> Iterator[Finding]:
@@ -40,11 +44,13 @@ def blown_up_loss(run: Run) -> Iterator[Finding]:
     for suffix, series in run.standing(LOSS).items():
         values, first = series.means, run.first_loss(suffix)
         late = _late(series)
-        if first <= 0:
-            continue
+        has_scale = first > NEXT_TO_ZERO
+        scale = first if has_scale else max(-first, 1.0)
         has_peaked = late > NO_BETTER * first and series.peaks.max() > 50 * max(late, first)
-        if values[-1] > 1e6 * first or values[-3:].min() > 1e3 * first:
-            at, ending = np.flatnonzero(values <= 3 * first).max(initial=0), "has not come back below its start"
+        if values[-1] > 1e6 * scale or values[-3:].min() > 1e3 * scale:
+            at, ending = np.flatnonzero(values <= 3 * scale).max(initial=0), "has not come back below its start"
+        elif not has_scale:
+            continue
         elif has_peaked and len(high := _lasting_above(series, 10 * late)):
             at, ending = max(high[0] - 1, 0), f"ends near {late:.3g}, so the model has learned little or nothing"
             if at and (best := np.median(values[max(at - 10, 0) : at])) < first / 2:
@@ -92,7 +98,7 @@ def rising_loss(run: Run) -> Iterator[Finding]:
     if len(losses) != 1:  # optimizers with a loss each may be adversaries, whose losses rise by design
         return
     ((suffix, series),) = losses.items()
-    if series.counts.sum() < FEWEST_STEPS:
+    if series.counts.sum() < FEWEST_STEPS or abs(run.first_loss(suffix)) <= NEXT_TO_ZERO:
         return
     values = series.means
     last = max(3, math.ceil(min(10, series.counts.sum() / 4) / series.counts.mean()))
