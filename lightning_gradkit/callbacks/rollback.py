@@ -10,6 +10,7 @@ from typing_extensions import override
 from lightning_gradkit.callbacks.base import GradKitCallback, refuse_several
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.diagnosis.rollback.alarm import Alarm
+from lightning_gradkit.diagnosis.rollback.intent import OwnCourse
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshots
 from lightning_gradkit.diagnosis.rollback.stage import Limits, RollbackMemory, RollbackStage
 from lightning_gradkit.diagnosis.rollback.stores import DiskStore, MemoryStore
@@ -59,16 +60,19 @@ class DivergenceRollback(GradKitCallback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return with_version(losses=list(self._memory.alarm.history), lr_scale=self._memory.lr_scale)
+        memory = self._memory
+        return with_version(losses=list(memory.alarm.history), lr_scale=memory.lr_scale, rises=memory.course.rises)
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_state(state_dict)
-        self._memory = RollbackMemory(Alarm(state_dict["losses"]), state_dict["lr_scale"])
+        course = OwnCourse(rises=state_dict.get("rises", False))
+        self._memory = RollbackMemory(Alarm(state_dict["losses"]), state_dict["lr_scale"], course)
         self._used = False
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
-        check_state(state, {"losses": [NUMBER], "lr_scale": NUMBER}, "The checkpoint's DivergenceRollback state")
+        schema = {"losses": [NUMBER], "lr_scale": NUMBER, "rises?": bool}
+        check_state(state, schema, "The checkpoint's DivergenceRollback state")
 
     def _forget_run(self) -> None:
         self._memory = RollbackMemory()

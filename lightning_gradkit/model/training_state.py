@@ -34,19 +34,19 @@ def reshard(model: nn.Module) -> None:
             module.reshard()  # type: ignore[operator]
 
 
-def model_tensors(model: nn.Module) -> dict[str, Tensor]:
+def model_tensors(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     """This rank's parameters and buffers. They share their memory with the model."""
     named = [
         *((WEIGHTS + name, weight) for name, weight in model.named_parameters()),
         *((BUFFERS + name, buffer) for name, buffer in model.named_buffers()),
     ]
-    return {name: local(t).detach() for name, t in named if not (nn.parameter.is_lazy(t) or t.is_meta)}
+    return {prefix + name: local(t).detach() for name, t in named if not (nn.parameter.is_lazy(t) or t.is_meta)}
 
 
 @torch.no_grad()
-def load_model(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+def load_model(model: nn.Module, tensors: Mapping[str, Tensor], prefix: str = "") -> None:
     """Copy in place. What has been added or resized since, such as a cache that grew, stays as it is."""
-    for name, live in model_tensors(model).items():
+    for name, live in model_tensors(model, prefix).items():
         saved = tensors.get(name)
         if saved is None or saved.shape != live.shape or live.is_inference():
             continue

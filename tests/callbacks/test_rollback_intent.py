@@ -1,11 +1,14 @@
 """What raises the loss on purpose is not rolled back."""
 
+import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelPruning
 from torch import nn
 
+from lightning_gradkit import DivergenceRollback
 from tests.callbacks.rollbacks import run
+from tests.healing import Damage
 from tests.helpers import Module, fit, weights
 
 
@@ -45,3 +48,78 @@ def test_a_warm_restart_but_not_a_burst_above_the_first_rate(factor, is_damage):
 
     events, _ = run(Fitted(schedule), data(240))
     assert bool(events) == is_damage
+
+
+class Filling(Fitted):
+    """Its loss grows with a state of its own, as MoCo's does with the queue."""
+
+    def __init__(self):
+        super().__init__()
+        self.last = self.net[2]
+        self.register_buffer("filled", torch.zeros(()))
+
+    def loss(self, batch):
+        self.filled += 1
+        return 0.01 * super().loss(batch) + 1 + self.filled.clamp(max=100) / 100
+
+
+def test_a_gentle_rise_that_keeps_coming_back_is_left_alone():
+    model, rollback = Filling(), DivergenceRollback()
+    events, said = run(model, data(300), rollback=rollback)
+    assert [restored for _, restored in events] == [0, 0]
+    assert ["own course" in text for text in said] == [False, False, True]
+    assert model.filled == 300 - events[-1][0]
+
+    resumed = DivergenceRollback()
+    resumed.load_state_dict({**rollback.state_dict(), "losses": []})
+    assert run(Filling(), data(100), rollback=resumed)[0] == []
+
+
+def test_a_steep_rise_is_undone_all_the_same():
+    class Blast(pl.Callback):
+        def on_train_batch_start(self, trainer, model, batch, index):
+            model.last.bias.data += 100 * (index == 280)
+
+    events, _ = run(Filling(), data(300), Blast(), rollback=DivergenceRollback())
+    assert [step > 280 and restored > 100 for step, restored in events] == [False, False, True]
+
+
+class Masked(Fitted):
+    def __init__(self, kept):
+        super().__init__()
+        self.last, self.kept = self.net[2], kept
+        self.register_buffer("mask", torch.ones(32))
+        self.net[1].register_forward_hook(lambda module, inputs, output: output * self.mask)
+
+    def on_train_batch_start(self, batch, index):
+        if index == 110:
+            self.mask[self.kept :] = 0
+
+
+def test_a_mask_of_the_user_s_own():
+    watched, plain = Masked(8), Masked(8)
+    assert run(watched, data(150)) == ([], [])
+    fit(plain, data(150))
+    assert torch.equal(weights(watched), weights(plain))
+
+
+@pytest.mark.parametrize("finite", [False, True])
+def test_damage_beside_it_is_undone_and_the_mask_is_named(finite):
+    events, (said,) = run(Masked(31), data(130), Damage(110, finite=finite))
+    assert [restored for _, restored in events] == [100]
+    assert said.endswith("meant to last: mask.")
+
+
+@pytest.mark.skipif(not hasattr(pl.callbacks, "WeightAveraging"), reason="it is newer than this Lightning")
+@pytest.mark.parametrize("finite", [False, True])
+def test_an_average_of_the_weights_goes_back_too(finite):
+    """It becomes the final model. Each step that stands counts once in it."""
+
+    class Recording(pl.Callback):
+        def on_train_batch_end(self, trainer, model, *_):
+            steps[trainer.global_step] = weights(model).clone()
+
+    model, steps = Masked(32), {}
+    ((at, restored),), _ = run(model, data(100), Damage(70, finite=finite), Recording(), pl.callbacks.WeightAveraging())
+    standing = [value for step, value in steps.items() if not restored <= step < at]
+    torch.testing.assert_close(weights(model), torch.stack(standing).mean(0), rtol=1e-4, atol=1e-5)

@@ -13,6 +13,8 @@ SIGMAS, LEAST_RISE = 3.0, 0.05
 STREAK = 3
 # A change that lasts this many steps is the new normal.
 PATIENCE = 300
+# A rise is gentle up to so many margins a step, over at most so many steps.
+GENTLE, GENTLE_STEPS = 2, 16
 
 
 class Level(NamedTuple):
@@ -65,6 +67,12 @@ class Alarm:
         else:
             self._streak, self.since = 0, None
             self._learn(step, loss)
+
+    def is_gentle(self, step: int, loss: float) -> bool:
+        """Whether the standing alarm has come to this loss slowly."""
+        if self.level is None or self.since is None:
+            return False
+        return loss - self.level.loss <= GENTLE * self.level.margin * min(step - self.since, GENTLE_STEPS)
 
     def oldest_recent(self, step: int) -> int | None:
         """Where the oldest alarm of the last `PATIENCE` steps began, even if it has ended.

@@ -1,13 +1,18 @@
 """Changes that raise the loss on purpose, and so are no damage to undo."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_gradkit.model.training_state import BUFFERS, model_tensors
+
 # After a warm restart, finite losses are not judged for this many steps.
 SETTLING_STEPS = 32
+# A gentle rise is undone this often from one snapshot.
+MOST_TRIES = 2
 
 
 class WarmRestarts:
@@ -28,6 +33,40 @@ class WarmRestarts:
 
     def is_settling(self, step: int) -> bool:
         return step <= self._until
+
+
+class OwnCourse:
+    """A gentle rise that comes back whenever the run starts again from the same snapshot.
+
+    The loss then follows the model's own state: a queue that fills, a target network, the distance from a reference.
+
+    Attributes:
+        rises: Whether that has been seen. No later rise that is gentle counts as damage.
+    """
+
+    def __init__(self, *, rises: bool = False) -> None:
+        self.rises = rises
+        self._tries: list[int] = []
+
+    def explains(self, snapshot_step: int) -> bool:
+        """Call it for each gentle rise that this snapshot would undo."""
+        self.rises |= self._tries.count(snapshot_step) >= MOST_TRIES
+        self._tries = [*self._tries[-MOST_TRIES:], snapshot_step]
+        return self.rises
+
+
+def flipped_switches(model: nn.Module, saved: Mapping[str, Tensor]) -> list[str]:
+    """The buffers that have changed since, and hold only 0 and 1, as a mask or `fake_quant_enabled` does."""
+    return [
+        name
+        for name, live in model_tensors(model).items()
+        if name.startswith(BUFFERS) and (old := saved.get(name)) is not None and old.shape == live.shape
+        if _is_switch(old) and _is_switch(now := live.cpu()) and not torch.equal(now, old)
+    ]
+
+
+def _is_switch(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_quantized and bool(((tensor == 0) | (tensor == 1)).all())
 
 
 class Pruning:

@@ -6,9 +6,18 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from lightning_gradkit.diagnosis.rollback.intent import flipped_switches
 from lightning_gradkit.diagnosis.rollback.stores import HostCopier, Store
-from lightning_gradkit.model.training_state import OptimizerOutline, Outline, load_model, model_tensors, reshard
+from lightning_gradkit.model.training_state import (
+    BUFFERS,
+    OptimizerOutline,
+    Outline,
+    load_model,
+    model_tensors,
+    reshard,
+)
 from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.internals import averaged_models
 from lightning_gradkit.utils.messages import announce
 
 
@@ -27,13 +36,16 @@ class Snapshots:
 
     Attributes:
         kept: From the oldest to the newest.
+        switched_back: The masks and flags that the latest `restore` has changed.
     """
 
     def __init__(self, context: RunContext, store: Store, keep: int) -> None:
         self._backend, self._control, self._stats = context.backend, context.control, context.stats
         self._model, self._plugin = context.backend.model, context.trainer.precision_plugin
         self._store, self._keep = store, keep
+        self._averages = {f"average{at}/": each for at, each in enumerate(averaged_models(context.trainer))}
         self.kept: list[Snapshot] = []
+        self.switched_back: list[str] = []
 
     def newest_before(self, step: int | None) -> Snapshot | None:
         """Or the oldest, if none is that old."""
@@ -50,6 +62,8 @@ class Snapshots:
             self._discard(replaceable[0])
         reshard(self._model)
         tensors = model_tensors(self._model)
+        for prefix, average in self._averages.items():
+            tensors |= model_tensors(average, prefix)
         optimizers = OptimizerOutline(self._backend.optimizers, tensors)
         # The plugin's state is the loss scaler's and the master weights.
         snapshot = Snapshot(step, tuple(history), optimizers, Outline(self._plugin.state_dict(), "precision", tensors))
@@ -69,7 +83,10 @@ class Snapshots:
         """Go back to it, and forget those that are newer. Returns whether that was possible."""
         if (tensors := self.read(snapshot)) is None:
             return False
+        self.switched_back = [name.removeprefix(BUFFERS) for name in flipped_switches(self._model, tensors)]
         self.put_weights(tensors)
+        for prefix, average in self._averages.items():
+            load_model(average, tensors, prefix)
         snapshot.optimizers.load(tensors)
         if state := snapshot.precision.borrowed(tensors):
             self._plugin.load_state_dict(state)

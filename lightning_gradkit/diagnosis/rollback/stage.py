@@ -12,7 +12,7 @@ from lightning_gradkit.core.records import SkipReason, StepRecord
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.diagnosis.rollback.alarm import Alarm
-from lightning_gradkit.diagnosis.rollback.intent import Pruning, WarmRestarts
+from lightning_gradkit.diagnosis.rollback.intent import OwnCourse, Pruning, WarmRestarts
 from lightning_gradkit.diagnosis.rollback.losses import StepLosses
 from lightning_gradkit.diagnosis.rollback.rates import ScaledRate
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
@@ -24,6 +24,11 @@ from lightning_gradkit.utils.messages import log, truncate_list, warn
 _REMEDY = (
     "Lower the learning rate or `lr_factor`, clip the gradients, or fix the data; "
     "`GradientGuard(drop_bad_samples=True)` keeps samples with NaN away from the weights."
+)
+_OWN_COURSE = (
+    "The loss has risen gently again after each rollback, so DivergenceRollback takes that for the model's own course, "
+    "as with a queue, a target network or a KL term. From here on it undoes only steep rises, NaN and inf. If this "
+    "loss should not rise, lower the learning rate."
 )
 
 
@@ -37,10 +42,11 @@ class Limits(NamedTuple):
 
 @dataclass
 class RollbackMemory:
-    """What checkpoints keep: the usual losses, and what all rollbacks so far have made of `lr_factor`."""
+    """What checkpoints keep: the usual losses, whether they rise by design, and the rollbacks' factor on the rate."""
 
     alarm: Alarm = field(default_factory=Alarm)
     lr_scale: float = 1.0
+    course: OwnCourse = field(default_factory=OwnCourse)
 
     def lower_rate(self, factor: float) -> None:
         self.lr_scale *= factor
@@ -111,7 +117,7 @@ class RollbackStage(Stage):
             if wants_snapshot and self._alarm.since is None:
                 self._take_snapshot()
         elif verdict := self._trial.end_step(self._alarm.level):
-            self._roll_back(verdict.snapshot, _cause(verdict))
+            self._act_on(verdict)
 
     def after_epoch(self) -> None:
         self._check_due = self._progress.global_step  # callbacks prune between epochs
@@ -127,6 +133,17 @@ class RollbackStage(Stage):
             return False
         earlier, self._skipped = self._skipped, step
         return earlier != step - 1
+
+    def _act_on(self, verdict: Verdict) -> None:
+        is_gentle = self._alarm.is_gentle(self._progress.global_step, verdict.today)
+        if verdict.is_of_switches:
+            self._start_afresh()
+        elif is_gentle and self._memory.course.explains(verdict.snapshot.step):
+            self._alarm.restart(())
+            if self._control.rank == 0:
+                self._stats.notices.warn_once("own_course", _OWN_COURSE)
+        else:
+            self._roll_back(verdict.snapshot, _cause(verdict))
 
     def _start_afresh(self) -> None:
         self._alarm.restart(())
@@ -186,6 +203,8 @@ class RollbackStage(Stage):
                 f"Training goes on with the next batch{'' if scale == 1 else f', at {scale:g} times the learning rate'}"
                 f". That is rollback {self._stats.counts['rollbacks']} of at most {limits.max_rollbacks}."
             )
+            if switches := self._snapshots.switched_back:
+                message += f" Masks and flags went back too. Set again any meant to last: {truncate_list(switches, 3)}."
             log.info(message)
             warn(message)
 

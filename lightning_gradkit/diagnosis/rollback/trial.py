@@ -2,13 +2,16 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from torch import Tensor
 
 from lightning_gradkit.batches.parking import Parked
 from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.diagnosis.rollback.alarm import Level, is_clearly_better, level_of, would_heal
+from lightning_gradkit.diagnosis.rollback.intent import flipped_switches
 from lightning_gradkit.diagnosis.rollback.replay import Held, JointReplayer, Replayer, copied
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
 from lightning_gradkit.model.randomness import Randomness
@@ -29,11 +32,16 @@ class _Window:
 
 
 class Verdict(NamedTuple):
-    """The snapshot that would heal the run, with the mean loss under the run's weights and under its own."""
+    """The snapshot that would heal the run, with the mean loss under the run's weights and under its own.
+
+    Attributes:
+        is_of_switches: Whether it is no better with today's masks and flags, so that they have caused the rise.
+    """
 
     snapshot: Snapshot
     today: float
     replayed: float
+    is_of_switches: bool = False
 
 
 class Trial:
@@ -41,7 +49,7 @@ class Trial:
 
     def __init__(self, context: RunContext, snapshots: Snapshots) -> None:
         self._control, self._randomness = context.control, Randomness(context.backend.model)
-        self._snapshots = snapshots
+        self._model, self._snapshots = context.backend.model, snapshots
         self._replayer = (JointReplayer if context.recovers and context.control.size > 1 else Replayer)(context)
         self.clear()
 
@@ -71,7 +79,8 @@ class Trial:
         if len(self._today) < (STEPS if any(map(math.isfinite, self._today)) else STEPS_IF_NOT_FINITE):
             return None
         try:
-            return self._judge(usual)
+            verdict = self._judge(usual)
+            return verdict and verdict._replace(is_of_switches=self._is_of_switches(verdict.snapshot, usual))
         finally:
             self.clear()
 
@@ -80,7 +89,7 @@ class Trial:
             return None
         with self._snapshots.keeping_weights():
             for snapshot in self._snapshots.kept[::-1]:
-                steps = self._replay_under(snapshot, usual)
+                steps = self._replay_under(self._snapshots.read(snapshot), usual)
                 if len(steps) < STEPS_IF_NOT_FINITE:
                     continue
                 today, replayed = zip(*steps, strict=True)
@@ -88,9 +97,17 @@ class Trial:
                     return Verdict(snapshot, statistics.fmean(today), statistics.fmean(replayed))
         return None
 
-    def _replay_under(self, snapshot: Snapshot, usual: Level | None) -> list[tuple[float, float]]:
-        """Each step's loss today and under the snapshot, or nothing if the snapshot is no better in one."""
-        if (tensors := self._snapshots.read(snapshot)) is None:
+    def _is_of_switches(self, snapshot: Snapshot, usual: Level | None) -> bool:
+        tensors = self._snapshots.read(snapshot) or {}
+        switches = flipped_switches(self._model, tensors)
+        if not (all(map(math.isfinite, self._today)) and self._control.any(bool(switches))):
+            return False
+        with self._snapshots.keeping_weights():
+            return not self._replay_under({name: each for name, each in tensors.items() if name not in switches}, usual)
+
+    def _replay_under(self, tensors: Mapping[str, Tensor] | None, usual: Level | None) -> list[tuple[float, float]]:
+        """Each step's loss today and with these tensors in the model, or nothing if they are no better in one."""
+        if tensors is None:
             return []
         self._snapshots.put_weights(tensors)
         steps = []
