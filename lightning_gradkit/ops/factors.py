@@ -44,7 +44,9 @@ class FactorWatch:
         if last is None or math.isclose(now.factor, last.factor, rel_tol=TOLERANCE):
             return False
         self._is_settled = True
-        return _moves_with_sizes(last, now) or (is_early and _undoes_a_mask(last) and _undoes_a_mask(now))
+        are_whole = last.factor.is_integer() and now.factor.is_integer()  # small ones divide most sizes
+        undoes_mask = is_early and not are_whole and _undoes_a_mask(last) and _undoes_a_mask(now)
+        return undoes_mask or _moves_with_sizes(last, now)
 
 
 def _moves_with_sizes(last: _Reading, now: _Reading) -> bool:

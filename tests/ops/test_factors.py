@@ -41,7 +41,13 @@ def test_a_factor_that_follows_the_batch_is_doubted_once(name):
 @pytest.mark.parametrize("kind", [float, torch.tensor])
 @pytest.mark.parametrize(
     "factor_at",
-    [lambda _: 3.0, lambda step: (step + 1) / 100, lambda step: 5 * 0.99**step, lambda step: math.cos(step)],
+    [
+        lambda _: 3.0,
+        lambda step: step + 1.0,
+        lambda step: (step + 1) / 100,
+        lambda step: 5 * 0.99**step,
+        lambda step: math.cos(step),
+    ],
 )
 @pytest.mark.parametrize("name", ["labels", "mse", "mask"])
 def test_a_schedule_is_not(name, factor_at, kind):
