@@ -138,6 +138,8 @@ class BadSamples:
                     assign_again(held.assigned)
                     if (rows := batches.get(position)) is None:
                         continue
+                    if (whole := rows.run(range(rows.size))).fault and whole.pairs_rows:
+                        return _Search(obstacle="the loss takes halves of its batch, which dropping rows would shift")
                     bad = self._bad_rows(rows, most - len(search.lines))
                     if bad is None:
                         return _Search(is_hopeless=True)

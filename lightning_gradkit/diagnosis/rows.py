@@ -15,6 +15,7 @@ from lightning_gradkit.diagnosis.trace import bad_input, gradient_norms, nan_inp
 from lightning_gradkit.diagnosis.window import HeldBatch, HeldWindow
 from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory
+from lightning_gradkit.ops.ranking import halves_rows
 from lightning_gradkit.trainer.numeric_errors import is_numeric_error
 
 _AFTER_INPUT = ", and "
@@ -22,11 +23,16 @@ TOO_LARGE = "memory ran out"
 
 
 class Outcome(NamedTuple):
-    """What is wrong with a pass, if anything, what its loss averages over, and the norm of its gradient."""
+    """What is wrong with a pass, if anything, what its loss averages over, and the norm of its gradient.
+
+    Attributes:
+        pairs_rows: Whether the loss goes by where in the batch a row is.
+    """
 
     fault: str | None
     denominator: Denominator = Denominator(Reduction.UNKNOWN)
     norm: float = 0.0
+    pairs_rows: bool = False
 
 
 class Rows:
@@ -116,11 +122,12 @@ class Rows:
             loss = self._window.loss(self.held, self.select(rows))
             if loss is None or not loss.requires_grad:
                 return Outcome(None)
-            denominator = self._denominators.read(loss, len(rows))
-            if not loss.isfinite().all():
-                return Outcome("the loss is not finite", denominator)
+            denominator, pairs = self._denominators.read(loss, len(rows)), halves_rows(loss, len(rows))
+            # A head with no label in these rows has a loss of NaN, which is no fault unless its gradient has.
+            if not (loss.isfinite().all() or denominator.has_empty_term):
+                return Outcome("the loss is not finite", denominator, pairs_rows=pairs)
             norm = math.hypot(*gradient_norms(loss, self._window.trained))
-        return Outcome(None if math.isfinite(norm) else "the gradient is not finite", denominator, norm)
+        return Outcome(None if math.isfinite(norm) else "the gradient is not finite", denominator, norm, pairs)
 
 
 def blames_input(cause: str) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 from torch import Tensor
@@ -49,6 +49,7 @@ class Denominator:
         mixed: Whether no one weight suits all terms of the loss. `count` is then that of the main term.
         doubt: Why the count may be wrong.
         is_stand_in: Whether the loss is just something times 0.
+        has_empty_term: Whether some term is a mean over nothing.
     """
 
     reduction: Reduction
@@ -56,6 +57,7 @@ class Denominator:
     mixed: bool = False
     doubt: Doubt | None = None
     is_stand_in: bool = False
+    has_empty_term: bool = field(default=False, compare=False)
 
 
 _REDUCTIONS = {
@@ -169,7 +171,7 @@ class DenominatorReader:
         self._samples += samples
         self._empty.note(count, samples)
         doubt = self._doubt(main, terms, count, samples) or (Doubt.MASK if is_doubtful else None)
-        return Denominator(main.reduction, count, self._differ(terms, counts, count), doubt)
+        return Denominator(main.reduction, count, self._differ(terms, counts, count), doubt, has_empty_term=0 in counts)
 
     def _doubt(self, main: _MainTerm, terms: list[Term], count: float, samples: int) -> Doubt | None:
         if not self._had_several_rows and any(term.is_guess for term in terms):

@@ -12,7 +12,9 @@ from lightning_gradkit.ops.pooling import ARITHMETIC, has_rows_first
 
 # Each value that these give depends on all that lie along one dimension.
 _ALONG = frozenset({"Cumsum", "LogSoftmax", "Logcumsumexp", "Softmax", "Sort", "Topk"})
-_PASSED = ARITHMETIC | _ALONG | {"Flip", "LogSigmoid", "MaskedFill", "MaskedSelect", "Sigmoid", "Slice", "Softplus"}
+_PASSED = (
+    ARITHMETIC | _ALONG | {"Flip", "LogSigmoid", "MaskedFill", "MaskedSelect", "Sigmoid", "Slice", "Softplus", "Split"}
+)
 
 
 def ranks_rows(loss: Tensor, samples: int) -> bool:
@@ -35,6 +37,15 @@ def matches_rows(loss: Tensor, samples: int) -> bool:
             if places in (list(range(rows)), list(range(0, columns, columns // rows))):
                 return True
     return False
+
+
+def halves_rows(loss: Tensor, samples: int) -> bool:
+    """Whether it takes half of the rows by their place, as from chosen answers that are stacked on rejected ones."""
+    return samples > 2 and any(
+        each.shape[0] * 2 == each.inputs[0].shape[0] == samples and not ignores_batch(each)
+        for each in _tail(loss)
+        if each.op in ("Slice", "Split")
+    )
 
 
 def balances_experts(loss: Tensor) -> bool:
