@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_gradkit.batches.chunking import Chunker, Inputs, Run, Target, first_rows
+from lightning_gradkit.batches.chunk_inputs import Inputs, Run
+from lightning_gradkit.batches.chunking import Chunker, Target, first_rows
 from lightning_gradkit.batches.trees import cloned, tensors_in
 from lightning_gradkit.model.attributes import TORCHS_OWN, AttributeSnapshot
 from lightning_gradkit.model.buffers import all_modules
@@ -104,16 +105,16 @@ class CheckedChunks:
             return self._chunker.forward(self._target, run, inputs)
         # The real pass comes first, so that whatever it caches is computed as training needs it.
         before = _Saved(self._model, self._target.randomness)
-        output = self._chunker.forward(self._target, run, inputs)
+        attempt = self._chunker.attempt(self._target, run, inputs)
         self._calls[mode] += 1
         # Hugging Face's models collect their layers' outputs in a context variable, which must not get the trials'.
         if (fault := Context().run(self._fault, run, rows)) is None:
-            if any(not tensor.dim() and has_graph(tensor) for _, tensor in tensors_in(output)):
+            if any(not tensor.dim() and has_graph(tensor) for _, tensor in tensors_in(attempt.output)):
                 self._warn("scalar", f"averages a scalar that `{self._target.name}` returns {_BY_ROWS}.")
-            return output
+            return attempt.accept()
         self._whole_in.add(mode)
         self._warn("whole", f"runs `{self._target.name}` on the whole batch, which saves no memory: {fault}.")
-        del output
+        del attempt
         before.restore()
         return run(inputs)
 

@@ -4,21 +4,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from lightning_gradkit.batches.chunk_inputs import ChunkInputs, Inputs, Run, Writes
 from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
 from lightning_gradkit.batches.merging import merged
 from lightning_gradkit.batches.trees import tensors_in
 from lightning_gradkit.model.randomness import Randomness, RandomState
 from lightning_gradkit.ops.memory import is_out_of_memory
 
-# A call's arguments, by position or by name.
-Inputs = dict[Any, object]
-Run = Callable[[Inputs], object]
+T = TypeVar("T")
 
 
 class Peers(Protocol):
@@ -33,6 +32,18 @@ class Target(NamedTuple):
     name: str
     peers: Peers
     randomness: Randomness
+
+
+class Attempt(NamedTuple):
+    """A call's output, and the effects on its caller. These wait, so that the call can still be made another way."""
+
+    output: object
+    effects: Sequence[Callable[[], object]] = ()
+
+    def accept(self) -> object:
+        for effect in self.effects:
+            effect()
+        return self.output
 
 
 class Chunker:
@@ -56,17 +67,23 @@ class Chunker:
         return True
 
     def forward(self, target: Target, run: Run, inputs: Inputs) -> object:
-        name, peers, randomness = target
+        return self.attempt(target, run, inputs).accept()
+
+    def attempt(self, target: Target, run: Run, inputs: Inputs) -> Attempt:
+        name, peers = target.name, target.peers
         while True:
             parts, sizes, fewest_rows = self._cut(name, inputs, peers)
             if not parts:
-                return run(inputs)
-            outputs = [
-                _recomputed(partial(run, part), randomness) if torch.is_grad_enabled() else run(part) for part in parts
-            ]
+                return Attempt(run(inputs))
+            chunks = ChunkInputs(name, parts)
+            outputs, writes = [], []
+            for index in range(len(parts)):
+                output, written = _run_chunk(target, run, chunks, index)
+                outputs.append(output)
+                writes += written
             is_unclear = max(sizes) == 1 and _hides_its_rows(outputs[0])
             if not 1 < len(parts) == fewest_rows or not peers.max([is_unclear])[0]:
-                return merged(outputs, sizes, sizes, parts)
+                return Attempt(merged(outputs, sizes, sizes, parts), [partial(chunks.write_back, writes)])
             self._needs_a_pair.add(name)
 
     def _cut(self, name: str, inputs: Inputs, peers: Peers) -> tuple[list[Any], list[int], int]:
@@ -116,11 +133,21 @@ def _hides_its_rows(output_of_one_row: object) -> bool:
     return any(tensor.shape[:2] == (1, 1) for _, tensor in tensors_in(output_of_one_row))
 
 
-def _recomputed(run: Callable[[], object], randomness: Randomness) -> object:
+def _run_chunk(target: Target, run: Run, chunks: ChunkInputs, index: int) -> tuple[object, Writes]:
+    first = partial(chunks.run, index, run)
+
+    def again() -> tuple[object, Writes]:
+        chunks.require_unchanged()
+        return first()
+
+    return _recomputed(first, again, target.randomness) if torch.is_grad_enabled() else first()
+
+
+def _recomputed(run: Callable[[], T], again: Callable[[], T], randomness: Randomness) -> T:
     """Checkpointing by itself keeps only torch's random state, only on its arguments' devices, and not on MPS."""
     first: list[RandomState] = []
 
-    def with_the_same_draws(*_: Tensor) -> object:
+    def with_the_same_draws(*_: Tensor) -> T:
         now = randomness.state()
         if not first:
             first.append(now)
@@ -128,10 +155,10 @@ def _recomputed(run: Callable[[], object], randomness: Randomness) -> object:
             return run()
         first[0].restore()
         try:
-            return run()
+            return again()
         finally:
             now.restore()
 
     # These tell it whose autocast to keep.
     marks = [torch.empty(0, device=device) for device in randomness.accelerators]
-    return checkpoint(with_the_same_draws, *marks, use_reentrant=False, preserve_rng_state=False)
+    return cast("T", checkpoint(with_the_same_draws, *marks, use_reentrant=False, preserve_rng_state=False))

@@ -12,7 +12,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from lightning_gradkit.batches.chunk_checks import CheckedChunks
-from lightning_gradkit.batches.chunking import Chunker, Inputs, Run, Target
+from lightning_gradkit.batches.chunk_inputs import Inputs, Run
+from lightning_gradkit.batches.chunking import Chunker, Target
 from lightning_gradkit.callbacks.base import GradKitCallback, refuse_several
 from lightning_gradkit.core.assembly import Plan
 from lightning_gradkit.core.stage import Stage
@@ -97,8 +98,10 @@ def _forward(
     *args: object,
     **kwargs: object,
 ) -> object:
+    positions, keys = range(len(args)), list(kwargs)  # the graph holds `run`, which must not hold the inputs
+
     def run(part: Inputs) -> object:
-        return original(*(part[index] for index in range(len(args))), **{key: part[key] for key in kwargs})
+        return original(*(part[index] for index in positions), **{key: part[key] for key in keys})
 
     inputs: Inputs = dict((*enumerate(args), *kwargs.items()))
     if coupled := _using_batch_statistics(norms):  # a layer that was in eval mode at the start may be unfrozen later
