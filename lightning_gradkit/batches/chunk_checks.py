@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradkit.batches.chunk_inputs import Inputs, Run
-from lightning_gradkit.batches.chunking import Chunker, Target, first_rows
+from lightning_gradkit.batches.chunk_repeats import Repeats
+from lightning_gradkit.batches.chunking import Attempt, Chunker, Target, first_rows
 from lightning_gradkit.batches.trees import cloned, tensors_in
 from lightning_gradkit.model.attributes import TORCHS_OWN, AttributeSnapshot
 from lightning_gradkit.model.buffers import all_modules
@@ -39,6 +40,11 @@ _UNREPEATABLE = (
 _MIXES_ROWS = (
     "its result changes when its inputs are cut along dimension 0. If that dimension is time, use `batch_first=True`. "
     "Otherwise name a part of it that treats each row alone"
+)
+_SWITCHED = (
+    "backward computed it again and got another result, so this step's gradient is wrong. Something that it reads had "
+    "changed since the call, such as a global, a config object or a buffer's values. Pass that as an argument, or "
+    "assign it to an attribute of the submodule"
 )
 _BY_ROWS = (
     "over the chunks, by their rows. If it is a loss that averages over tokens, and rows differ in their number, the "
@@ -69,7 +75,8 @@ class _Saved:
 class CheckedChunks:
     """Runs one submodule in chunks, and whole from the call on in which chunks are found to change its result.
 
-    Training and eval mode are judged apart.
+    Training and eval mode are judged apart. Calls are also counted apart in validation and without a graph, so that
+    those don't use up the checks of training.
 
     Args:
         chunker: Runs the chunks.
@@ -91,36 +98,58 @@ class CheckedChunks:
     ) -> None:
         self._chunker, self._target, self._module, self._model = chunker, target, module, model
         self._alone, self._notices = alone, notices
-        self._calls: Counter[bool] = Counter()
+        self._calls: Counter[tuple[bool, ...]] = Counter()
         self._whole_in: set[bool] = set()
         self._in_graph: list[str] = []
         self._shortages = 0
+        # From a checked call until the next backward pass, so that all calls of that step are compared.
+        self._is_comparing = False
 
     def __call__(self, run: Run, inputs: Inputs) -> object:
         mode = self._module.training
         if mode in self._whole_in:
             return run(inputs)
         if (rows := self._rows_to_try(inputs)) is None:
-            self._calls[mode] += not self._is_due  # a check that this call can't have waits for the next
-            return self._chunker.forward(self._target, run, inputs)
+            self._calls[self._kind] += not self._is_due  # a check that this call can't have waits for the next
+            return self._attempt(run, inputs).accept()
+        self._is_comparing |= torch.is_grad_enabled()
         # The real pass comes first, so that whatever it caches is computed as training needs it.
         before = _Saved(self._model, self._target.randomness)
-        attempt = self._chunker.attempt(self._target, run, inputs)
-        self._calls[mode] += 1
+        attempt = self._attempt(run, inputs)
+        self._calls[self._kind] += 1
         # Hugging Face's models collect their layers' outputs in a context variable, which must not get the trials'.
         if (fault := Context().run(self._fault, run, rows)) is None:
             if any(not tensor.dim() and has_graph(tensor) for _, tensor in tensors_in(attempt.output)):
                 self._warn("scalar", f"averages a scalar that `{self._target.name}` returns {_BY_ROWS}.")
             return attempt.accept()
-        self._whole_in.add(mode)
-        self._warn("whole", f"runs `{self._target.name}` on the whole batch, which saves no memory: {fault}.")
+        self._stop_chunking(mode, fault)
         del attempt
         before.restore()
         return run(inputs)
 
+    def _attempt(self, run: Run, inputs: Inputs) -> Attempt:
+        repeats = Repeats(self._module, partial(self._compared, self._module.training)) if self._is_comparing else None
+        attempt = self._chunker.attempt(self._target, run, inputs, repeats)
+        if torch.is_grad_enabled() and not any(has_graph(each) for _, each in tensors_in(attempt.output)):
+            self._is_comparing = False  # it is frozen, so no backward pass will come
+        return attempt
+
+    def _compared(self, mode: bool, differs: bool) -> None:
+        self._is_comparing = False
+        if differs:
+            self._stop_chunking(mode, _SWITCHED, "switched")
+
+    def _stop_chunking(self, mode: bool, fault: str, topic: str = "whole") -> None:
+        self._whole_in.add(mode)
+        self._warn(topic, f"runs `{self._target.name}` on the whole batch, which saves no memory: {fault}.")
+
+    @property
+    def _kind(self) -> tuple[bool, ...]:
+        return self._module.training, self._model.training, torch.is_grad_enabled()
+
     @property
     def _is_due(self) -> bool:
-        return self._calls[self._module.training] + 1 in CHECKED_CALLS
+        return self._calls[self._kind] + 1 in CHECKED_CALLS
 
     def _rows_to_try(self, inputs: Inputs) -> Inputs | None:
         if not self._is_due or self._chunker.chunks < 2 or in_backward():
@@ -148,7 +177,7 @@ class CheckedChunks:
         """Memory may be short only for now, so the next call tries again."""
         self._shortages += is_out_of_memory(error)
         if is_out_of_memory(error) and self._shortages <= MOST_SHORTAGES:
-            self._calls[self._module.training] -= 1
+            self._calls[self._kind] -= 1
         else:
             detail = str(error).partition("\n")[0][:200]
             self._cannot_tell(f"trying it on a few rows raised {type(error).__name__}: {detail}")

@@ -27,6 +27,9 @@ class ChunkInputs:
         self._shared = {key for key, count in uses.items() if count > 1}
         self._versions = self._present_versions()
 
+    def __len__(self) -> int:
+        return len(self._parts)
+
     def run(self, index: int, run: Run) -> tuple[object, Writes]:
         part = self._parts[index]
         if torch.is_inference_mode_enabled():  # nothing counts writes there, and no second pass follows

@@ -1,16 +1,18 @@
 """Running a submodule on a few rows at a time, and computing its activations again in backward."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from lightning_gradkit.batches.chunk_inputs import ChunkInputs, Inputs, Run, Writes
+from lightning_gradkit.batches.chunk_repeats import Repeats
+from lightning_gradkit.batches.chunk_settings import Settings
 from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
 from lightning_gradkit.batches.merging import merged
 from lightning_gradkit.batches.trees import tensors_in
@@ -27,11 +29,12 @@ class Peers(Protocol):
 
 
 class Target(NamedTuple):
-    """A submodule's name, the ranks that call it together, and the generators that it may draw from."""
+    """A submodule's name, the ranks that call it together, its generators, and a way to note its settings."""
 
     name: str
     peers: Peers
     randomness: Randomness
+    settings: Callable[[], Settings]
 
 
 class Attempt(NamedTuple):
@@ -69,18 +72,15 @@ class Chunker:
     def forward(self, target: Target, run: Run, inputs: Inputs) -> object:
         return self.attempt(target, run, inputs).accept()
 
-    def attempt(self, target: Target, run: Run, inputs: Inputs) -> Attempt:
+    def attempt(self, target: Target, run: Run, inputs: Inputs, repeats: Repeats | None = None) -> Attempt:
         name, peers = target.name, target.peers
         while True:
             parts, sizes, fewest_rows = self._cut(name, inputs, peers)
             if not parts:
                 return Attempt(run(inputs))
             chunks = ChunkInputs(name, parts)
-            outputs, writes = [], []
-            for index in range(len(parts)):
-                output, written = _run_chunk(target, run, chunks, index)
-                outputs.append(output)
-                writes += written
+            results = _run_chunks(target, run, chunks, repeats)
+            outputs, writes = [output for output, _ in results], [each for _, some in results for each in some]
             is_unclear = max(sizes) == 1 and _hides_its_rows(outputs[0])
             if not 1 < len(parts) == fewest_rows or not peers.max([is_unclear])[0]:
                 return Attempt(merged(outputs, sizes, sizes, parts), [partial(chunks.write_back, writes)])
@@ -133,21 +133,36 @@ def _hides_its_rows(output_of_one_row: object) -> bool:
     return any(tensor.shape[:2] == (1, 1) for _, tensor in tensors_in(output_of_one_row))
 
 
-def _run_chunk(target: Target, run: Run, chunks: ChunkInputs, index: int) -> tuple[object, Writes]:
-    first = partial(chunks.run, index, run)
+def _run_chunks(target: Target, run: Run, chunks: ChunkInputs, repeats: Repeats | None) -> list[tuple[object, Writes]]:
+    if not torch.is_grad_enabled():
+        return [chunks.run(index, run) for index in range(len(chunks))]
+    settings = target.settings()
 
-    def again() -> tuple[object, Writes]:
+    def first(index: int) -> tuple[object, Writes]:
+        output, writes = chunks.run(index, run)
+        if repeats:
+            repeats.note(index, output)
+        return output, writes
+
+    def again(index: int) -> None:
         chunks.require_unchanged()
-        return first()
+        with settings.restored():
+            output, _ = chunks.run(index, run)
+        if repeats:
+            repeats.compare(index, output)
 
-    return _recomputed(first, again, target.randomness) if torch.is_grad_enabled() else first()
+    # Backward's pass otherwise ends at the last activation that it needs, before there is an output.
+    with set_checkpoint_early_stop(False) if repeats else nullcontext():
+        results = [_recomputed(partial(first, i), partial(again, i), target.randomness) for i in range(len(chunks))]
+    settings.end_call()
+    return results
 
 
-def _recomputed(run: Callable[[], T], again: Callable[[], T], randomness: Randomness) -> T:
+def _recomputed(run: Callable[[], T], again: Callable[[], None], randomness: Randomness) -> T:
     """Checkpointing by itself keeps only torch's random state, only on its arguments' devices, and not on MPS."""
     first: list[RandomState] = []
 
-    def with_the_same_draws(*_: Tensor) -> T:
+    def with_the_same_draws(*_: Tensor) -> T | None:
         now = randomness.state()
         if not first:
             first.append(now)
@@ -155,9 +170,10 @@ def _recomputed(run: Callable[[], T], again: Callable[[], T], randomness: Random
             return run()
         first[0].restore()
         try:
-            return again()
+            again()
         finally:
             now.restore()
+        return None
 
     # These tell it whose autocast to keep.
     marks = [torch.empty(0, device=device) for device in randomness.accelerators]

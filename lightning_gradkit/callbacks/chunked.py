@@ -13,6 +13,7 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from lightning_gradkit.batches.chunk_checks import CheckedChunks
 from lightning_gradkit.batches.chunk_inputs import Inputs, Run
+from lightning_gradkit.batches.chunk_settings import Settings
 from lightning_gradkit.batches.chunking import Chunker, Target
 from lightning_gradkit.callbacks.base import GradKitCallback, refuse_several
 from lightning_gradkit.core.assembly import Plan
@@ -79,11 +80,12 @@ class ChunkedForward(GradKitCallback):
 
     def _in_chunks(self, name: str, module: nn.Module, context: RunContext) -> Callable[[Run, Inputs], object]:
         model = context.backend.model
+        settings = partial(Settings, module, _is_sharded(context.trainer))
         if units := _units_in(name, module):  # one rank can't try these alone
             peers = UnitPeers(units.values(), context.control, lambda: context.trainer.training)
-            return partial(self._chunker.forward, Target(name, peers, Randomness(model)))
+            return partial(self._chunker.forward, Target(name, peers, Randomness(model), settings))
         alone = partial(context.ban.enforced, "it makes a collective call, and the check runs on each rank alone")
-        target = Target(name, ControlGroup(), Randomness(model))
+        target = Target(name, ControlGroup(), Randomness(model), settings)
         return CheckedChunks(self._chunker, target, module, model, alone, context.stats.notices)
 
 
@@ -153,6 +155,10 @@ def _units_in(name: str, module: nn.Module) -> dict[str, nn.Module]:
             f"{truncate_list(offloaded, 3)}, or turn `cpu_offload` off."
         )
     return inner
+
+
+def _is_sharded(trainer: Trainer) -> bool:
+    return trainer.model is not None and any(is_a(each, *_UNITS) for each in trainer.model.modules())
 
 
 def _is_flat_and_offloaded(unit: Any) -> bool:

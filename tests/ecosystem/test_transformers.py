@@ -99,6 +99,31 @@ def test_decoder_layers_run_in_chunks_beside_their_shared_positions(make, layers
     assert relative_error(applied.gradients[0], wanted) < 1e-5
 
 
+def assert_exact_in_chunks(network, loss, names, chunks=3):
+    samples, applied = [sample(index, own_labels=False) for index in range(SAMPLES)], Applied()
+    chosen = Case(Wrapped(network, loss), samples, collate, lambda batch: len(batch["labels"]))
+    wanted = big_batch_gradient(chosen, samples, torch.float32)
+    fit(chosen.model, [collate(samples)], applied, kit.ChunkedForward(names, chunks))
+    assert relative_error(applied.gradients[0], wanted) < 1e-4
+
+
+def test_each_call_in_chunks_keeps_its_adapter():
+    def loss(network, batch):
+        towers = []
+        for adapter in ("default", "document"):
+            network.set_adapter(adapter)
+            towers.append(network(batch["input_ids"]).logits[:, 1])
+        for name, parameter in network.named_parameters():
+            parameter.requires_grad_("lora" in name)
+        return torch.nn.functional.cross_entropy(towers[0] @ towers[1].T, torch.arange(SAMPLES))
+
+    config = peft.LoraConfig(target_modules=["query", "value"], init_lora_weights=False)
+    network = peft.get_peft_model(bert(), config)
+    network.add_adapter("document", config)
+    network.base_model.set_adapter(["default", "document"])
+    assert_exact_in_chunks(network, loss, "network")
+
+
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_dropout_raises_no_alarm(precision):
     ((_, said),), _ = train(case(lambda: gpt2(dropout=0.1)), "split", precision=precision)
