@@ -1,21 +1,23 @@
 """Finding out whether a submodule gives in chunks what it gives whole, by trying both on a few rows."""
 
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import Context
+from contextvars import copy_context
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lightning_gradkit.batches.chunk_collectors import Collectors
+from lightning_gradkit.batches.chunk_escapes import Escapes, may_be_features
 from lightning_gradkit.batches.chunk_inputs import Inputs, Run
 from lightning_gradkit.batches.chunk_repeats import Repeats
 from lightning_gradkit.batches.chunking import Attempt, Chunker, Target, first_rows
 from lightning_gradkit.batches.trees import cloned, tensors_in
-from lightning_gradkit.model.attributes import TORCHS_OWN, AttributeSnapshot
+from lightning_gradkit.model.attributes import MOST_ENTRIES, MOST_SEARCHED, TORCHS_OWN, AttributeSnapshot
 from lightning_gradkit.model.buffers import all_modules
 from lightning_gradkit.model.groups import plain_name
 from lightning_gradkit.model.randomness import Randomness
@@ -33,6 +35,7 @@ ROWS_TRIED = 5
 CHECKED_CALLS = (1, 16, 256, 4096)
 MOST_SHORTAGES = 8
 
+_CONTAINERS = (list, tuple, dict, deque)
 _UNREPEATABLE = (
     "it gives another result each time that it runs, so backward would not see what forward saw. If it draws from a "
     "generator, make that an attribute of a module. If it reads a counter, advance that in a hook"
@@ -46,6 +49,11 @@ _SWITCHED = (
     "changed since the call, such as a global, a config object or a buffer's values. Pass that as an argument, or "
     "assign it to an attribute of the submodule"
 )
+_ESCAPES = (
+    "a hook or a layer in it keeps a tensor of shape {} elsewhere than in the output, and would keep only a chunk's. "
+    "Return it from `forward`, or name the submodules before and after that layer, and the hooked layer itself. If it "
+    "is appended to a list or added to a total, this one step has also counted the chunks'"
+)
 _BY_ROWS = (
     "over the chunks, by their rows. If it is a loss that averages over tokens, and rows differ in their number, the "
     "gradient is wrong. Return a value for each row or token, and take the mean outside"
@@ -53,7 +61,7 @@ _BY_ROWS = (
 
 
 class _Outcome(NamedTuple):
-    """The tensors that a call returned, and those that it left in attributes."""
+    """The tensors that a call returned or collected, and those that it left in attributes."""
 
     output: list[Tensor]
     attributes: dict[str, list[Tensor]]
@@ -64,10 +72,11 @@ class _Saved:
 
     def __init__(self, model: nn.Module, randomness: Randomness) -> None:
         self.snapshot, self._random_state = ModuleState(model).snapshot(), randomness.state()
-        self._attributes = AttributeSnapshot(all_modules(model))
+        self._attributes, self._collectors = AttributeSnapshot(all_modules(model)), Collectors()
 
     def restore(self) -> None:
         self._attributes.restore()
+        self._collectors.restore()
         self.snapshot.restore()
         self._random_state.restore()
 
@@ -100,30 +109,35 @@ class CheckedChunks:
         self._alone, self._notices = alone, notices
         self._calls: Counter[tuple[bool, ...]] = Counter()
         self._whole_in: set[bool] = set()
-        self._in_graph: list[str] = []
+        self._watched: list[str] = []
         self._shortages = 0
         # From a checked call until the next backward pass, so that all calls of that step are compared.
         self._is_comparing = False
+        self._most_hooks: Counter[tuple[bool, ...]] = Counter()
 
     def __call__(self, run: Run, inputs: Inputs) -> object:
         mode = self._module.training
         if mode in self._whole_in:
             return run(inputs)
         if (rows := self._rows_to_try(inputs)) is None:
-            self._calls[self._kind] += not self._is_due  # a check that this call can't have waits for the next
+            # A check that this call can't have waits for the next.
+            self._calls[self._kind] += self._calls[self._kind] + 1 not in CHECKED_CALLS
             return self._attempt(run, inputs).accept()
         self._is_comparing |= torch.is_grad_enabled()
         # The real pass comes first, so that whatever it caches is computed as training needs it.
-        before = _Saved(self._model, self._target.randomness)
+        before, earlier = _Saved(self._model, self._target.randomness), self._attributes()
         attempt = self._attempt(run, inputs)
         self._calls[self._kind] += 1
-        # Hugging Face's models collect their layers' outputs in a context variable, which must not get the trials'.
-        if (fault := Context().run(self._fault, run, rows)) is None:
-            if any(not tensor.dim() and has_graph(tensor) for _, tensor in tensors_in(attempt.output)):
+        self._most_hooks[self._kind] = max(self._most_hooks[self._kind], self._hooks())
+        results = [tensor for _, tensor in tensors_in([attempt.output, attempt.collected])]
+        is_teacher = self._model.training and not any(map(has_graph, results))
+        self._watched = self._left_by_the_call(earlier, is_teacher)
+        if (fault := self._fault(run, inputs, rows, may_be_features if is_teacher else has_graph)) is None:
+            if any(not tensor.dim() and has_graph(tensor) for tensor in results):
                 self._warn("scalar", f"averages a scalar that `{self._target.name}` returns {_BY_ROWS}.")
             return attempt.accept()
         self._stop_chunking(mode, fault)
-        del attempt
+        del attempt, results
         before.restore()
         return run(inputs)
 
@@ -149,7 +163,11 @@ class CheckedChunks:
 
     @property
     def _is_due(self) -> bool:
-        return self._calls[self._kind] + 1 in CHECKED_CALLS
+        """A hook that is added in mid-run, as for a second phase of training, calls for a check too."""
+        return self._calls[self._kind] + 1 in CHECKED_CALLS or self._hooks() > self._most_hooks[self._kind]
+
+    def _hooks(self) -> int:
+        return sum(len(each._forward_hooks) + len(each._forward_pre_hooks) for each in all_modules(self._module))
 
     def _rows_to_try(self, inputs: Inputs) -> Inputs | None:
         if not self._is_due or self._chunker.chunks < 2 or in_backward():
@@ -160,11 +178,21 @@ class CheckedChunks:
             return None
         return first_rows(self._target.name, inputs, ROWS_TRIED, self._chunker.chunks)
 
-    def _fault(self, run: Run, rows: Inputs) -> str | None:
-        self._in_graph = [name for name, tensors in self._attributes().items() if any(map(has_graph, tensors))]
+    def _left_by_the_call(self, earlier: dict[str, list[Tensor]], is_teacher: bool) -> list[str]:
+        """The attributes that a loss may read."""
+        old = {id(each) for tensors in earlier.values() for each in tensors}
+        return [
+            name
+            for name, tensors in self._attributes().items()
+            if any(
+                has_graph(each) or (is_teacher and id(each) not in old and may_be_features(each)) for each in tensors
+            )
+        ]
+
+    def _fault(self, run: Run, inputs: Inputs, rows: Inputs, counts: Callable[[Tensor], bool]) -> str | None:
         try:
-            with self._alone(), trial_pass(), torch.compiler.set_stance("force_eager"), _without_graph():
-                return self._try(run, rows)
+            with torch.compiler.set_stance("force_eager"):
+                return self._escape(run, inputs, counts) or copy_context().run(self._try, run, rows)
         except Warning:  # the user has asked for warnings to be errors
             raise
         except Exception as error:
@@ -178,11 +206,27 @@ class CheckedChunks:
         self._shortages += is_out_of_memory(error)
         if is_out_of_memory(error) and self._shortages <= MOST_SHORTAGES:
             self._calls[self._kind] -= 1
+            del self._most_hooks[self._kind]
         else:
             detail = str(error).partition("\n")[0][:200]
             self._cannot_tell(f"trying it on a few rows raised {type(error).__name__}: {detail}")
 
+    def _escape(self, run: Run, inputs: Inputs, counts: Callable[[Tensor], bool]) -> str | None:
+        """Makes the call again and drops it. The model's attributes are put back, and `_compare` judges those."""
+        if not (self._model.training or torch.is_grad_enabled()):
+            return None
+        with self._alone(), trial_pass(), self._undone(run), Escapes() as escapes:
+            self._chunker.attempt(self._target, partial(escapes.run, run), inputs)
+        if (escaped := escapes.first(counts)) is None:
+            return None
+        self._whole_in |= {True, False}  # validation has no graph to show it
+        return _ESCAPES.format("(jagged)" if escaped.is_nested else tuple(escaped.shape))
+
     def _try(self, run: Run, rows: Inputs) -> str | None:
+        with self._alone(), trial_pass(), _without_graph():
+            return self._compare(run, rows)
+
+    def _compare(self, run: Run, rows: Inputs) -> str | None:
         with self._undone(run) as (same_draws, saved):
             first, again = (self._outcome(same_draws, rows) for _ in range(2))
             written = saved.snapshot.buffers.written()
@@ -229,9 +273,11 @@ class CheckedChunks:
             saved.restore()
 
     def _outcome(self, run: Run, rows: Inputs) -> _Outcome:
-        output = values_of(tensor for _, tensor in tensors_in(run(cloned(rows))))
+        collectors = Collectors()
+        output = values_of(tensor for _, tensor in tensors_in([run(cloned(rows)), collectors.new_entries()]))
+        collectors.restore()
         found = self._attributes()
-        left = {name: [each for each in found.get(name, ()) if not each.requires_grad] for name in self._in_graph}
+        left = {name: [each for each in found.get(name, ()) if not each.requires_grad] for name in self._watched}
         return _Outcome(output, {name: values_of(tensors) for name, tensors in left.items()})
 
     def _attributes(self) -> dict[str, list[Tensor]]:
@@ -240,7 +286,7 @@ class CheckedChunks:
             f"`{plain_name(f'{path}.{name}').lstrip('.')}`": [each for each in _members(value) if type(each) is Tensor]
             for path, module in self._model.named_modules()
             for name, value in vars(module).items()
-            if name not in TORCHS_OWN and isinstance(value, (Tensor, list, tuple, dict))
+            if name not in TORCHS_OWN and isinstance(value, (Tensor, *_CONTAINERS))
         }
 
     def _cannot_tell(self, why: str) -> None:
@@ -261,5 +307,11 @@ def _without_graph() -> Iterator[None]:
         yield
 
 
-def _members(value: Any) -> list[object]:
-    return [value] if isinstance(value, Tensor) else list(value.values() if isinstance(value, dict) else value)
+def _members(value: Any, depth: int = 3) -> list[object]:
+    """A long container holds data, and its entries are not looked into."""
+    if not depth or not isinstance(value, _CONTAINERS):
+        return [value]
+    members = list(value.values() if isinstance(value, dict) else value)
+    if len(members) > (MOST_ENTRIES if isinstance(value, dict) else MOST_SEARCHED):
+        return members
+    return [each for member in members for each in _members(member, depth - 1)]

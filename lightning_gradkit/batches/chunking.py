@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from lightning_gradkit.batches.chunk_collectors import Collectors
 from lightning_gradkit.batches.chunk_inputs import ChunkInputs, Inputs, Run, Writes
 from lightning_gradkit.batches.chunk_repeats import Repeats
 from lightning_gradkit.batches.chunk_settings import Settings
@@ -38,9 +39,13 @@ class Target(NamedTuple):
 
 
 class Attempt(NamedTuple):
-    """A call's output, and the effects on its caller. These wait, so that the call can still be made another way."""
+    """A call's output, what hooks collected in it, and its effects on the caller.
+
+    The effects wait, so that the call can still be made another way.
+    """
 
     output: object
+    collected: Sequence[object] = ()
     effects: Sequence[Callable[[], object]] = ()
 
     def accept(self) -> object:
@@ -78,12 +83,15 @@ class Chunker:
             parts, sizes, fewest_rows = self._cut(name, inputs, peers)
             if not parts:
                 return Attempt(run(inputs))
-            chunks = ChunkInputs(name, parts)
-            results = _run_chunks(target, run, chunks, repeats)
+            chunks, collectors = ChunkInputs(name, parts), Collectors()
+            results = _run_chunks(target, run, chunks, collectors, repeats)
             outputs, writes = [output for output, _ in results], [each for _, some in results for each in some]
-            is_unclear = max(sizes) == 1 and _hides_its_rows(outputs[0])
+            merge = partial(merged, sizes=sizes, weights=sizes, chunks=parts)
+            lists = collectors.joined(merge)
+            is_unclear = max(sizes) == 1 and (bool(lists) or _hides_its_rows(outputs[0]))
             if not 1 < len(parts) == fewest_rows or not peers.max([is_unclear])[0]:
-                return Attempt(merged(outputs, sizes, sizes, parts), [partial(chunks.write_back, writes)])
+                effects = [partial(chunks.write_back, writes), *(partial(held.extend, new) for held, new in lists)]
+                return Attempt(merge(outputs), [each for _, new in lists for each in new], effects)
             self._needs_a_pair.add(name)
 
     def _cut(self, name: str, inputs: Inputs, peers: Peers) -> tuple[list[Any], list[int], int]:
@@ -133,16 +141,19 @@ def _hides_its_rows(output_of_one_row: object) -> bool:
     return any(tensor.shape[:2] == (1, 1) for _, tensor in tensors_in(output_of_one_row))
 
 
-def _run_chunks(target: Target, run: Run, chunks: ChunkInputs, repeats: Repeats | None) -> list[tuple[object, Writes]]:
-    if not torch.is_grad_enabled():
-        return [chunks.run(index, run) for index in range(len(chunks))]
-    settings = target.settings()
-
+def _run_chunks(
+    target: Target, run: Run, chunks: ChunkInputs, collectors: Collectors, repeats: Repeats | None
+) -> list[tuple[object, Writes]]:
     def first(index: int) -> tuple[object, Writes]:
         output, writes = chunks.run(index, run)
+        collectors.end_chunk()
         if repeats:
             repeats.note(index, output)
         return output, writes
+
+    if not torch.is_grad_enabled():
+        return [first(index) for index in range(len(chunks))]
+    settings = target.settings()
 
     def again(index: int) -> None:
         chunks.require_unchanged()
@@ -161,13 +172,14 @@ def _run_chunks(target: Target, run: Run, chunks: ChunkInputs, repeats: Repeats 
 def _recomputed(run: Callable[[], T], again: Callable[[], None], randomness: Randomness) -> T:
     """Checkpointing by itself keeps only torch's random state, only on its arguments' devices, and not on MPS."""
     first: list[RandomState] = []
+    waiting = [run]  # the graph holds this function, and must not hold what the first pass collected
 
     def with_the_same_draws(*_: Tensor) -> T | None:
         now = randomness.state()
         if not first:
             first.append(now)
             now.restore()  # This makes cuDNN's RNNs seed their own dropout anew, as they will the second time.
-            return run()
+            return waiting.pop()()
         first[0].restore()
         try:
             again()

@@ -107,6 +107,30 @@ def assert_exact_in_chunks(network, loss, names, chunks=3):
     assert relative_error(applied.gradients[0], wanted) < 1e-4
 
 
+@pytest.mark.parametrize("chunks", [3, SAMPLES])
+@pytest.mark.parametrize("name", ["network", "network.bert.encoder", "network.bert.encoder.layer.1"])
+def test_hidden_states_and_attentions_from_chunks_have_all_rows(name, chunks):
+    def loss(network, batch):
+        output = network(batch["input_ids"], batch["attention_mask"], output_hidden_states=True, output_attentions=True)
+        assert [len(each) for each in (*output.hidden_states, *output.attentions)] == [SAMPLES] * 5
+        return (
+            output.logits.square().mean()
+            + output.hidden_states[-2][:, 0, 0].var()
+            + output.attentions[-1][:, 0, 0, 0].var()
+        )
+
+    network = transformers.BertForMaskedLM(transformers.BertConfig(**SMALL, **NO_DROPOUT, attn_implementation="eager"))
+    assert_exact_in_chunks(network, loss, name, chunks)
+
+
+@pytest.mark.parametrize("chunks", [2, SAMPLES])
+def test_router_logits_from_chunks_give_the_whole_batchs_balance_loss(chunks):
+    options = {"output_router_logits": True, "router_aux_loss_coef": 1.0, "experts_implementation": "eager"}
+    config = transformers.MixtralConfig(**SMALL, num_key_value_heads=2, num_local_experts=4, use_cache=False, **options)
+    names = [f"network.model.layers.{index}" for index in range(2)]
+    assert_exact_in_chunks(transformers.MixtralForCausalLM(config), lambda net, batch: net(**batch).loss, names, chunks)
+
+
 def test_each_call_in_chunks_keeps_its_adapter():
     def loss(network, batch):
         towers = []
