@@ -31,7 +31,7 @@ _METHODS = {
     "barrier": ("barrier", "BarrierOptions"),
 }
 POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
-# An exchange of so few values from each rank is taken for one of counts, and not of weights or activations.
+# An all-reduce of so few values is taken for one of counts, and not of weights or activations.
 MOST_COUNTS = 8
 # An older torch does not tell the kind of reduction.
 _ADDING = (None, dist.ReduceOp.SUM.value, dist.ReduceOp.AVG.value)
@@ -84,9 +84,11 @@ class Collective(NamedTuple):
 
     @property
     def may_share_a_count(self) -> bool:
+        if self.operator == "allgather_":  # FSDP1 gathers its shards so on a CPU, and the pack its numbers in float64
+            own = self.tensors[1][0]
+            return math.prod(own["shape"]) == 1 and own["dtype"] is not torch.float64
         adds = self.operator == "allreduce_" and self.reduction in _ADDING
-        # The other kinds of all-gather are those of FSDP, whose shards may be as small.
-        return (adds or self.operator == "allgather_") and math.prod(self.tensors[-1][0]["shape"]) <= MOST_COUNTS
+        return adds and math.prod(self.tensors[0][0]["shape"]) <= MOST_COUNTS
 
 
 @dataclass
