@@ -20,6 +20,7 @@ from lightning_gradkit.precision.gradients import GradientForm
 from lightning_gradkit.precision.masters import MasterWeights
 from lightning_gradkit.precision.recurrent import keep_in_bf16
 from lightning_gradkit.precision.scaler import LossScaler
+from lightning_gradkit.precision.spectral import narrow_singular_vectors
 from lightning_gradkit.precision.stage import PrecisionStage
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.attachment import attach
@@ -110,6 +111,8 @@ class GradKitPrecision(Piece, Precision):
                 self.scaler.use_device(trainer.strategy.root_device)
         if self._masters is not None:
             self._masters.convert(module, torch.device(self.device))
+            if self.device == "cpu":
+                narrow_singular_vectors(module, self._masters.dtype)
         self._patches.close()
         if self.precision == "bf16-true" and self.device != "cpu" and trainer is not None:
             keep_in_bf16(module, self.device, self._patches)
