@@ -1,5 +1,6 @@
 """The precision plugin."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -16,6 +17,7 @@ from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.ops.gradients import Gradients
 from lightning_gradkit.ops.rules import clip_factor
 from lightning_gradkit.ops.tensors import is_dtensor
+from lightning_gradkit.precision.errors import explain_dtype_error
 from lightning_gradkit.precision.gradients import GradientForm
 from lightning_gradkit.precision.masters import MasterWeights
 from lightning_gradkit.precision.recurrent import keep_in_bf16
@@ -131,6 +133,10 @@ class GradKitPrecision(Piece, Precision):
 
     @override
     def teardown(self) -> None:
+        trainer = trainer_of(self._module)
+        if self._masters is not None and trainer is not None and trainer.interrupted:
+            # Lightning tears down while it handles the error, from whichever step or hook that came.
+            explain_dtype_error(sys.exc_info()[1], self.precision, self._dtype)
         self._close_fit()
         self._patches.close()
         if self._masters is not None:
