@@ -18,6 +18,7 @@ from lightning_gradkit.ops.gradients import Gradients
 from lightning_gradkit.ops.rules import clip_factor
 from lightning_gradkit.ops.tensors import is_dtensor
 from lightning_gradkit.precision.errors import explain_dtype_error
+from lightning_gradkit.precision.frozen import FrozenWeights
 from lightning_gradkit.precision.gradients import GradientForm
 from lightning_gradkit.precision.masters import MasterWeights
 from lightning_gradkit.precision.recurrent import keep_in_bf16
@@ -266,7 +267,9 @@ class GradKitPrecision(Piece, Precision):
         return None if self._masters is None else self._masters.weight_of
 
     def _build_stage(self, context: RunContext) -> Stage:
-        return PrecisionStage(context, self._form, self.scaler, self.max_consecutive)
+        model, notices = context.backend.model, context.stats.notices
+        frozen = None if self._masters is None else FrozenWeights(model, self._masters.dtype, notices)
+        return PrecisionStage(context, self._form, self.scaler, self.max_consecutive, frozen)
 
     def _trained(self) -> list[Tensor]:
         optimizers = self._module.trainer.optimizers if self._module is not None else []

@@ -6,6 +6,7 @@ from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.core.records import SkipReason, StepRecord
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.core.step import Step
+from lightning_gradkit.precision.frozen import FrozenWeights
 from lightning_gradkit.precision.gradients import GradientForm
 from lightning_gradkit.precision.scaler import LossScaler
 from lightning_gradkit.trainer.context import RunContext
@@ -16,9 +17,15 @@ from lightning_gradkit.utils.classes import is_a
 
 class PrecisionStage(Stage):
     def __init__(
-        self, context: RunContext, form: GradientForm, scaler: LossScaler | None, max_consecutive: int
+        self,
+        context: RunContext,
+        form: GradientForm,
+        scaler: LossScaler | None,
+        max_consecutive: int,
+        frozen: FrozenWeights | None,
     ) -> None:
         self._backend, self._form, self._scaler, self._max_consecutive = context.backend, form, scaler, max_consecutive
+        self._frozen = frozen
         self._is_automatic = context.backend.model.automatic_optimization
         self._at_floor: dict[str, int] = {}
         self.counters = () if scaler is None else ("skipped_steps",)
@@ -41,6 +48,8 @@ class PrecisionStage(Stage):
 
     def before_unscale(self, step: Step) -> None:
         self._form.widen(list(step.gradients.parameters))
+        if self._frozen is not None:
+            self._frozen.forget_trained()
 
     def check(self, step: Step) -> None:
         if self._must_know:  # a fused optimizer would skip the step without telling the host
@@ -64,6 +73,8 @@ class PrecisionStage(Stage):
             self._undo.end_batch()
         if records:
             self._form.after_steps(narrow=self._is_automatic)
+            if self._frozen is not None:
+                self._frozen.after_step()
         if self._scaler is not None and max(self._at_floor.values(), default=0) >= self._max_consecutive:
             raise RuntimeError(
                 f"GradKitPrecision stops the run: the gradients were not finite in `max_consecutive="
@@ -80,3 +91,7 @@ class PrecisionStage(Stage):
     def before_checkpoint(self) -> None:
         if self._undo is not None:
             self._undo.restore_buffers(only_poisoned=True)
+
+    def after_run(self, error: BaseException | None) -> None:
+        if self._frozen is not None and error is None:
+            self._frozen.report()
