@@ -9,16 +9,19 @@ from lightning_gradkit.ops.delayed import DelayedReads
 from lightning_gradkit.ops.foreach import clone_all, is_plain
 from lightning_gradkit.ops.norms import tensor_norms
 from lightning_gradkit.ops.tensors import flat_view, main_device
+from lightning_gradkit.utils.devices import to_device
 from lightning_gradkit.utils.messages import Notices, truncate_list
 
 # A teacher stands still while its student warms up, so there is a trial of a few steps in each period.
 TRIAL_STEPS, PERIOD, LAST_STEP = 3, 32, 1024
+# Any teacher barely moves at first, since it starts as a copy of its student.
+FIRST_STEP = 16
 # So many values of each weight are compared.
 SAMPLE = 4096
 
 
 class FrozenWeights:
-    """Warns of a weight without a gradient that changes in each step of a trial, but by no more than its rounding.
+    """Warns of a weight without a gradient that barely moves in each step of a trial.
 
     It compares values, since a write through `.data` leaves no other trace. Those near zero still move when the rest
     are stuck. A trial's result is read when the next begins, so the host does not wait for it.
@@ -38,7 +41,7 @@ class FrozenWeights:
         self._weights = {name: weight for name, weight in self._weights.items() if weight.grad is None}
 
     def after_step(self) -> None:
-        phase, self._steps = self._steps % PERIOD, self._steps + 1
+        phase, self._steps = (self._steps - FIRST_STEP) % PERIOD, self._steps + 1
         if phase == 0:
             self.report()
         if self._steps > LAST_STEP:
@@ -74,9 +77,13 @@ class FrozenWeights:
         return {name: view[:SAMPLE] for name, view in views.items() if view is not None}
 
     def _barely_moved(self, before: list[Tensor], now: list[Tensor]) -> Tensor:
-        change = tensor_norms(torch._foreach_sub(now, before), math.inf, self._device)
+        """For each: some values have moved, none by more than the rounding step of the largest, and most not at all."""
+        differences = torch._foreach_sub(now, before)
+        change = tensor_norms(differences, math.inf, self._device)
         rounding = tensor_norms(now, math.inf, self._device) * torch.finfo(self._dtype).eps
-        return (change > 0) & (change <= rounding)
+        moved = tensor_norms(torch._foreach_sign(differences), 1.0, self._device)
+        sizes = to_device(torch.tensor([len(sample) for sample in now]), self._device, moved.dtype)
+        return (moved > 0) & (change <= rounding) & (2 * moved < sizes)
 
 
 def _layout(samples: dict[str, Tensor]) -> list[object]:

@@ -40,6 +40,7 @@ AVERAGES = {
 HARMLESS = {
     "untouched": lambda *_: None,
     "copied now and then": lambda teacher, student, step: step % 2 or teacher.copy_(student),
+    "a quick average": lambda teacher, student, _: teacher.lerp_(student, 0.5),
     "a queue": lambda teacher, _, step: teacher[step % 2].normal_(),
 }
 
@@ -59,7 +60,7 @@ def test_a_momentum_teacher_gets_one_warning(name, precision):
 
 
 def test_also_when_its_student_starts_late():
-    assert len(warnings_of(Distilling(AVERAGES["lerp_"], warmup=10), 40, "bf16-true")) == 1
+    assert len(warnings_of(Distilling(AVERAGES["lerp_"], warmup=24), 56, "bf16-true")) == 1
 
 
 @pytest.mark.parametrize("name", HARMLESS)

@@ -12,8 +12,8 @@ from tests.simulated.trainers import on_sim
 
 @pytest.mark.parametrize(("update", "warnings"), [(AVERAGES["lerp_"], 1), (HARMLESS["untouched"], 0)])
 def test_the_host_never_waits(update, warnings):
-    meter, options = PerBatch(), {"log_every_n_steps": 50, **on_sim()}
+    meter, options = PerBatch(), {"log_every_n_steps": 100, **on_sim()}
     with pack_warnings() as texts:
-        fit(Distilling(update), regression(38), meter, plugins=kit.GradKitPrecision("bf16-true"), **options)
+        fit(Distilling(update), regression(54), meter, plugins=kit.GradKitPrecision("bf16-true"), **options)
     assert len(texts) == warnings
-    assert not meter.events("wait", 1, 36)
+    assert not meter.events("wait", 1, 52)
