@@ -128,6 +128,20 @@ def test_a_hook_that_a_failed_pass_leaves_behind_is_named(is_safe):
     assert len(model.last._forward_hooks) == (not is_safe)
 
 
+@pytest.mark.parametrize("steps_it", [False, True])
+def test_a_scheduler_that_each_chunk_steps_is_named(steps_it):
+    class Stepping(Regressor):
+        def loss(self, batch):
+            if steps_it and self.global_step:
+                self.lr_schedulers().step()
+            return super().loss(batch)
+
+    short_at(model := Stepping().using(scheduled=True), {1: "forward"}, fits=4)
+    with pack_warnings() as said:
+        fit(model, regression(3), kit.OOMSplit())
+    assert sum("steps a scheduler" in text for text in said) == steps_it
+
+
 @pytest.mark.parametrize("has_shortcut", [False, True])
 def test_a_count_that_the_ranks_share_is_exact_or_warned_of(has_shortcut):
     class Detector(Regressor):
