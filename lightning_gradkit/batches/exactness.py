@@ -227,10 +227,14 @@ def _error(whole: _Pass, halves: list[_Pass], shares: list[float]) -> float:
     return float((terms.sum(0) - whole.gradient).norm()) / size if size else 0.0
 
 
+def mistaken_reduction(summed: bool) -> str:
+    taken, found = ("sum", "mean") if summed else ("mean", "sum")
+    return f"the loss is a {found} over rows but is taken for a {taken}, so set `loss_reduction={found!r}`"
+
+
 def _cause(whole: _Pass, halves: list[_Pass], summed: bool) -> str:
     if _error(whole, halves, _shares(halves, not summed)) <= whole.tolerance:
-        taken, found = ("sum", "mean") if summed else ("mean", "sum")
-        return f"the loss is a {found} over rows but is taken for a {taken}, so set `loss_reduction={found!r}`"
+        return mistaken_reduction(summed)
     basis = torch.stack([half.gradient for half in halves], dim=1)
     best = (torch.linalg.pinv(basis) @ whole.gradient).tolist()
     if _error(whole, halves, best) <= whole.tolerance and whole.gradient.count_nonzero() > len(halves):

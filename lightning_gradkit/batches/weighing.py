@@ -24,6 +24,11 @@ FIRST_CHECKS = 4
 HOST_CHECKS = 16
 # Marks the output that stands in for a `training_step` that raised. Its loss says nothing of the real one.
 ERROR_KEY = "lightning_gradkit_error"
+_SHARED_COUNT = (
+    "`training_step` made a collective call and returned None, a constant or a loss times 0, so this batch weighs "
+    "nothing. If that call averages a count over the ranks, as DETR's does, the step's gradient is too large. Then "
+    "divide by that count on this rank too: return `errors.sum() / count`, even with no errors."
+)
 _DOUBTS = {
     Doubt.MASK: (
         "The loss has a mask or weights that may be divided by their own mean over the whole batch, so some batches "
@@ -130,9 +135,24 @@ class Weigher:
             "To say what the loss counts, give GradientAccumulation a `weight_by`.",
         )
 
-    def note_collective(self, *, has_made_one: bool) -> None:
-        """Whether the latest `training_step` talked to other ranks."""
+    def note_collective(self, *, has_made_one: bool, has_loss: bool) -> None:
+        """Whether the latest `training_step` talked to other ranks, and whether it gave a loss with a graph."""
         self._may_share_count = has_made_one
+        if has_made_one and not has_loss:
+            self._notices.warn_once("shared_count", _SHARED_COUNT)
+
+    @property
+    def factor(self) -> float | None:
+        """What the first loss's main term was multiplied by."""
+        return self._denominators[0].first_factor
+
+    def say_ranks_are_weighted(self) -> None:
+        self._notices.warn_once(
+            "rank_factors",
+            "The ranks multiply their losses by different numbers, as in `loss * count / total * world_size`. "
+            "GradientAccumulation weighs each rank by its count too, so the gradient is wrong if that number is such a "
+            "weight. Return the plain mean.",
+        )
 
     def whole(self, batch: object) -> Chunk:
         count = self.counting.of_batch(batch, self._reader)
@@ -174,12 +194,7 @@ class Weigher:
         if found.mixed:
             self._say_mixed()
         if found.is_stand_in and self._may_share_count:
-            self._notices.warn_once(
-                "shared_count",
-                "`training_step` made a collective call and returned a loss times 0, so this batch weighs nothing. If "
-                "that call averages a count over the ranks, as DETR's does, the step's gradient is too large. Then "
-                "divide by that count on this rank too: return `errors.sum() / count`, even with no errors.",
-            )
+            self._notices.warn_once("shared_count", _SHARED_COUNT)
         if found.doubt:
             self._notices.warn_once(f"doubtful_{found.doubt.value}", _DOUBTS[found.doubt])
         if found.count is None:
@@ -199,6 +214,8 @@ class Weigher:
 
     def _count_of_divisor(self, divisor: float, samples: int, slot: int) -> float:
         """A Python number under a sum is a count if it moves with the batch, as `len(x)` does."""
+        if not samples:  # the divisor of an empty batch is shared with other ranks
+            return divisor
         first = self._divisors.setdefault(slot, (divisor, samples))
         if first is None or divisor != first[0]:
             self._divisors[slot] = None
@@ -249,8 +266,8 @@ class Weigher:
         self._notices.warn_once(
             "unknown_denominator",
             f"The loss {why}, so micro-batches and chunks are weighted by their samples, which is exact only for a "
-            "mean over samples. To say what it counts, give GradientAccumulation a `weight_by`, or for a sum "
-            "`loss_reduction='sum'`.",
+            "mean over samples. To say what it counts, give GradientAccumulation a `weight_by`, or for a plain sum "
+            "`loss_reduction='sum'`. If it is multiplied by one over a count, divide by that count instead.",
         )
 
     def _say_mixed(self) -> None:

@@ -15,8 +15,10 @@ from lightning_gradkit.core.backend import Backend
 from lightning_gradkit.core.batch import ChunkResult, Forward, MicroBatch, MicroBatchResult
 from lightning_gradkit.core.runner import ChunkRunner, Weigh
 from lightning_gradkit.core.timer import Phase
+from lightning_gradkit.distributed.draws import SharedDraws
 from lightning_gradkit.distributed.lockstep import Abandoned, Lockstep, Outcome, WithdrawalError
 from lightning_gradkit.distributed.rollback import Rollback
+from lightning_gradkit.distributed.routes import SameRoutes
 from lightning_gradkit.distributed.sync import GradSync, RankStatus
 from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.snapshots import ModuleState
@@ -65,12 +67,13 @@ class _JointChunks(ChunkRunner):
 
     Attributes:
         may_share_counts: Whether any `training_step` has exchanged a few numbers, as DETR's does for its loss.
+        is_split: Whether the passes are over parts of a batch, which may use other layers than the whole does.
     """
 
     def __init__(self, backend: Backend, accumulator: Accumulator, sync: GradSync, lockstep: Lockstep) -> None:
         super().__init__(backend, accumulator, sync, drops_stand_ins=True)
-        self._lockstep = lockstep
-        self._is_due = self.may_share_counts = False
+        self._lockstep, self._routes = lockstep, SameRoutes(backend.model, lockstep)
+        self._is_due = self.may_share_counts = self.is_split = False
 
     def begin(self) -> None:
         self._is_due = True
@@ -78,7 +81,10 @@ class _JointChunks(ChunkRunner):
     @override
     def forward(self, batch: MicroBatch, data: object, *, synced: bool) -> Forward:
         before = self._lockstep.small_collectives
-        forward = super().forward(batch, data, synced=synced)
+        with self._routes.through_units() if self.is_split else nullcontext():
+            forward = super().forward(batch, data, synced=synced)
+        if self.is_split and forward.loss is not None:
+            self._routes.to_parameters(forward.loss)
         self.may_share_counts |= self._lockstep.small_collectives > before
         return forward
 
@@ -107,16 +113,23 @@ class JointAttempts:
         sync: The reducer.
         lockstep: Ends an attempt on all ranks.
         rollback: Keeps the window's gradient out of an attempt.
+        draws: Keeps shared generators in step.
 
     Attributes:
         statuses: Every rank's status, if the micro-batch has come through whole at its first attempt.
     """
 
     def __init__(
-        self, backend: Backend, accumulator: Accumulator, sync: GradSync, lockstep: Lockstep, rollback: Rollback
+        self,
+        backend: Backend,
+        accumulator: Accumulator,
+        sync: GradSync,
+        lockstep: Lockstep,
+        rollback: Rollback,
+        draws: SharedDraws,
     ) -> None:
         self._backend, self._sync, self._lockstep, self._rollback = backend, sync, lockstep, rollback
-        self._accumulator = accumulator
+        self._accumulator, self._draws = accumulator, draws
         self._chunks = _JointChunks(backend, accumulator, sync, lockstep)
         self._state = ModuleState(backend.model, backend.room)
         self._running: Chunk | None = None
@@ -156,7 +169,7 @@ class JointAttempts:
                 before.restore()
             return results
 
-        outcome = self._attempt(batch, work, self._status_of)
+        outcome = self._attempt(batch, work, self._status_of, is_split=passes > 1)
         if not isinstance(outcome, Setback):
             self._rollback.commit()
             if passes == 1 and not self._setbacks:
@@ -178,7 +191,7 @@ class JointAttempts:
                 padded = [*parts, *[_smallest(parts)] * (passes - len(parts))]
                 return [read(part, self._forward(batch, part)) for part in padded][: len(parts)]
 
-        outcome = self._attempt(batch, work, lambda _: RankStatus())
+        outcome = self._attempt(batch, work, lambda _: RankStatus(), is_split=True)
         if not isinstance(outcome, Setback):
             self._roll_back()  # A sharded model is still waiting for the backward pass.
         return outcome
@@ -186,7 +199,11 @@ class JointAttempts:
     def _status_of(self, chunks: list[ChunkResult]) -> RankStatus:
         return self._accumulator.status_with(MicroBatchResult(sum(chunk.samples for chunk in chunks), chunks))
 
-    def _attempt(self, batch: MicroBatch, work: Callable[[], T], status_of: Callable[[T], RankStatus]) -> T | Setback:
+    def _attempt(
+        self, batch: MicroBatch, work: Callable[[], T], status_of: Callable[[T], RankStatus], *, is_split: bool
+    ) -> T | Setback:
+        self._chunks.is_split = is_split
+        self._draws.before_pass()
         if not batch.opens_window:
             self._rollback.set_aside()
         before = self._state.snapshot()
@@ -200,6 +217,7 @@ class JointAttempts:
         before.restore()
         if setback.ran_out_here:
             release_memory(self._backend.device, thorough=self._setbacks > 0)
+        self._draws.realign(outcome)
         self._setbacks += 1
         return setback
 

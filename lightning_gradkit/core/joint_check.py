@@ -13,7 +13,14 @@ from functools import partial
 
 import torch
 
-from lightning_gradkit.batches.exactness import MARGIN, ROUNDING_STEPS, UNTRIED_WEIGHT, Exactness, SplitVerdict
+from lightning_gradkit.batches.exactness import (
+    MARGIN,
+    ROUNDING_STEPS,
+    UNTRIED_WEIGHT,
+    Exactness,
+    SplitVerdict,
+    mistaken_reduction,
+)
 from lightning_gradkit.batches.splitting import Splitter
 from lightning_gradkit.batches.weighing import Chunk, SplitWeigher
 from lightning_gradkit.core.batch import Forward, MicroBatch
@@ -119,4 +126,6 @@ def _compare(whole: _Loss, again: _Loss, *parts: _Loss, summed: bool) -> SplitVe
         return SplitVerdict(Exactness.UNKNOWN, "`training_step` gives another loss each time it runs")
     if error <= MARGIN * whole.tolerance:
         return SplitVerdict(Exactness.UNKNOWN, f"{off}, which rounding may explain")
-    return SplitVerdict(Exactness.INEXACT, f"{off}: {_COUPLED}")
+    other = sum(half.value * (half.count / total if summed else 1.0) for half in halves)
+    is_mistaken = abs(other - whole.value) <= whole.tolerance * size
+    return SplitVerdict(Exactness.INEXACT, f"{off}: {mistaken_reduction(summed) if is_mistaken else _COUPLED}")

@@ -21,6 +21,7 @@ from lightning_gradkit.trainer.undo import WindowUndo
 from lightning_gradkit.utils.messages import announce, truncate_list
 
 FILE_NAME = "bad_samples.jsonl"
+_LEAVES_UNUSED = "the other rows leave a parameter unused, for which DDP needs `find_unused_parameters=True`"
 _NO_ROOM = "a batch may not fit beside the window's last one, which Lightning holds. Add `OOMSplit`"
 
 
@@ -100,7 +101,8 @@ class BadSamples:
         assert isinstance(context.backend, AutomaticBackend)
         self._backend, self._control, self._stats = context.backend, context.control, context.stats
         self._reader, self._window, self._undo = context.reader, window, undo
-        self._recovers = context.recovers
+        self._recovers, wrapper = context.recovers, context.trainer.strategy.model
+        self._needs_all_parameters = not getattr(wrapper, "find_unused_parameters", True)
         self._path = posixpath.join(folder, FILE_NAME)
 
     def drop(self, step: int) -> WindowRerun | None:
@@ -148,6 +150,8 @@ class BadSamples:
                         rerun.leave_out(position)
                     elif self._may_not_fit(rows, kept):
                         return _Search(obstacle=_NO_ROOM)
+                    elif bad and self._needs_all_parameters and 0 < rows.run(kept).reached < whole.reached:
+                        return _Search(obstacle=_LEAVES_UNUSED)
                     elif bad:
                         rerun.replace(position, partial(rows.select, kept), rows.share(kept))
         except Exception as error:

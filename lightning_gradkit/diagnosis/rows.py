@@ -14,6 +14,7 @@ from lightning_gradkit.batches.trees import tensors_in
 from lightning_gradkit.diagnosis.trace import bad_input, gradient_norms, nan_input
 from lightning_gradkit.diagnosis.window import HeldBatch, HeldWindow
 from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
+from lightning_gradkit.ops.graph import leaves
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory
 from lightning_gradkit.ops.ranking import halves_rows
 from lightning_gradkit.trainer.numeric_errors import is_numeric_error
@@ -27,12 +28,14 @@ class Outcome(NamedTuple):
 
     Attributes:
         pairs_rows: Whether the loss goes by where in the batch a row is.
+        reached: How many parameters it depends on.
     """
 
     fault: str | None
     denominator: Denominator = Denominator(Reduction.UNKNOWN)
     norm: float = 0.0
     pairs_rows: bool = False
+    reached: int = 0
 
 
 class Rows:
@@ -123,11 +126,12 @@ class Rows:
             if loss is None or not loss.requires_grad:
                 return Outcome(None)
             denominator, pairs = self._denominators.read(loss, len(rows)), halves_rows(loss, len(rows))
+            reached = len(leaves(loss))
             # A head with no label in these rows has a loss of NaN, which is no fault unless its gradient has.
             if not (loss.isfinite().all() or denominator.has_empty_term):
-                return Outcome("the loss is not finite", denominator, pairs_rows=pairs)
+                return Outcome("the loss is not finite", denominator, 0.0, pairs, reached)
             norm = math.hypot(*gradient_norms(loss, self._window.trained))
-        return Outcome(None if math.isfinite(norm) else "the gradient is not finite", denominator, norm, pairs)
+        return Outcome(None if math.isfinite(norm) else "the gradient is not finite", denominator, norm, pairs, reached)
 
 
 def blames_input(cause: str) -> bool:

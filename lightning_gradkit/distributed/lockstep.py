@@ -161,6 +161,13 @@ class Lockstep:
                 self._unprotected = error
                 raise
 
+    def all_have(self, value: float) -> bool:
+        """Inside `work`, wait until all ranks have come this far, and say whether they have given the same value."""
+        if not self._in_section:
+            return True
+        self._end_section(RankStatus(count=value))
+        return all(status.count == value for status in self.statuses)
+
     @contextmanager
     def _listening(self, *, in_section: bool) -> Iterator[None]:
         self._in_section = in_section

@@ -110,6 +110,10 @@ class DenominatorReader:
             return None
         return f"{main.op} {main.position} of {main.siblings}" if self._counts() else "samples"
 
+    @property
+    def first_factor(self) -> float | None:
+        return self._factor.first
+
     def read(self, loss: Tensor, samples: int) -> Denominator:
         """The denominator of a loss as `training_step` returned it, before its backward pass.
 

@@ -23,10 +23,14 @@ class FactorWatch:
     """Such a factor is a part of the denominator that the count lacks. One that follows a schedule is not.
 
     Only the first change is judged, since in a long run a schedule would sooner or later fit the batch by chance.
+
+    Attributes:
+        first: The factor in the first batch that counted anything.
     """
 
     def __init__(self) -> None:
         self._last: _Reading | None = None
+        self.first: float | None = None
         self._batches = 0
         self._is_settled = False
 
@@ -40,7 +44,7 @@ class FactorWatch:
         if not all(0 < each < math.inf for each in (factor, term.size, count, samples)):
             return False
         now, last = _Reading(factor, term.size, count, samples), self._last
-        self._last = now
+        self._last, self.first = now, self.first or factor
         if last is None or math.isclose(now.factor, last.factor, rel_tol=TOLERANCE):
             return False
         self._is_settled = True

@@ -20,6 +20,7 @@ from lightning_gradkit.core.runner import MicroBatchRunner
 from lightning_gradkit.core.timer import Phase
 from lightning_gradkit.distributed.armed_reducer import ArmedReducer
 from lightning_gradkit.distributed.control import ControlGroup
+from lightning_gradkit.distributed.draws import SharedDraws
 from lightning_gradkit.distributed.lockstep import Abandoned, Lockstep, Outcome, StoppedError
 from lightning_gradkit.distributed.rollback import Rollback
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
@@ -56,6 +57,7 @@ class ManualLockstepRunner(MicroBatchRunner):
         self._trainer, self._backend, self._weigher, self._control = trainer, backend, weigher, control
         self._lockstep, self._rollback, self._reducer = lockstep, rollback, reducer
         self._state, self._logs = ModuleState(backend.model, backend.room), DeferredLogs()
+        self._draws = SharedDraws(backend.model, control)
         self._before: Snapshot | None = None
 
     @torch.enable_grad()
@@ -63,6 +65,7 @@ class ManualLockstepRunner(MicroBatchRunner):
         whole = self._weigher.whole(batch.data)
         self._reducer.rebuild_buckets()
         self._before = self._state.snapshot()
+        self._draws.before_pass()
         with Patches() as patches, self._logs.holding() as calls:
             self._wrap_steps(patches)
             outcome = self._lockstep.run(partial(self._backend.forward, batch, batch.data, synced=True))
@@ -73,6 +76,7 @@ class ManualLockstepRunner(MicroBatchRunner):
         outcome.raise_fault()
         phase = self._roll_back()
         before.restore()
+        self._draws.realign(outcome)
         if outcome.own is not Outcome.OUT_OF_MEMORY:
             return MicroBatchResult(whole.samples, abandoned=True)
         release_memory(self._backend.device, thorough=False)

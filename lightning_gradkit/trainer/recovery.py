@@ -22,6 +22,7 @@ from lightning_gradkit.distributed.armed_reducer import ArmedReducer
 from lightning_gradkit.distributed.collectives import why_no_stand_ins
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.ddp import DDPSync, RecoveringDDPSync
+from lightning_gradkit.distributed.draws import SharedDraws
 from lightning_gradkit.distributed.fsdp1 import FSDP1Rollback, FSDP1Sync, OffloadedFSDP1Sync
 from lightning_gradkit.distributed.fsdp2 import FSDP2Rollback
 from lightning_gradkit.distributed.handshake import Handshake
@@ -119,7 +120,9 @@ class PassBuilder:
         if isinstance(backend, ManualBackend):
             reducer = ArmedReducer(self._strategy.model)
             return ManualLockstepRunner(context.trainer, backend, weigher, control, lockstep, rollback, reducer)
-        attempts = JointAttempts(backend, accumulator, self.sync, lockstep, rollback)
+        attempts = JointAttempts(
+            backend, accumulator, self.sync, lockstep, rollback, SharedDraws(backend.model, control)
+        )
         return make_joint_runner(self._plan, backend, attempts, weigher, context.reader, context.stats, control)
 
     def _trained(self) -> list[Tensor]:

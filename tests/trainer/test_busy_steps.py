@@ -142,13 +142,24 @@ def test_a_scheduler_that_each_chunk_steps_is_named(steps_it):
     assert sum("steps a scheduler" in text for text in said) == steps_it
 
 
-@pytest.mark.parametrize("has_shortcut", [False, True])
-def test_a_count_that_the_ranks_share_is_exact_or_warned_of(has_shortcut):
+SHORTCUTS = {
+    "none": None,
+    "times 0": lambda errors: errors.sum() * 0,
+    "None": lambda _: None,
+    "a constant": lambda _: torch.zeros((), requires_grad=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+@pytest.mark.parametrize("shortcut", SHORTCUTS)
+def test_a_count_that_the_ranks_share_is_exact_or_warned_of(shortcut):
+    has_shortcut = SHORTCUTS[shortcut] is not None
+
     class Detector(Regressor):
         def training_step(self, batch):
             errors = (self(batch[0]) - batch[1]).square()
             count = self.all_gather(torch.tensor(float(errors.numel()))).mean()
-            return errors.sum() * 0 if has_shortcut and not len(errors) else errors.sum() / count
+            return SHORTCUTS[shortcut](errors) if has_shortcut and not len(errors) else errors.sum() / count
 
     data = [regression(0, [4, 6]), regression(0, [3, 0], seed=1)]
 

@@ -1,0 +1,147 @@
+"""Steps in which the ranks must stay alike by themselves: in their layers, their draws and their weights."""
+
+import math
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn import functional as F
+
+import lightning_gradkit as kit
+from tests.diagnosis.marked import dropping
+from tests.helpers import Module, Regressor, assert_same_training, fit, pack_warnings, plain_torch, regression, short_at
+from tests.ranks import all_weights, on_ranks, parallel, whole_weights
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.trunk, self.heads = nn.Linear(4, 4), nn.ModuleList(nn.Linear(4, 2) for _ in range(3))
+
+    def forward(self, x, y, routes):
+        hidden = self.trunk(x)
+        errors = (self.heads[k](hidden[routes == k]) - y[routes == k] for k in routes.long().unique().tolist())
+        return torch.cat(list(errors)).square().mean()
+
+
+class Routed(Module):
+    def __init__(self):
+        super().__init__()
+        self.net = Heads()
+
+    def loss(self, batch):
+        return self.net(*batch)
+
+
+def routed(rank, routes):
+    return [(x, y, torch.tensor(routes)) for x, y in regression(3, len(routes), seed=rank)]
+
+
+@pytest.mark.parametrize("head_is_unit", [False, True])
+@pytest.mark.parametrize(
+    ("routes", "steps"),
+    [
+        ([[0, 1, 2, 2], [0, 2, 1, 1]], [0, 2]),
+        ([[0, 0, 1, 2], [0, 1, 2, 2]], [0, 2]),
+        ([[0, 1, 2, 2], [0, 1, 2, 2]], [0, 1, 2]),
+    ],
+)
+def test_fsdp2_drops_a_batch_whose_chunks_take_other_ways_on_each_rank(routes, steps, head_is_unit):
+    data = [routed(rank, each) for rank, each in enumerate(routes)]
+
+    def configure_model(self):
+        for unit in (*(self.net.heads if head_is_unit else ()), self.net):
+            fully_shard(unit, mesh=self.device_mesh["data_parallel"])
+
+    def run(rank):
+        options = parallel("fsdp2", model := Routed())
+        type(model).configure_model = configure_model
+        short_at(model, {1: "forward"} if rank else {}, model.net.trunk, fits=2)
+        with pack_warnings() as said:
+            trainer = fit(model, data[rank], kit.OOMSplit(), **options)
+        return whole_weights(trainer), any("different layers" in text and "dropped" in text for text in said)
+
+    found, told = zip(*on_ranks(2, run), strict=True)
+    assert any(told) == (len(steps) < 3)
+    for each in found:
+        assert_same_training(each, plain_torch(Routed(), [[own[step] for own in data] for step in steps]), Routed())
+
+
+def test_a_bad_row_that_alone_uses_a_head_is_not_dropped_under_plain_ddp():
+    data = [routed(rank, [0, 1, 1, 2]) for rank in range(2)]
+    data[1][1][0][0] = math.nan
+
+    def run(rank):
+        with pack_warnings() as said:
+            return all_weights(fit(Routed(), data[rank], dropping(), **parallel("ddp"))), said
+
+    (found, said), _ = on_ranks(2, run)
+    assert "find_unused_parameters=True" in said[0]
+    assert_same_training(found, plain_torch(Routed(), [[own[step] for own in data] for step in (0, 2)]), Routed())
+
+
+@pytest.mark.parametrize("recovery", [kit.OOMSplit, kit.OOMSkip])
+@pytest.mark.parametrize("is_manual", [False, True])
+def test_generators_that_the_ranks_share_stay_in_step_and_others_stay_apart(recovery, is_manual):
+    def run(rank):
+        model = Regressor()
+        options = parallel("fsdp2", model)
+        random.seed(0), torch.manual_seed(rank)
+        short_at(model, {1: "forward"} if rank else {}, fits=4)
+        model.first.register_forward_hook(lambda *_: [random.random(), torch.rand(1)].clear())
+        if is_manual:
+            model.automatic_optimization = False
+            model.training_step = lambda batch: model.manual_backward(model.loss(batch))
+        with pack_warnings():
+            fit(model, regression(3, seed=rank), recovery(), **options)
+        return random.random(), torch.rand(1).item()
+
+    (first, own), (second, other) = on_ranks(2, run)
+    assert first == second
+    assert own != other
+
+
+@pytest.mark.parametrize("weighs", [False, True])
+def test_ranks_that_weigh_their_own_losses_are_told(weighs):
+    class Weighing(Regressor):
+        def loss(self, batch):
+            return super().loss(batch) * (len(batch[0]) / 8 * 2 if weighs else 0.5)
+
+    def run(rank):
+        with pack_warnings() as said:
+            fit(Weighing(), regression(2, 3 + 2 * rank), kit.GradientAccumulation(1), **parallel("ddp"))
+        return sum("multiply their losses by different numbers" in text for text in said)
+
+    assert on_ranks(2, run) == [weighs] * 2
+
+
+def test_a_first_batch_may_be_empty_under_a_shared_python_count():
+    class Detector(Regressor):
+        def training_step(self, batch):
+            count = self.all_gather(torch.tensor(float(batch[1].numel()))).mean().item()
+            return F.mse_loss(self(batch[0]), batch[1], reduction="sum") / count
+
+    data = [regression(0, [4, 6]), regression(0, [0, 3], seed=1)]
+
+    def run(rank):
+        return all_weights(fit(Detector(), data[rank], kit.GradientAccumulation(1), **parallel("ddp")))
+
+    for found in on_ranks(2, run):
+        assert_same_training(found, plain_torch(Regressor(), list(zip(*data, strict=True))), Regressor())
+
+
+def test_ranks_that_check_together_name_a_mean_that_is_taken_for_a_sum():
+    class Scaled(Regressor):
+        def loss(self, batch):
+            return F.mse_loss(self(batch[0]), batch[1], reduction="sum") * (1 / len(batch[0]))
+
+    def run(rank):
+        short_at(model := Scaled(), {0: "forward"}, fits=4)
+        with pack_warnings() as said:
+            fit(model, regression(1, seed=rank), kit.OOMSplit(), **parallel("fsdp2", model))
+        return any("is a mean over rows but is taken for a sum" in text for text in said)
+
+    assert on_ranks(2, run) == [True, True]
