@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from operator import is_
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor, nn
 
+from lightning_gradkit.batches.trees import mapped
 from lightning_gradkit.model.attributes import MOST_ENTRIES, TORCHS_OWN
 from lightning_gradkit.model.buffers import all_modules
 from lightning_gradkit.utils.classes import is_a
@@ -33,11 +35,12 @@ class Settings:
     Args:
         module: The submodule.
         is_sharded: Whether the model uses FSDP, which binds other tensors for backward. Those are then left alone.
+        waiting: Those of the submodule's calls that backward may still compute again.
     """
 
-    def __init__(self, module: nn.Module, is_sharded: bool) -> None:
+    def __init__(self, module: nn.Module, is_sharded: bool, waiting: "WeakSet[Settings]") -> None:
         modules = [each for each in all_modules(module) if not (is_sharded and is_a(each, "FullyShardedDataParallel"))]
-        self._is_sharded = is_sharded
+        self._is_sharded, self._waiting = is_sharded, waiting
         self._found = [(vars(each), _read(vars(each)), set[str]()) for each in modules]
         parameters = () if is_sharded else (each for m in modules for each in m._parameters.values())
         self._trainable = [(each, each.requires_grad) for each in parameters if each is not None]
@@ -49,7 +52,18 @@ class Settings:
             own.update(_changed(attributes, saved))
             for name in own:
                 saved.pop(name, None)
+            saved.update({name: _without_graph(value) for name, value in saved.items() if _has_graph(value)})
+        changed = {id(attributes): own for attributes, _, own in self._found if own}
+        for earlier in self._waiting if changed else ():
+            earlier._share(changed)
+        self._waiting.add(self)
         self._has_ended = True
+
+    def _share(self, changed: dict[int, set[str]]) -> None:
+        """A later call has rebuilt the same cache, and more of its key. Half a key must not go back."""
+        for attributes, _, own in self._found:
+            if own & (later := changed.get(id(attributes), set())):
+                own |= later
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -84,6 +98,23 @@ def _contents(container: Any) -> object:
     if len(container) > MOST_ENTRIES:
         return container
     return _Contents([type(container), *container, *(container.values() if type(container) in _MAPPINGS else ())])
+
+
+def _has_graph(value: object, depth: int = 3) -> bool:
+    if isinstance(value, Tensor):
+        return value.grad_fn is not None
+    if not (depth and isinstance(value, (tuple, list, dict))) or len(value) > 2 * MOST_ENTRIES + 1:
+        return False
+    return any(_has_graph(each, depth - 1) for each in (value.values() if isinstance(value, dict) else value))
+
+
+def _without_graph(saved: object) -> object:
+    """An earlier call's graph holds that call's settings, and so on back. Backward's pass needs only the values."""
+    if type(saved) is _Contents:
+        return _Contents(map(_without_graph, saved))
+    if not _has_graph(saved):
+        return saved
+    return mapped(saved, lambda each: each.detach().requires_grad_() if _has_graph(each, 0) else each)
 
 
 def _value(saved: object) -> object:

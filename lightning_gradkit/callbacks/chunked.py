@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from lightning.pytorch import Trainer
@@ -80,7 +81,7 @@ class ChunkedForward(GradKitCallback):
 
     def _in_chunks(self, name: str, module: nn.Module, context: RunContext) -> Callable[[Run, Inputs], object]:
         model = context.backend.model
-        settings = partial(Settings, module, _is_sharded(context.trainer))
+        settings = partial(Settings, module, _is_sharded(context.trainer), WeakSet[Settings]())
         if units := _units_in(name, module):  # one rank can't try these alone
             peers = UnitPeers(units.values(), context.control, lambda: context.trainer.training)
             return partial(self._chunker.forward, Target(name, peers, Randomness(model), settings))

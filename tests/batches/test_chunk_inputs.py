@@ -109,3 +109,35 @@ def test_a_written_input_is_freed_without_a_backward_pass():
     fit(Stepping(leaky, step), regression(2), kit.ChunkedForward("encoder", 2))
     gc.collect()
     assert [each() for each in inputs] == [None, None]
+
+
+def test_an_output_that_is_left_on_the_submodule_does_not_hold_all_earlier_ones():
+    def step(self, x):
+        self.encoder.last = self.encoder(x)
+        unused.append(weakref.ref(self.encoder.last[1]))
+        return self.encoder.last[0]
+
+    unused = []
+    model = Stepping(lambda: Calling(lambda f, x: (f(x), f(x).tanh())), step)
+    fit(model, regression(6), kit.ChunkedForward("encoder", 2))
+    gc.collect()
+    assert sum(each() is not None for each in unused) == 1
+
+
+class Grid(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.height = self.width = 0
+
+    def forward(self, x, height, width):
+        if (height, width) != (self.height, self.width):
+            self.height, self.width, self.table = height, width, x.new_tensor(height + 10 * width).cos()
+        return super().forward(x + self.table).tanh()
+
+
+def test_a_cache_whose_key_lies_in_two_attributes_stays_whole():
+    def step(self, x):
+        self.calls = calls = getattr(self, "calls", 0) + 1
+        return self.encoder(x, 1, calls) + self.encoder(x, 2, calls)
+
+    assert_exact(Grid, step, steps=5)
