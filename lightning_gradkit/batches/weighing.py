@@ -50,6 +50,11 @@ _DOUBTS = {
         "such a batch has an item, as under a satisfied hinge loss, the gradient is too large. Give "
         "GradientAccumulation a `weight_by` that counts the items."
     ),
+    Doubt.ZERO: (
+        "A batch's loss is exactly 0 and is divided by 1, and it is taken to have one item. If that divisor is "
+        "`max(count, 1)`, the gradient is too small. Give GradientAccumulation a `weight_by`: 'samples' if it is "
+        "`len(x)`, and otherwise one that returns the count."
+    ),
     Doubt.FACTOR: (
         "The loss is multiplied or divided by a number that changes with the batch, as in `errors.mean() * "
         "mask.numel() / mask.sum()`. Its weight leaves that number out, and so is likely wrong. Write the loss as a "

@@ -36,6 +36,7 @@ class Doubt(Enum):
     LONE_ROW = "lone_row"
     FACTOR = "factor"
     EMPTY = "empty"
+    ZERO = "zero"
 
 
 @dataclass(frozen=True)
@@ -183,6 +184,8 @@ class DenominatorReader:
         siblings = [term for term in terms if term.op == main.op]
         if len(siblings) == main.siblings and self._factor.follows_batch(siblings[main.position], count, samples):
             return Doubt.FACTOR
+        if self._empty.is_guess:
+            return Doubt.ZERO
         return Doubt.EMPTY if self._empty.is_doubtful else Doubt.LOOP if self._loop.is_doubtful else None
 
     def _counts(self) -> bool:

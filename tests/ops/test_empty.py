@@ -33,7 +33,9 @@ class AtItsStart(Rewarded):
 @pytest.mark.parametrize("sizes", [[1] * 8, [7, 1], [1, 3, 1, 3]])
 @pytest.mark.parametrize(("make", "gradient"), [(Rewarded, 1.5), (AtItsStart, 2.5)])
 def test_a_row_with_a_loss_of_zero_counts_in_a_window(make, gradient, sizes):
-    fit(model := make(), list(REWARDS.split(sizes)), kit.GradientAccumulation(len(sizes)))
+    with pack_warnings() as said:
+        fit(model := make(), list(REWARDS.split(sizes)), kit.GradientAccumulation(len(sizes)))
+    assert len(said) == (sizes[0] == 1)
     assert model.weight.item() == pytest.approx(1 - gradient)
 
 
@@ -55,10 +57,6 @@ def test_a_python_count_of_items_is_empty_at_its_guard():
     assert read([(4, 1.0, 4), (4, 0.0, 1)]) == ([4, 0], set())
 
 
-def test_a_constant_of_one_is_no_guard():
-    assert read([(4, 1.0, 1), (4, 0.0, 1)]) == ([1, 1], set())
-
-
 def test_nor_is_a_small_sum_of_weights():
     assert read([(1, 1.0, torch.tensor(2.0)), (1, 0.0, torch.tensor(0.25))]) == ([2, 0.25], set())
 
@@ -67,3 +65,8 @@ def test_a_tensor_that_has_always_been_one_is_doubted():
     one = torch.tensor(1.0)
     assert read([(1, 1.0, one), (1, 0.0, one)]) == ([1, 0], {Doubt.EMPTY})
     assert read([(1, 0.0, one), (1, 1.0, 5 * one), (1, 0.0, one)]) == ([0, 5, 0], set())
+
+
+def test_a_python_number_that_has_always_been_one_is_doubted():
+    assert read([(1, 1.0, 1), (1, 0.0, 1)]) == ([1, 1], {Doubt.ZERO})
+    assert read([(4, 1.0, 1), (4, 0.0, 1)]) == ([1, 0], {Doubt.EMPTY})
