@@ -105,6 +105,10 @@ def test_a_penalty_that_grows_from_zero_is_no_divergence(first):
     assert not findings(with_losses(np.concatenate([[first], np.linspace(1e-3, 0.1, 200)])))
 
 
+def test_nor_is_a_large_loss_that_is_warmed_up():
+    assert not findings(with_losses(np.concatenate([np.linspace(0, 5000, 100), np.linspace(5000, 3000, 200)])))
+
+
 @pytest.mark.parametrize("offset", [0, -1])
 def test_a_loss_without_a_gradient_is_found_whatever_its_sign(offset):
     class Unrewarded(Classifier):

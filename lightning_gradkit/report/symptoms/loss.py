@@ -45,7 +45,9 @@ def blown_up_loss(run: Run) -> Iterator[Finding]:
         values, first = series.means, run.first_loss(suffix)
         late = _late(series)
         has_scale = first > NEXT_TO_ZERO
-        scale = first if has_scale else max(-first, 1.0)
+        # A loss that is warmed up, or whose first batch is empty, shows its size only after its first step.
+        early = abs(first) if abs(first) > NEXT_TO_ZERO else float(np.median(np.abs(values[:FEWEST_STEPS])))
+        scale = first if has_scale else max(early, 1.0)
         has_peaked = late > NO_BETTER * first and series.peaks.max() > 50 * max(late, first)
         if values[-1] > 1e6 * scale or values[-3:].min() > 1e3 * scale:
             at, ending = np.flatnonzero(values <= 3 * scale).max(initial=0), "has not come back below its start"
