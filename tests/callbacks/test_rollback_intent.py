@@ -75,6 +75,15 @@ def test_a_gentle_rise_that_keeps_coming_back_is_left_alone():
     assert run(Filling(), data(100), rollback=resumed)[0] == []
 
 
+def test_a_gentle_rise_after_the_run_has_learned_is_damage_each_time():
+    class Drifting(Filling):
+        def on_train_batch_start(self, batch, index):
+            self.filled *= index > 50
+
+    with pytest.raises(RuntimeError, match="allows no more rollbacks"):
+        run(Drifting(), data(300), rollback=DivergenceRollback(40))
+
+
 def test_a_steep_rise_is_undone_all_the_same():
     class Blast(pl.Callback):
         def on_train_batch_start(self, trainer, model, batch, index):

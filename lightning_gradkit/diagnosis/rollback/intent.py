@@ -8,11 +8,22 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_gradkit.model.training_state import BUFFERS, model_tensors
+from lightning_gradkit.ops.tensors import HALF_DTYPES
 
 # After a warm restart, finite losses are not judged for this many steps.
 SETTLING_STEPS = 32
 # A gentle rise is undone this often from one snapshot.
 MOST_TRIES = 2
+_SWITCH_DTYPES = {
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int32,
+    torch.int64,
+    torch.float32,
+    torch.float64,
+    *HALF_DTYPES,
+}
 
 
 class WarmRestarts:
@@ -36,7 +47,7 @@ class WarmRestarts:
 
 
 class OwnCourse:
-    """A gentle rise that comes back whenever the run starts again from the same snapshot.
+    """A gentle rise that comes back whenever the run starts again from its beginning.
 
     The loss then follows the model's own state: a queue that fills, a target network, the distance from a reference.
 
@@ -48,9 +59,9 @@ class OwnCourse:
         self.rises = rises
         self._tries: list[int] = []
 
-    def explains(self, snapshot_step: int) -> bool:
-        """Call it for each gentle rise that this snapshot would undo."""
-        self.rises |= self._tries.count(snapshot_step) >= MOST_TRIES
+    def explains(self, snapshot_step: int, *, is_untrained: bool) -> bool:
+        """Call it for each gentle rise that this snapshot would undo. A trained one has something to lose."""
+        self.rises |= is_untrained and self._tries.count(snapshot_step) >= MOST_TRIES
         self._tries = [*self._tries[-MOST_TRIES:], snapshot_step]
         return self.rises
 
@@ -66,7 +77,11 @@ def flipped_switches(model: nn.Module, saved: Mapping[str, Tensor]) -> list[str]
 
 
 def _is_switch(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_quantized and bool(((tensor == 0) | (tensor == 1)).all())
+    return (
+        tensor.layout is torch.strided
+        and tensor.dtype in _SWITCH_DTYPES
+        and bool(((tensor == 0) | (tensor == 1)).all())
+    )
 
 
 class Pruning:

@@ -138,7 +138,9 @@ class RollbackStage(Stage):
         is_gentle = self._alarm.is_gentle(self._progress.global_step, verdict.today)
         if verdict.is_of_switches:
             self._start_afresh()
-        elif is_gentle and self._memory.course.explains(verdict.snapshot.step):
+        elif is_gentle and self._memory.course.explains(
+            verdict.snapshot.step, is_untrained=not verdict.snapshot.history
+        ):
             self._alarm.restart(())
             if self._control.rank == 0:
                 self._stats.notices.warn_once("own_course", _OWN_COURSE)
