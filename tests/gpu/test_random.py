@@ -53,8 +53,8 @@ def test_a_chunk_keeps_the_dropout_between_an_lstms_layers():
     model, passes = Recurrent(), []
     model.rnn.__class__ = Recording
     fit(model, regression(1), kit.ChunkedForward("rnn", 2), **ON_DEVICE)
-    assert len(passes) == 4
-    assert all(map(torch.allclose, passes[:2], passes[:1:-1]))
+    assert len(passes) == 6  # the first call's check repeats it before backward does
+    assert all(map(torch.allclose, passes[:2], passes[:3:-1]))
 
 
 @pytest.mark.gpu
