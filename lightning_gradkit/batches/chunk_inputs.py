@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_gradkit.batches.marks import TensorMarks
 from lightning_gradkit.batches.trees import Tree, tensors_in
 from lightning_gradkit.ops.tensors import is_expanded
 
@@ -25,7 +26,7 @@ class ChunkInputs:
         uses = Counter(key for part in parts for key in _by_id(part))
         # What all chunks share must stay one object, by which `merged` knows it in their outputs.
         self._shared = {key for key, count in uses.items() if count > 1}
-        self._versions = self._present_versions()
+        self._marks = TensorMarks(self._parts)
 
     def __len__(self) -> int:
         return len(self._parts)
@@ -46,17 +47,14 @@ class ChunkInputs:
             self._parts = Tree(self._parts, {id(target): target.clone() for target, _ in writes}).copy()
             for target, written in writes:
                 target.copy_(written)
-            self._versions = self._present_versions()
+            self._marks = TensorMarks(self._parts)
 
     def require_unchanged(self) -> None:
-        if any(tensor._version != version for tensor, version in self._versions):
+        if self._marks.were_written:
             raise RuntimeError(
                 f"ChunkedForward can't compute `{self._name}` again for backward, since one of its inputs has been "
                 "changed in place. Write `x = x + f(x)` for `x += f(x)`, or pass it `x.clone()`."
             )
-
-    def _present_versions(self) -> list[tuple[Tensor, int]]:
-        return [(each, each._version) for each in _by_id(self._parts).values() if not each.is_inference()]
 
 
 def _by_id(inputs: object) -> dict[int, Tensor]:

@@ -123,7 +123,7 @@ class DryRuns:
         else:
             if not verdict.provisional:
                 self._exact_down_to = min(each.samples for each in (chunk, *halves))
-            self._has_halved |= bool(halves) and not verdict.provisional
+                self._has_halved |= bool(halves)
             return verdict
         return self._compare(batch, halves[0], weigher) if halves else _TOO_LARGE
 

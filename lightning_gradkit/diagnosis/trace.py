@@ -2,11 +2,11 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lightning_gradkit.batches.trees import tensors_in
 from lightning_gradkit.model.groups import plain_name
 from lightning_gradkit.ops.graph import nodes, preserve_grads
+from lightning_gradkit.ops.losses import returned_loss
 from lightning_gradkit.ops.norms import tensor_norms
 from lightning_gradkit.ops.tensors import not_finite, stored_values
 from lightning_gradkit.trainer.numeric_errors import is_numeric_error, summary
@@ -44,7 +45,7 @@ class Finding:
 
 def loss_of(output: Any, divisor: float) -> Tensor | None:
     """The mean loss. The gradient of a sum could overflow fp16 where the run's did not."""
-    loss = output.get("loss") if isinstance(output, Mapping) else output
+    loss = cast("Tensor | None", returned_loss(output))
     return loss if loss is None or divisor == 1 else loss / divisor
 
 

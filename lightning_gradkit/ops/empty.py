@@ -19,7 +19,7 @@ class EmptySums:
     """
 
     def __init__(self) -> None:
-        self.is_doubtful = self.is_guess = self._has_counted = self._had_several = False
+        self.is_doubtful = self.is_guess = self._has_counted = False
         self._were_rows = self._were_one = True
 
     def corrected(self, terms: list[Term], counts: list[float], samples: int, *, is_zero: bool) -> list[float]:
@@ -33,7 +33,6 @@ class EmptySums:
         """The main term's count."""
         if count:
             self._has_counted, self.is_doubtful = True, False
-            self._had_several |= samples > 1
             self._were_rows &= abs(count - samples) < GUARD
             self._were_one &= abs(count - 1) < GUARD
 
@@ -44,7 +43,7 @@ class EmptySums:
             return count <= GUARD
         may_be_rows = samples == 1 and self._were_rows
         if term.kind is Kind.CONSTANT and may_be_rows:
-            self.is_guess |= not self._had_several
+            self.is_guess |= self._were_one
             return False
         self.is_doubtful |= self._has_counted and (may_be_rows or self._were_one)
         return True

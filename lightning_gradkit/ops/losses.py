@@ -1,12 +1,17 @@
 """Small questions about a loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from lightning_gradkit.ops.cuda_graphs import lasting
 from lightning_gradkit.ops.tensors import is_dtensor
+
+
+def returned_loss(output: object) -> object:
+    """What `training_step` gave as its loss, alone or in a mapping. It need not be a tensor."""
+    return output.get("loss") if isinstance(output, Mapping) else output
 
 
 def plain_value(loss: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from lightning_gradkit.core.batch import Forward, MicroBatch
 from lightning_gradkit.core.timer import Phase
 from lightning_gradkit.distributed.unreduced import forget_what_waits
 from lightning_gradkit.model.parameters import parameters_of
+from lightning_gradkit.ops.losses import returned_loss
 from lightning_gradkit.trainer.backend import TrainerBackend
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs, LogCall
 from lightning_gradkit.trainer.held_values import HeldValues
@@ -92,7 +93,7 @@ class AutomaticBackend(TrainerBackend):
         shield = self._shield.around(is_chunk=is_chunk, opens_window=batch.opens_window)
         with self._logs.holding() as calls, shield, self._watching_schedulers() if is_chunk else nullcontext():
             output = self._step_with_all_ranks(arguments) if synced else self.step_alone(arguments)
-        loss = output.get("loss") if isinstance(output, Mapping) else output
+        loss = returned_loss(output)
         if output is not None and not isinstance(loss, Tensor):
             self.result(output)  # raises Lightning's own error
         return Forward(output, cast("Tensor | None", loss), calls)

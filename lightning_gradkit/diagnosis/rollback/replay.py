@@ -19,7 +19,7 @@ from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.randomness import RandomState
 from lightning_gradkit.model.training_state import reshard
 from lightning_gradkit.model.weights import with_gradient
-from lightning_gradkit.ops.losses import plain_value
+from lightning_gradkit.ops.losses import plain_value, returned_loss
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory, release_memory
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.recovery import make_lockstep, make_rollback
@@ -72,7 +72,7 @@ class Replayer:
             patches.callback(reshard, self._model)
             held.random_state.restore()
             output = self._backend.step_alone(copied(held.arguments.fetched(held.arguments.batch)))
-            loss = output.get("loss") if isinstance(output, Mapping) else output
+            loss = returned_loss(output)
             return float(plain_value(loss)) if isinstance(loss, Tensor) else None
 
 

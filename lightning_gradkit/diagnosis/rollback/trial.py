@@ -98,9 +98,11 @@ class Trial:
         return None
 
     def _is_of_switches(self, snapshot: Snapshot, usual: Level | None) -> bool:
+        if not all(map(math.isfinite, self._today)):
+            return False
         tensors = self._snapshots.read(snapshot) or {}
         switches = flipped_switches(self._model, tensors)
-        if not (all(map(math.isfinite, self._today)) and self._control.any(bool(switches))):
+        if not self._control.any(bool(switches)):
             return False
         with self._snapshots.keeping_weights():
             return not self._replay_under({name: each for name, each in tensors.items() if name not in switches}, usual)
