@@ -7,7 +7,7 @@ from lightning_gradkit.diagnosis.replay import describe_incident
 from lightning_gradkit.diagnosis.rows import blames_input
 from lightning_gradkit.report.rates import after_rate_jump
 from lightning_gradkit.report.run import CAUSES, Run, label
-from lightning_gradkit.report.symptoms import activations, gradients, loss, schedule
+from lightning_gradkit.report.symptoms import activations, gradients, loss, mistakes, schedule
 from lightning_gradkit.report.symptoms.finding import FEWEST_STEPS, Finding
 from lightning_gradkit.utils.messages import truncate_list
 
@@ -44,7 +44,8 @@ def findings(run: Run) -> list[Finding]:
     for suffix, history in () if blown_up else run.histories.items():
         for symptom in _OF_AN_OPTIMIZER:
             found += symptom(run, suffix, history)
-    return found
+    # A mistake in the code is the likely cause of all the rest.
+    return [finding for check in _IN_THE_CODE for finding in check(run)] + found
 
 
 def _error(run: Run) -> Iterator[Finding]:
@@ -133,6 +134,7 @@ def _unreached(run: Run) -> Iterator[Finding]:
         )
 
 
+_IN_THE_CODE = (mistakes.misfit_losses, mistakes.uncleared_gradients, mistakes.idle_optimizers)
 # The gravest come first.
 _OF_A_RUN = (
     _bad_samples,

@@ -30,6 +30,9 @@ class ModelFacts:
         learning: The groups that are meant to learn: an optimizer holds them, and backward has reached them.
         left_out: The parameters that get a gradient, and that no optimizer holds.
         frozen: The parameters that ask for no gradient.
+        misfits: The values of each `Misfit` in the first losses.
+        uncleared: The suffixes of the optimizers whose gradients are not cleared between steps.
+        idle: The places of the optimizers that have never stepped, though their own parameters get gradients.
     """
 
     name: str = ""
@@ -38,6 +41,9 @@ class ModelFacts:
     learning: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     frozen: list[str] = field(default_factory=list)
+    misfits: list[str] = field(default_factory=list)
+    uncleared: list[str] = field(default_factory=list)
+    idle: list[int] = field(default_factory=list)
 
 
 class Details:
@@ -50,6 +56,9 @@ class Details:
         "learning": [str],
         "left_out?": [str],
         "frozen?": [str],
+        "misfits?": [str],
+        "uncleared?": [str],
+        "idle?": [int],
     }
 
     def __init__(self) -> None:

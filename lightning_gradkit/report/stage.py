@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from torch import Tensor
@@ -13,18 +14,22 @@ from lightning_gradkit.core.stage import Interval, Stage
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.parameters import Grouping, ParameterIndex, UnusedParameters, parameters_of
 from lightning_gradkit.ops.classes import count_classes
+from lightning_gradkit.ops.misfits import misfits
 from lightning_gradkit.report.history import Histories
 from lightning_gradkit.report.losses import StepLoss
 from lightning_gradkit.report.metrics import by_group, update_ratios
 from lightning_gradkit.report.rates import highest_rate
 from lightning_gradkit.report.run import Details, ModelFacts, Run
 from lightning_gradkit.report.series import ACTIVATION, BAD_LOSS, CLASSES, EVENT, FIRST_LOSS, LOSS, RATE, UPDATE_RATIO
+from lightning_gradkit.report.uncleared import UnclearedGradients
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.utils.messages import attempt
 
 _ACTIVATION_PREFIX = "activation/"
 _MARKED_COUNTS = ("split_batches", "bad_samples")
+# In manual optimisation, the graphs of this many backward passes are read, since each may have another loss.
+_MANUAL_LOSSES = 4
 
 
 class ReportStage(Stage):
@@ -62,6 +67,9 @@ class ReportStage(Stage):
         self._is_automatic = context.trainer.lightning_module.automatic_optimization
         self._loss = StepLoss(backend.progress, context.control.size, is_automatic=self._is_automatic)
         self._awaits_first_loss = self._is_automatic and not details.curves.of(FIRST_LOSS)
+        self._misfits: set[str] = set()
+        self._losses_to_read = 1 if self._is_automatic else _MANUAL_LOSSES
+        self._uncleared = None if self._is_automatic or self._is_flat_sharded else UnclearedGradients()
         sizes = backend.parameters.sizes(backend.sharding, backend.device)
         self._sizes = {group: sum(sizes[name] for name in names) for group, names in grouping.names.items()}
         self._refresh_seconds, self._refreshed = refresh_seconds, time.monotonic()
@@ -72,10 +80,18 @@ class ReportStage(Stage):
             self._awaits_first_loss = False
             if classes := attempt("The number of classes in the loss", partial(count_classes, loss)):
                 self._details.curves.add(CLASSES, "", self._backend.progress.global_step, classes)
+        if self._losses_to_read:
+            self._losses_to_read -= 1
+            with suppress(RuntimeError, AttributeError, IndexError):  # some nodes have no plain shape to give
+                self._misfits.update(each.value for each in misfits(loss))
+        if self._uncleared:
+            self._uncleared.before_backward()
 
     def measure(self, step: Step) -> None:
         self._unused.observe()
         step.watch_norms()
+        if self._uncleared:
+            self._uncleared.measure(step)
         history = self._histories.by_suffix.get(step.record.suffix)
         if self._interval.due(step) or (history is not None and not history.latest["weight_norm"]):
             step.watch_weights(update=self._measures_updates)
@@ -89,6 +105,8 @@ class ReportStage(Stage):
 
     def on_record(self, record: StepRecord) -> None:
         metrics, curves = record.metrics, self._details.curves
+        if self._uncleared:
+            self._uncleared.on_record(record)
         groups = self._grouping.positions(record.names, record.suffix)
         history = self._histories.of(record, list(groups if record.suffix else self._grouping.names))
         history.add(record, by_group(metrics["norms"], groups) if "norms" in metrics else {})
@@ -163,7 +181,17 @@ class ReportStage(Stage):
         toggled = {} if self._is_automatic else self._unused.reached
         own = ParameterIndex(self._backend.model).by_name  # not DeepSpeed's shards
         frozen = [name for name, p in own.items() if not p.requires_grad and name not in toggled]
-        return ModelFacts(type(self._backend.model).__name__, self._sizes, unused, learning, left_out, frozen)
+        mistakes = sorted(self._misfits), list(self._uncleared.suffixes if self._uncleared else ()), self._idle()
+        name = type(self._backend.model).__name__
+        return ModelFacts(name, self._sizes, unused, learning, left_out, frozen, *mistakes)
+
+    def _idle(self) -> list[int]:
+        held = [set(parameters_of(optimizer)) for optimizer in self._backend.optimizers]
+        if len(held) < 2:
+            return []
+        stepped = [each for index, each in enumerate(held) if f"/opt{index}" in self._histories.by_suffix]
+        waiting = set(self._unused.reached.values()).difference(*stepped)
+        return [index for index, each in enumerate(held) if stepped and each & waiting]
 
     def _run(self, unused: list[str] | None, error: str | None = None, *, is_live: bool = False) -> Run:
         model = self._model_facts(unused)
