@@ -31,12 +31,14 @@ def data(count):
     return list(torch.randn(count, 64, 8, generator=torch.Generator().manual_seed(0)))
 
 
-def test_pruning():
+def test_pruning(caplog):
     def pruning():
         return ModelPruning("l1_unstructured", amount=0.5, parameter_names=["weight"])
 
     watched, plain = Fitted(), Fitted()
-    assert run(watched, data(110), pruning(), max_epochs=2)[0] == []
+    with caplog.at_level("INFO", "lightning_gradkit"):
+        assert run(watched, data(110), pruning(), max_epochs=2)[0] == []
+    assert "drops its snapshots from before step 111" in caplog.text
     fit(plain, data(110), pruning(), max_epochs=2)
     assert torch.equal(weights(watched), weights(plain))
 

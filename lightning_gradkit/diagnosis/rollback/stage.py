@@ -148,6 +148,9 @@ class RollbackStage(Stage):
             self._roll_back(verdict.snapshot, _cause(verdict))
 
     def _start_afresh(self) -> None:
+        if self._control.rank == 0:
+            step = self._progress.global_step
+            log.info(f"DivergenceRollback drops its snapshots from before step {step}: masks or flags have changed.")
         self._alarm.restart(())
         self._trial.clear()
         self._snapshots.discard_all()
