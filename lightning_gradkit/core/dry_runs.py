@@ -1,6 +1,7 @@
 """Passes over a batch's chunks that add no gradient: to learn their weights, and whether splitting is exact."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from enum import Enum
 from functools import partial
 from itertools import islice
@@ -16,6 +17,7 @@ from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.core.runner import ChunkRunner
 from lightning_gradkit.core.stats import RunStats
 from lightning_gradkit.model.isolation import untouched
+from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory, release_memory
 from lightning_gradkit.utils.messages import Notices
 
@@ -55,6 +57,12 @@ def act_on(verdict: SplitVerdict, on_inexact: OnInexact, notices: Notices) -> No
         raise kind(f"splitting it would be inexact ({detail}), and `on_inexact` is {on_inexact.value!r}")
 
 
+def without_trace(backend: Backend) -> AbstractContextManager[None]:
+    """A teacher may require a gradient, and yet be in no optimizer."""
+    trained = [p for optimizer in backend.optimizers for p in parameters_of(optimizer) if p.requires_grad]
+    return untouched(backend.model, trained)
+
+
 class DryRuns:
     """Each runs on this rank alone, and leaves the model and the random state as they were."""
 
@@ -68,12 +76,12 @@ class DryRuns:
 
     def total_weight(self, batch: MicroBatch, parts: list[Chunk], weigher: SplitWeigher) -> float:
         """What the parts will weigh together."""
-        with untouched(self._backend.model):
+        with without_trace(self._backend):
             return sum(weight.count for _, weight in self._fitting(batch, parts, weigher))
 
     def raise_if_faulty(self, batch: MicroBatch, chunk: Chunk) -> None:
         """Let through any error that the chunk's forward pass raises before it runs out of memory."""
-        with untouched(self._backend.model):
+        with without_trace(self._backend):
             try:
                 self._chunks.forward(batch, _copied(chunk), synced=False)
             except Exception as error:
@@ -96,7 +104,7 @@ class DryRuns:
     def _examine(self, batch: MicroBatch, parts: list[Chunk], weigher: SplitWeigher) -> SplitVerdict | None:
         """None if no chunk both fits and has something to count. A verdict that rests on the rows is not kept."""
         verdict = None
-        with untouched(self._backend.model):
+        with without_trace(self._backend):
             counted = (chunk for chunk, weight in self._fitting(batch, parts, weigher) if weight.count)
             for chunk in islice(counted, MOST_CHUNKS_TRIED):
                 verdict = self._compare(batch, chunk, weigher)

@@ -13,6 +13,7 @@ from lightning_gradkit.batches.weighing import Chunk, Weight
 from lightning_gradkit.core.accumulator import Accumulator
 from lightning_gradkit.core.backend import Backend
 from lightning_gradkit.core.batch import ChunkResult, Forward, MicroBatch, MicroBatchResult
+from lightning_gradkit.core.dry_runs import without_trace
 from lightning_gradkit.core.runner import ChunkRunner, Weigh
 from lightning_gradkit.core.timer import Phase
 from lightning_gradkit.distributed.draws import SharedDraws
@@ -20,7 +21,6 @@ from lightning_gradkit.distributed.lockstep import Abandoned, Lockstep, Outcome,
 from lightning_gradkit.distributed.rollback import Rollback
 from lightning_gradkit.distributed.routes import SameRoutes
 from lightning_gradkit.distributed.sync import GradSync, RankStatus
-from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.snapshots import ModuleState
 from lightning_gradkit.ops.cuda_graphs import lasting, lasting_gradients
 from lightning_gradkit.ops.memory import release_memory
@@ -187,7 +187,7 @@ class JointAttempts:
         """What `read` makes of each part's forward pass. The model and the random state stay as they were."""
 
         def work() -> list[T]:
-            with untouched(self._backend.model), around():
+            with without_trace(self._backend), around():
                 padded = [*parts, *[_smallest(parts)] * (passes - len(parts))]
                 return [read(part, self._forward(batch, part)) for part in padded][: len(parts)]
 

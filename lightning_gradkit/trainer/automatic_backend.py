@@ -24,8 +24,8 @@ from lightning_gradkit.trainer.deferred_logs import DeferredLogs, LogCall
 from lightning_gradkit.trainer.held_values import HeldValues
 from lightning_gradkit.trainer.internals import keeping_forward
 from lightning_gradkit.trainer.seams import wrap_seam
+from lightning_gradkit.trainer.side_effects import SideEffects
 from lightning_gradkit.trainer.stray_gradients import ChunkShield, Shield, WindowShield
-from lightning_gradkit.utils.messages import Notices
 from lightning_gradkit.utils.patches import Patches
 
 
@@ -43,7 +43,7 @@ class AutomaticBackend(TrainerBackend):
         super().__init__(trainer, patches, weight_of)
         retries = plan.recovery is not None
         self._loop = trainer.fit_loop.epoch_loop.automatic_optimization
-        self._logs, self._notices = DeferredLogs(), Notices()
+        self._logs, self._side_effects = DeferredLogs(), SideEffects(trainer)
         # Otherwise a batch is sure to count once its backward pass begins.
         self._holds_logs_to_the_end = retries or trainer.world_size > 1
         self._shield = self._make_shield(plan)
@@ -91,7 +91,7 @@ class AutomaticBackend(TrainerBackend):
         arguments = {**batch.arguments, "batch": data} if "batch" in batch.arguments else batch.arguments
         is_chunk = not synced or data is not batch.data
         shield = self._shield.around(is_chunk=is_chunk, opens_window=batch.opens_window)
-        with self._logs.holding() as calls, shield, self._watching_schedulers() if is_chunk else nullcontext():
+        with self._logs.holding() as calls, shield, self._side_effects.around_chunk() if is_chunk else nullcontext():
             output = self._step_with_all_ranks(arguments) if synced else self.step_alone(arguments)
         loss = returned_loss(output)
         if output is not None and not isinstance(loss, Tensor):
@@ -133,19 +133,6 @@ class AutomaticBackend(TrainerBackend):
     def result(self, output: Any) -> ClosureResult:
         """Lightning's record of what `training_step` returned."""
         return self._loop.output_result_cls.from_training_step_output(output, self._trainer.accumulate_grad_batches)
-
-    @contextmanager
-    def _watching_schedulers(self) -> Iterator[None]:
-        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
-        before = [getattr(each, "last_epoch", None) for each in schedulers]
-        yield
-        if before != [getattr(each, "last_epoch", None) for each in schedulers]:
-            self._notices.warn_once(
-                "scheduler",
-                "`training_step` steps a scheduler, and a split runs it once for each chunk and several times for its "
-                "check, so the schedule runs ahead. Return the scheduler with `interval='step'`, and leave it to "
-                "Lightning.",
-            )
 
     def _shielded(self) -> list[Tensor]:
         """FSDP reads a missing `.grad` as `zero_grad`, and keeps gradients elsewhere too."""

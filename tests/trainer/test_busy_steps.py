@@ -142,6 +142,29 @@ def test_a_scheduler_that_each_chunk_steps_is_named(steps_it):
     assert sum("steps a scheduler" in text for text in said) == steps_it
 
 
+@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.parametrize("decay", [1.0, 0.999])
+def test_a_teacher_that_each_chunk_moves_is_named_and_the_check_does_not_move_it(decay, frozen):
+    class Taught(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.teacher = torch.nn.Parameter(torch.ones(3), requires_grad=not frozen)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([*self.first.parameters(), *self.last.parameters()], 0.1)
+
+        def loss(self, batch):
+            self.teacher.data.mul_(decay)
+            return super().loss(batch)
+
+    short_at(model := Taught(), {1: "forward"}, fits=4)
+    with pack_warnings() as said:
+        fit(model, regression(3), kit.OOMSplit())
+    assert sum("updates `Taught.teacher`" in text for text in said) == (decay < 1)
+    # Three batches, of which one was tried whole and then ran in two chunks.
+    torch.testing.assert_close(model.teacher.data, torch.full((3,), decay**5))
+
+
 SHORTCUTS = {
     "none": None,
     "times 0": lambda errors: errors.sum() * 0,
