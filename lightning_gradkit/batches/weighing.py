@@ -1,4 +1,4 @@
-"""The weight of a batch in its window, and of a chunk in its batch."""
+"""The weight of a batch in its window."""
 
 import math
 from collections import defaultdict
@@ -282,54 +282,6 @@ class Weigher:
             "for all of them. The weights follow the main term. To choose another, give GradientAccumulation a "
             "`weight_by`.",
         )
-
-
-class SplitWeigher:
-    """Weighs the chunks of one batch, so that together they give that batch's gradient.
-
-    Where every batch weighs the same, the chunks' denominators only give their proportions. The scale
-    is then a guess from the first chunk, and `excess` says afterwards how far off it was.
-
-    Attributes:
-        summed: Whether the chunks' losses add up to the batch's.
-        is_guess: Whether the losses so far would look the same if a larger chunk's had another scale, as a sum times
-            `1 / len(x)` has, or a sum over a constant.
-    """
-
-    def __init__(self, weigher: Weigher, whole: Chunk, scale: float | None = None) -> None:
-        self._weigher, self._whole, self._scale = weigher, whole, scale
-        self.summed, self.is_guess = weigher.counting.summed, False
-        self.needs_total = weigher.counting.weight_by == "batches" and not self.summed
-
-    def weigh(self, chunk: Chunk, output: object, loss: Tensor) -> Weight:
-        weigher, whole = self._weigher, self._whole
-        if weigher.counting.summed or weigher.counting.weight_by == "output":
-            return weigher.weigh(chunk, output, loss)
-        found = weigher.denominator(loss, chunk.samples)
-        if found.reduction is Reduction.SUM and weigher.detects_sums:
-            self.summed = self.is_guess = True
-            count = weigher.count_of(found, whole.samples) if whole.count is None else whole.count
-            return Weight(count * chunk.samples / whole.samples, count)
-        if chunk.count is not None:
-            return weigher.weigh(chunk, output, loss)
-        count = weigher.count_of(found, chunk.samples)
-        self.is_guess = weigher.may_divide_by_constant
-        if self.needs_total and count:
-            self._scale = self._scale or chunk.samples / (count * whole.samples)
-            count *= self._scale
-        return Weight(count, count)
-
-    def excess(self, total: float) -> float:
-        """What the chunks weigh together, if that is `total`, over what the batch should weigh."""
-        return total if self.needs_total and total else 1.0
-
-    def for_trial(self) -> "SplitWeigher":
-        """A weigher for passes that add no gradient, and so must not set this one's scale."""
-        return SplitWeigher(self._weigher, self._whole)
-
-    def corrected(self, total: float) -> "SplitWeigher":
-        """A weigher for running the same chunks again, now that their total is known."""
-        return SplitWeigher(self._weigher, self._whole, self._scale and self._scale / self.excess(total))
 
 
 def stands_for_error(output: object) -> bool:

@@ -9,9 +9,10 @@ from itertools import islice
 from torch import Tensor
 
 from lightning_gradkit.batches.exactness import UNTRIED_WEIGHT, Exactness, SplitVerdict, check_split
+from lightning_gradkit.batches.split_weighing import SplitWeigher
 from lightning_gradkit.batches.splitting import CannotSplitError, Splitter
 from lightning_gradkit.batches.trees import mapped
-from lightning_gradkit.batches.weighing import NO_WEIGHT, Chunk, SplitWeigher, Weight
+from lightning_gradkit.batches.weighing import NO_WEIGHT, Chunk, Weight
 from lightning_gradkit.core.backend import Backend
 from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.core.runner import ChunkRunner

@@ -21,8 +21,9 @@ from lightning_gradkit.batches.exactness import (
     SplitVerdict,
     mistaken_reduction,
 )
+from lightning_gradkit.batches.split_weighing import SplitWeigher
 from lightning_gradkit.batches.splitting import Splitter
-from lightning_gradkit.batches.weighing import Chunk, SplitWeigher
+from lightning_gradkit.batches.weighing import Chunk
 from lightning_gradkit.core.batch import Forward, MicroBatch
 from lightning_gradkit.core.joint_attempts import JointAttempts, Setback
 from lightning_gradkit.distributed.control import ControlGroup

@@ -10,9 +10,10 @@ from dataclasses import replace
 
 import torch
 
+from lightning_gradkit.batches.split_weighing import SplitWeigher
 from lightning_gradkit.batches.splitting import CannotSplitError, Splitter
 from lightning_gradkit.batches.trees import shapes
-from lightning_gradkit.batches.weighing import NO_WEIGHT, Chunk, SplitWeigher, Weigher
+from lightning_gradkit.batches.weighing import NO_WEIGHT, Chunk, Weigher
 from lightning_gradkit.core.attempts import KeptInput
 from lightning_gradkit.core.batch import ChunkResult, Forward, MemoryFailure, MicroBatch, MicroBatchResult
 from lightning_gradkit.core.dry_runs import OnInexact, act_on

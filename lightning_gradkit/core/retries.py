@@ -7,9 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from lightning_gradkit.batches.split_weighing import SplitWeigher
 from lightning_gradkit.batches.splitting import CannotSplitError, Splitter
 from lightning_gradkit.batches.trees import shapes
-from lightning_gradkit.batches.weighing import Chunk, SplitWeigher, Weigher, Weight
+from lightning_gradkit.batches.weighing import Chunk, Weigher, Weight
 from lightning_gradkit.core.accumulator import Accumulator
 from lightning_gradkit.core.attempts import Attempts, FailedAttempt
 from lightning_gradkit.core.batch import ChunkResult, MemoryFailure, MicroBatch, MicroBatchResult
