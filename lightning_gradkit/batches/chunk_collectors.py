@@ -1,10 +1,32 @@
-"""Lists in context variables, where Hugging Face's hooks collect hidden states, attentions and router logits."""
+"""Context variables, whose lists are where Hugging Face's hooks collect hidden states, attentions and router logits."""
 
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
+from copy import copy
 from typing import Any
 
 from lightning_gradkit.batches.trees import tensors_in
+
+
+class CallContext:
+    """The context variables as a call found them. Backward runs later, and on an accelerator in another thread."""
+
+    def __init__(self) -> None:
+        self._values = {variable: _with_own_lists(value) for variable, value in copy_context().items()}
+
+    def run(self, work: Callable[[], None]) -> None:
+        """What `work` collects is thrown away."""
+        context = copy_context()
+        for variable, value in self._values.items():
+            context.run(variable.set, _with_own_lists(value))
+        context.run(work)
+
+
+def _with_own_lists(value: object) -> object:
+    if isinstance(value, dict) and (lists := {key: list(each) for key, each in value.items() if type(each) is list}):
+        value = copy(value)
+        value.update(lists)
+    return list(value) if type(value) is list else value
 
 
 class Collectors:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from lightning_gradkit.batches.chunk_collectors import Collectors
+from lightning_gradkit.batches.chunk_collectors import CallContext, Collectors
 from lightning_gradkit.batches.chunk_inputs import ChunkInputs, Inputs, Run, Writes
 from lightning_gradkit.batches.chunk_repeats import Repeats
 from lightning_gradkit.batches.chunk_settings import Settings
@@ -153,7 +153,7 @@ def _run_chunks(
 
     if not torch.is_grad_enabled():
         return [first(index) for index in range(len(chunks))]
-    settings = target.settings()
+    settings, context = target.settings(), CallContext()
 
     def again(index: int) -> None:
         chunks.require_unchanged()
@@ -164,7 +164,8 @@ def _run_chunks(
 
     # Backward's pass otherwise ends at the last activation that it needs, before there is an output.
     with set_checkpoint_early_stop(False) if repeats else nullcontext():
-        results = [_recomputed(partial(first, i), partial(again, i), target.randomness) for i in range(len(chunks))]
+        passes = [(partial(first, i), partial(context.run, partial(again, i))) for i in range(len(chunks))]
+        results = [_recomputed(*pair, target.randomness) for pair in passes]
     settings.end_call()
     return results
 

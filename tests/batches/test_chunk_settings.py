@@ -1,6 +1,7 @@
 import copy
 import gc
 import weakref
+from contextvars import ContextVar
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 from torch.func import functional_call
 
 import lightning_gradkit as kit
-from tests.batches.test_chunk_inputs import Stepping, assert_exact
+from tests.batches.test_chunk_inputs import Calling, Stepping, assert_exact
 from tests.helpers import (
     ReadsPerBatch,
     assert_same_training,
@@ -44,6 +45,18 @@ def between(switch):
         return first * self.encoder(x + 1)
 
     return step
+
+
+def test_backward_sees_the_context_variables_of_the_call():
+    gains = ContextVar("gains", default=(1.0,))
+
+    def step(self, x):
+        token = gains.set([3.0])
+        output = self.encoder(x)
+        gains.reset(token)
+        return output
+
+    assert_exact(lambda: Calling(lambda linear, x: (linear(x) * gains.get()[0]).tanh()), step)
 
 
 def scale(encoder, on):
