@@ -22,6 +22,8 @@ def prepare_step(states: Sequence[Any], parameters: Sequence[Tensor]) -> None:
         own = [group for group in groups if any(id(each.sharded_param) in stepped for each in group.fsdp_params)]
         if any(map(_is_waiting, own)):
             _reduce(root, groups)
+        elif not root._state_ctx.is_last_backward:
+            _end_backward(root)
         for group in own:
             group.reshard()
 
@@ -30,7 +32,7 @@ def forget_what_waits(states: Sequence[Any]) -> None:
     """No `zero_grad` reaches it, so a window that a run ends in would be part of the next run's first step."""
     for group in (group for state in states for group in groups_of(state)):
         group._partial_reduce_output = None
-        for each in filter(_has_gradient, group.fsdp_params):
+        for each in filter(has_gradient, group.fsdp_params):
             each._unsharded_param.grad = None
             if "unsharded_accumulated_grad" in vars(each):  # torch 2.16 has made it another name for that
                 each.unsharded_accumulated_grad = None
@@ -43,11 +45,7 @@ def _reduce(root: Any, groups: Sequence[Any]) -> None:
         group.reduce_grads = group.all_reduce_grads = True
         _add_zeros(group)
         group.post_backward()  # at once, so that only one unit has its zeros at a time
-    context = root._state_ctx
-    was_last, context.is_last_backward = context.is_last_backward, True
-    context.manual_backward_finalization_active = False  # torch 2.16 insists that it is set
-    root._root_post_backward_final_callback()
-    context.is_last_backward = was_last
+    _end_backward(root)
     for group, reduces, all_reduces in flags:
         group.reduce_grads, group.all_reduce_grads = reduces, all_reduces
     if any(map(_is_waiting, groups)):
@@ -57,18 +55,27 @@ def _reduce(root: Any, groups: Sequence[Any]) -> None:
         )
 
 
+def _end_backward(root: Any) -> None:
+    """Only after a last backward pass does the compute stream wait for the reductions."""
+    context = root._state_ctx
+    was_last, context.is_last_backward = context.is_last_backward, True
+    context.manual_backward_finalization_active = False  # torch 2.16 insists that it is set
+    root._root_post_backward_final_callback()
+    context.is_last_backward = was_last
+
+
 def _add_zeros(group: Any) -> None:
     """FSDP packs the gradients that it finds, so each rank needs one wherever any rank, or an earlier pass, had one."""
     partial, parameters = group._partial_reduce_output, group.fsdp_params
     # Before torch 2.16 a partial sum does not say whose it is. Its size does, if it is of all that are trained.
     sizes = [each.padded_sharded_param_size.numel() for each in parameters if each.sharded_param.requires_grad]
     is_of_all = partial is not None and partial.numel() == sum(sizes)
-    found = [_has_gradient(each) or (is_of_all and each.sharded_param.requires_grad) for each in parameters]
+    found = [has_gradient(each) or (is_of_all and each.sharded_param.requires_grad) for each in parameters]
     needed = torch.tensor(found, dtype=torch.int32, device=group.device)
     for ranks in group.mesh_info.mesh.get_all_groups():
         dist.all_reduce(needed, dist.ReduceOp.MAX, ranks)
     for each, is_needed in zip(parameters, needed.tolist(), strict=True):
-        if is_needed and not _has_gradient(each):
+        if is_needed and not has_gradient(each):
             whole = each._unsharded_param
             whole.grad = torch.zeros_like(whole, dtype=getattr(whole, "grad_dtype", None))
             if hasattr(each, "to_accumulated_grad_if_needed"):  # before torch 2.16, for a `reduce_dtype`
@@ -76,10 +83,10 @@ def _add_zeros(group: Any) -> None:
 
 
 def _is_waiting(group: Any) -> bool:
-    return group._partial_reduce_output is not None or any(map(_has_gradient, group.fsdp_params))
+    return group._partial_reduce_output is not None or any(map(has_gradient, group.fsdp_params))
 
 
-def _has_gradient(parameter: Any) -> bool:
+def has_gradient(parameter: Any) -> bool:
     return hasattr(parameter, "_unsharded_param") and (
         parameter.unsharded_accumulated_grad is not None or parameter._unsharded_param.grad is not None
     )

@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 import lightning_gradkit as kit
+from lightning_gradkit.distributed.fsdp2 import fsdp2_states, groups_of
 from tests.helpers import (
     MemoryLogger,
     Regressor,
@@ -118,6 +119,22 @@ def test_fsdp2_reduces_a_window_whose_last_pass_did_not(kind, window, windows):
         return weights(model)
 
     assert_trained_on(on_ranks(2, run), windows)
+
+
+def test_fsdp2_waits_for_its_reductions_in_a_window_that_ends_before_the_last_backward():
+    class Overlapping(Root):
+        def on_train_batch_start(self, batch, index):
+            self.middle.set_is_last_backward(index % 2 == 1)
+
+        def on_before_optimizer_step(self, optimizer):
+            groups = [group for state in fsdp2_states(self) for group in groups_of(state)]
+            assert not any(group.comm_ctx.post_forward_order for group in groups)  # only a last backward clears it
+
+    def run(rank):
+        fit(model := Overlapping(), DATA[rank], kit.GradientAccumulation(3), **sharded(model))
+        return weights(model)
+
+    assert_trained_on(on_ranks(2, run), [[0, 1, 2], [3]])
 
 
 def test_the_bundle_leaves_such_a_window_as_stock_has_it():
