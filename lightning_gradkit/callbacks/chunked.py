@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 import torch
 from lightning.pytorch import Trainer
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
@@ -18,8 +18,11 @@ from lightning_gradkit.batches.chunk_settings import Settings
 from lightning_gradkit.batches.chunking import Chunker, Target
 from lightning_gradkit.callbacks.base import GradKitCallback, refuse_several
 from lightning_gradkit.core.assembly import Plan
+from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.core.stage import Stage
+from lightning_gradkit.distributed.chunk_routes import ChunkRoutes
 from lightning_gradkit.distributed.control import ControlGroup
+from lightning_gradkit.distributed.routes import UNITS, Routes
 from lightning_gradkit.distributed.unit_peers import UnitPeers
 from lightning_gradkit.model.groups import plain_name, suggest
 from lightning_gradkit.model.modules import is_container
@@ -30,8 +33,6 @@ from lightning_gradkit.utils.classes import is_a
 from lightning_gradkit.utils.messages import Notices, truncate_list
 from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.validation import check_int
-
-_UNITS = "FSDPModule", "FullyShardedDataParallel"
 
 
 class ChunkedForward(GradKitCallback):
@@ -69,25 +70,49 @@ class ChunkedForward(GradKitCallback):
     def _build_stage(self, context: RunContext) -> Stage:
         named = _by_plain_name(context.backend.model)
         chosen = {id(module := _find(name, named)): (name, module) for name in self.modules}
+        stage = _RouteStage()
         for name, module in chosen.values():
             if outer := next((other for other in self.modules if name.startswith(f"{other}.")), None):
                 raise ValueError(f"`modules` names `{name}` and `{outer}`, which holds it. Keep one of them.")
-            in_chunks = self._in_chunks(name, module, context)
+            in_chunks = self._in_chunks(name, module, context, stage)
             if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
                 in_chunks = partial(_scripted, in_chunks)
             forward = partial(_forward, name, in_chunks, _norms_in(name, module), context.stats.notices)
             context.patches.wrap(module, "forward", forward)
-        return Stage()
+        return stage
 
-    def _in_chunks(self, name: str, module: nn.Module, context: RunContext) -> Callable[[Run, Inputs], object]:
+    def _in_chunks(
+        self, name: str, module: nn.Module, context: RunContext, stage: "_RouteStage"
+    ) -> Callable[[Run, Inputs], object]:
         model = context.backend.model
         settings = partial(Settings, module, _is_sharded(context.trainer), WeakSet[Settings]())
         if units := _units_in(name, module):  # one rank can't try these alone
             peers = UnitPeers(units.values(), context.control, lambda: context.trainer.training)
-            return partial(self._chunker.forward, Target(name, peers, Randomness(model), settings))
+            progress, routes = context.backend.progress, Routes(list(units.values()))
+            first_step = progress.global_step
+            compared = ChunkRoutes(name, routes, peers.max, lambda: progress.global_step == first_step)
+            context.patches.enter_context(routes.through_reductions(compared.visit))
+            stage.add(compared)
+            return partial(compared.call, self._chunker.forward, Target(name, peers, Randomness(model), settings))
         alone = partial(context.ban.enforced, "it makes a collective call, and the check runs on each rank alone")
         target = Target(name, ControlGroup(), Randomness(model), settings)
         return CheckedChunks(self._chunker, target, module, model, alone, context.stats.notices)
+
+
+class _RouteStage(Stage):
+    def __init__(self) -> None:
+        self._routes: list[ChunkRoutes] = []
+
+    def add(self, routes: ChunkRoutes) -> None:
+        self._routes.append(routes)
+
+    def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
+        for each in self._routes:
+            each.begin()
+
+    def after_backward(self, batch: MicroBatch) -> None:
+        for each in self._routes:
+            each.after_backward()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -148,7 +173,7 @@ def _by_plain_name(model: nn.Module) -> dict[str, nn.Module]:
 
 def _units_in(name: str, module: nn.Module) -> dict[str, nn.Module]:
     """FSDP gathers these weights in each chunk. It gathers the module's own once, around its `forward`."""
-    inner = {plain_name(f"{name}.{key}"): each for key, each in module.named_modules() if key and is_a(each, *_UNITS)}
+    inner = {plain_name(f"{name}.{key}"): each for key, each in module.named_modules() if key and is_a(each, *UNITS)}
     if offloaded := [key for key, each in inner.items() if _is_flat_and_offloaded(each)]:
         raise ValueError(
             f"ChunkedForward can't run `{name}` in chunks: it holds units that FSDPStrategy offloads, and computing "
@@ -159,7 +184,7 @@ def _units_in(name: str, module: nn.Module) -> dict[str, nn.Module]:
 
 
 def _is_sharded(trainer: Trainer) -> bool:
-    return trainer.model is not None and any(is_a(each, *_UNITS) for each in trainer.model.modules())
+    return trainer.model is not None and any(is_a(each, *UNITS) for each in trainer.model.modules())
 
 
 def _is_flat_and_offloaded(unit: Any) -> bool:

@@ -19,7 +19,7 @@ from lightning_gradkit.core.timer import Phase
 from lightning_gradkit.distributed.draws import SharedDraws
 from lightning_gradkit.distributed.lockstep import Abandoned, Lockstep, Outcome, WithdrawalError
 from lightning_gradkit.distributed.rollback import Rollback
-from lightning_gradkit.distributed.routes import SameRoutes
+from lightning_gradkit.distributed.routes import Routes
 from lightning_gradkit.distributed.sync import GradSync, RankStatus
 from lightning_gradkit.model.snapshots import ModuleState
 from lightning_gradkit.ops.cuda_graphs import lasting, lasting_gradients
@@ -68,11 +68,12 @@ class _JointChunks(ChunkRunner):
     Attributes:
         may_share_counts: Whether any `training_step` has exchanged a few numbers, as DETR's does for its loss.
         is_split: Whether the passes are over parts of a batch, which may use other layers than the whole does.
+            Each comparison of the ranks' layers is an exchange, so whole batches go without.
     """
 
     def __init__(self, backend: Backend, accumulator: Accumulator, sync: GradSync, lockstep: Lockstep) -> None:
         super().__init__(backend, accumulator, sync, drops_stand_ins=True)
-        self._lockstep, self._routes = lockstep, SameRoutes(backend.model, lockstep)
+        self._lockstep, self._routes = lockstep, Routes.of(backend.model)
         self._is_due = self.may_share_counts = self.is_split = False
 
     def begin(self) -> None:
@@ -81,12 +82,15 @@ class _JointChunks(ChunkRunner):
     @override
     def forward(self, batch: MicroBatch, data: object, *, synced: bool) -> Forward:
         before = self._lockstep.small_collectives
-        with self._routes.through_units() if self.is_split else nullcontext():
+        with self._routes.through_units(self._lockstep.meet_at) if self.is_split else nullcontext():
             forward = super().forward(batch, data, synced=synced)
-        if self.is_split and forward.loss is not None:
-            self._routes.to_parameters(forward.loss)
         self.may_share_counts |= self._lockstep.small_collectives > before
         return forward
+
+    @override
+    def _backward(self, forward: Forward, loss: Tensor, weight: Weight, *, synced: bool) -> None:
+        with self._routes.through_reductions(self._lockstep.meet_at) if self.is_split else nullcontext():
+            super()._backward(forward, loss, weight, synced=synced)
 
     @override
     def _usable_loss(self, forward: Forward) -> Tensor | None:

@@ -1,8 +1,10 @@
 """Keeping generators that the ranks share in step, after a pass that each has left at another point."""
 
+import sys
 import zlib
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from lightning_gradkit.distributed.control import ControlGroup
@@ -27,12 +29,13 @@ class SharedDraws:
         """Every rank must call this. A generator in which the ranks differed before the pass stays as it is."""
         assert self._before is not None
         source = abandoned.outcomes.index(max(abandoned.outcomes))
-        digests = {name: _digest(state) for name, state in self._before.as_plain().items()}
-        now = self._randomness.state().as_plain()
-        told = self._control.gather((digests, now if self._control.rank == source else {}))
-        shared = {name: told[source][1][name] for name in now if all(each[name] == digests[name] for each, _ in told)}
-        RandomState.from_plain(now | shared, self._randomness.accelerators).restore()
+        digests = {name: _digest(state) for name, state in self._before.by_name().items()}
+        now = self._randomness.state()
+        told = self._control.gather((digests, now.by_name() if self._control.rank == source else {}))
+        shared = {name for name in digests if all(theirs.get(name) == digests[name] for theirs, _ in told)}
+        now.changed({name: state for name, state in told[source][1].items() if name in shared}).restore()
 
 
 def _digest(state: Any) -> int:
-    return zlib.crc32(repr(state.tolist() if isinstance(state, Tensor) else state).encode())
+    with np.printoptions(threshold=sys.maxsize):
+        return zlib.crc32(repr(state.tolist() if isinstance(state, Tensor) else state).encode())

@@ -31,6 +31,7 @@ from lightning_gradkit.utils.patches import Patches
 T = TypeVar("T")
 
 PATIENCE = timedelta(minutes=5)
+PARTED = "the ranks' chunks use different layers, as routed rows do, which FSDP can't run"
 _NO_STATUS = RankStatus()
 
 
@@ -161,12 +162,10 @@ class Lockstep:
                 self._unprotected = error
                 raise
 
-    def all_have(self, value: float) -> bool:
-        """Inside `work`, wait until all ranks have come this far, and say whether they have given the same value."""
-        if not self._in_section:
-            return True
-        self._end_section(RankStatus(count=value))
-        return all(status.count == value for status in self.statuses)
+    def meet_at(self, place: int) -> None:
+        """Inside `work`, wait for all ranks. If one is at another place, or at the end, all raise `PARTED`."""
+        if self._in_section:
+            self._end_section(place=place)
 
     @contextmanager
     def _listening(self, *, in_section: bool) -> Iterator[None]:
@@ -192,24 +191,28 @@ class Lockstep:
         self.small_collectives += collective.may_share_a_count
         return result
 
-    def _end_section(self, status: RankStatus = _NO_STATUS) -> None:
+    def _end_section(self, status: RankStatus = _NO_STATUS, place: int = 0) -> None:
         if self._journal.stopped:
             raise StoppedError
-        outcomes = self._agree(Outcome.FINISHED, status)
+        outcomes, places = self._agree(Outcome.FINISHED, status, place)
         if any(outcomes):
             self._outcomes = outcomes
             raise StoppedError
         self._next_section(after_stop=False)
+        if len(places) > 1:
+            raise RuntimeError(PARTED)
 
     def _next_section(self, *, after_stop: bool) -> None:
         self._issued.clear()
         self._journal.next_section(after_stop=after_stop)
 
-    def _agree(self, outcome: Outcome, status: RankStatus = _NO_STATUS) -> list[Outcome]:
+    def _agree(
+        self, outcome: Outcome, status: RankStatus = _NO_STATUS, place: int = 0
+    ) -> tuple[list[Outcome], set[float]]:
         """Every row has a status, since a rank that has failed can't know which section its peers are ending."""
-        rows = self._ranks.table([outcome, *status])
-        self.statuses = [RankStatus(*row[1:]) for row in rows]
-        return [Outcome(int(row[0])) for row in rows]
+        rows = self._ranks.table([outcome, place, *status])
+        self.statuses = [RankStatus(*row[2:]) for row in rows]
+        return [Outcome(int(row[0])) for row in rows], {row[1] for row in rows}
 
     def _classify(self, error: Exception) -> Outcome:
         if isinstance(error, WithdrawalError):
@@ -237,7 +240,7 @@ class Lockstep:
                 if index >= self._issued[name]:
                     self._stand_in(issued, self._journal.group(name))
             synchronize(self._device)  # NCCL's `wait` does not hold the host, so the timer would miss a stuck one
-            return self._agree(outcome)
+            return self._agree(outcome)[0]
         finally:
             timer.cancel()
             timer.join()

@@ -5,44 +5,66 @@ weights or wait for ever, and ranks that use different parameters of a unit woul
 """
 
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_gradkit.distributed.fsdp2 import fsdp2_states, groups_of
-from lightning_gradkit.distributed.lockstep import Lockstep
-from lightning_gradkit.ops.graph import leaves
+from lightning_gradkit.distributed.unreduced import has_gradient
+from lightning_gradkit.ops.passes import in_backward
 from lightning_gradkit.utils.classes import is_a
+from lightning_gradkit.utils.patches import Patches
+
+UNITS = "FSDPModule", "FullyShardedDataParallel"
+# The place that follows a forward pass. A rank that has called fewer units would otherwise go on to other collectives.
+END = -1
+
+Visit = Callable[[int], None]
 
 
-class SameRoutes:
-    """Raises on all ranks alike where they part. Each comparison is an exchange, so whole batches go without."""
+class Routes:
+    """Gives each place where FSDP is about to exchange something a number, other than 0, that all ranks share."""
 
-    def __init__(self, model: nn.Module, lockstep: Lockstep) -> None:
-        self._lockstep = lockstep
-        self._units = [each for each in model.modules() if is_a(each, "FSDPModule", "FullyShardedDataParallel")]
-        self._groups = [group for state in fsdp2_states(model) for group in groups_of(state)]
+    def __init__(self, units: Sequence[nn.Module]) -> None:
+        self.units = units
+        states = dict.fromkeys(state for unit in units for state in fsdp2_states(unit))
+        self.groups = [group for state in states for group in groups_of(state)]
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Routes":
+        return cls([each for each in model.modules() if is_a(each, *UNITS)])
 
     @contextmanager
-    def through_units(self) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for index, unit in enumerate(self._units):
-                hooks.enter_context(unit.register_forward_pre_hook(partial(self._compare, -1 - index), prepend=True))
+    def through_units(self, visit: Visit) -> Iterator[None]:
+        with Patches() as hooks:
+            for index, unit in enumerate(self.units):
+                hooks.enter_context(
+                    unit.register_forward_pre_hook(partial(_enter, visit, END - 1 - index), prepend=True)
+                )
+            yield
+        if self.units:
+            visit(END)
+
+    @contextmanager
+    def through_reductions(self, visit: Visit) -> Iterator[None]:
+        """The graph does not tell which parameters get a gradient, since a reentrant checkpoint hides them."""
+        with Patches() as patches:
+            for index, group in enumerate(self.groups):
+                patches.wrap(group, "post_backward", partial(_reduce, visit, index, group))
             yield
 
-    def to_parameters(self, loss: Tensor) -> None:
-        """Call it after the forward pass."""
-        if not self._units:
-            return
-        reached = set(map(id, leaves(loss)))
-        groups = [group for group in self._groups if not getattr(group, "reduce_scatter_unused_params", False)]
-        used = (id(getattr(each, "_unsharded_param", None)) in reached for g in groups for each in g.fsdp_params)
-        self._compare(zlib.crc32(bytes(used)))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _compare(self, place: int, *_: object) -> None:
-        if not self._lockstep.all_have(place):
-            raise RuntimeError("the ranks' chunks use different layers, as routed rows do, which FSDP can't run")
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _enter(visit: Visit, place: int, *_: object) -> None:
+    if not in_backward():  # a checkpoint goes the way that it went in forward
+        visit(place)
+
+
+def _reduce(visit: Visit, index: int, group: Any, original: Callable[..., None], *arguments: object) -> None:
+    if group.reduce_grads and not getattr(group, "reduce_scatter_unused_params", False):
+        visit(1 + zlib.crc32(bytes(map(has_gradient, group.fsdp_params)), index))
+    original(*arguments)

@@ -131,6 +131,17 @@ class RandomState:
             "numpy": (kind, keys.tolist(), *rest),
         }
 
+    def by_name(self) -> dict[str, Any]:
+        """As `as_plain`, with the other generators too."""
+        return self.as_plain() | {f"other {index}": state for index, (_, state) in enumerate(self._others)}
+
+    def changed(self, states: dict[str, Any]) -> "RandomState":
+        """A copy that has these in place of its own."""
+        states = self.by_name() | states
+        state = self.from_plain(states, list(self._accelerators))
+        state._others = [(each, states[f"other {index}"]) for index, (each, _) in enumerate(self._others)]
+        return state
+
     @classmethod
     def from_plain(cls, plain: dict[str, Any], accelerators: Sequence[torch.device]) -> "RandomState":
         state = cls(())

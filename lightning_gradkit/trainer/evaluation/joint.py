@@ -3,18 +3,22 @@
 There is no gradient, so each chunk is an attempt of its own, and one that has come through is kept.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 
 import torch
+from torch import nn
 
 from lightning_gradkit.batches.splitting import CannotSplitError, Splitter
 from lightning_gradkit.batches.trees import cloned
 from lightning_gradkit.batches.weighing import Chunk
 from lightning_gradkit.distributed.control import ControlGroup
-from lightning_gradkit.distributed.lockstep import Abandoned, Lockstep, Outcome
+from lightning_gradkit.distributed.draws import SharedDraws
+from lightning_gradkit.distributed.lockstep import PARTED, Abandoned, Lockstep, Outcome
 from lightning_gradkit.distributed.rollback import Rollback
+from lightning_gradkit.distributed.routes import Routes
 from lightning_gradkit.ops.memory import release_memory
 from lightning_gradkit.trainer.evaluation.alone import NO_SPLITTER
 from lightning_gradkit.trainer.evaluation.attempts import Attempts, Step
@@ -36,6 +40,7 @@ class JointRunner:
     goes on alone and unprotected.
 
     Args:
+        model: The whole model.
         attempts: Runs a step.
         ranks: The ranks, on a gloo group.
         lockstep: Ends an attempt on all ranks.
@@ -46,10 +51,16 @@ class JointRunner:
     may_drop = True
 
     def __init__(
-        self, attempts: Attempts, ranks: ControlGroup, lockstep: Lockstep, rollback: Rollback, device: torch.device
+        self,
+        model: nn.Module,
+        attempts: Attempts,
+        ranks: ControlGroup,
+        lockstep: Lockstep,
+        rollback: Rollback,
+        device: torch.device,
     ) -> None:
         self._attempts, self._ranks, self._lockstep, self._rollback = attempts, ranks, lockstep, rollback
-        self._device = device
+        self._device, self._routes, self._draws = device, Routes.of(model), SharedDraws(model, ranks)
         self._together = True
         self.error: BaseException | None = None
 
@@ -92,9 +103,12 @@ class JointRunner:
 
     def _attempt(self, step: Step, chunk: Chunk, *, is_part: bool) -> Result | Abandoned:
         before = self._attempts.snapshot()
-        outcome = self._lockstep.run(partial(self._attempts.run, step, chunk, is_part=is_part))
+        self._draws.before_pass()
+        outcome = self._lockstep.run(partial(self._pass, step, chunk, is_part=is_part))
         if isinstance(outcome, Abandoned):
-            outcome.raise_fault()
+            have_parted = outcome.fault is not None and PARTED in outcome.fault[1]
+            if not have_parted:
+                outcome.raise_fault()
             self._rollback.set_aside()
             self._rollback.roll_back()
             if outcome.own is Outcome.OUT_OF_MEMORY:
@@ -103,7 +117,14 @@ class JointRunner:
                 self._attempts.undo_failure(before)
             else:
                 self._attempts.undo(before)
+            self._draws.realign(outcome)
+            if have_parted:
+                raise CannotSplitError(PARTED)
         return outcome
+
+    def _pass(self, step: Step, chunk: Chunk, *, is_part: bool) -> Result:
+        with self._routes.through_units(self._lockstep.meet_at) if is_part else nullcontext():
+            return self._attempts.run(step, chunk, is_part=is_part)
 
     def _parts(self, chunk: Chunk, splitter: Splitter, *, ran_out: bool) -> list[Chunk]:
         """Raises on all ranks, unless each rank that ran out of memory can cut its chunk."""

@@ -95,7 +95,7 @@ class Evaluation:
         trainer, strategy = self._trainer, self._trainer.strategy
         ranks = gloo_ranks(trainer, self._limit.who)
         lockstep, rollback = make_lockstep(strategy, ranks, patches), make_rollback(strategy, list)
-        runner = JointRunner(self._attempts, ranks, lockstep, rollback, strategy.root_device)
+        runner = JointRunner(self._module, self._attempts, ranks, lockstep, rollback, strategy.root_device)
 
         def meet_first(place: Place, original: Callable[[], object]) -> object:
             runner.meet(place)
