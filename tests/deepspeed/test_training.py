@@ -61,6 +61,28 @@ def windows_of(data, size):
     return [[batch for part in each for batch in part if batch is not None] for each in parts]
 
 
+class InTurns(Regressor):
+    """Every other batch skips a layer."""
+
+    def loss(self, batch):
+        x, y, is_deep = batch
+        hidden = self.first(x).tanh()
+        if is_deep.any():
+            hidden = torch.where(is_deep.bool()[:, None], self.middle(hidden), hidden)
+        return (self.last(hidden) - y).square().mean()
+
+
+def test_a_layer_that_the_last_batch_of_a_window_skips():
+    data = [[(x, y, torch.full((8,), 1.0 - index % 2)) for index, (x, y) in enumerate(own)] for own in SAMPLES]
+
+    def run(setup, rank):
+        fit(model := InTurns(), data[rank], kit.GradientAccumulation(2), **under(setup))
+        return master_weights(model)
+
+    for found in in_each_setup(run):
+        assert_same_training(found, plain_torch(InTurns(), windows_of(data, 2)), InTurns())
+
+
 class Awkward(Tagger):
     """Tied, frozen and one-value parameters, two groups, and a loss that is a module."""
 

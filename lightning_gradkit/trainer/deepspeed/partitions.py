@@ -55,14 +55,12 @@ class SplitGroups:
         "bit16_groups",
         "cpu_offload",
         "finalize_gradient_accumulation_boundary",
-        "get_gradient_for_reduction",
         "get_param_id",
         "grad_partition_insertion_offset",
         "grad_start_offset",
         "overlap_comm",
         "params_in_partition",
         "real_dp_process_group",
-        "reduce_ready_partitions_and_remove_grads",
         "single_partition_of_fp32_groups",
     )
 
@@ -96,16 +94,10 @@ class SplitGroups:
         return [by_start[at.group][at.start].view(at.size) if at else self._nothing for at in places]
 
     def finish_window(self) -> None:
-        zero = self._zero
         if self._deepspeed.zero_optimization_stage() == 2:
-            zero.finalize_gradient_accumulation_boundary()
-            return
-        if zero.overlap_comm:  # then stage 1 counts on the last backward pass to have handed the gradients in
-            for group, members in enumerate(zero.bit16_groups):
-                for parameter in members:
-                    if zero.get_gradient_for_reduction(parameter) is not None:
-                        zero.reduce_ready_partitions_and_remove_grads(parameter, group)
-        self._deepspeed.allreduce_gradients()
+            self._zero.finalize_gradient_accumulation_boundary()
+        else:
+            self._deepspeed.allreduce_gradients()
 
     def _place(self, group: int, parameter: Tensor) -> _Place:
         zero = self._zero

@@ -125,6 +125,9 @@ class WindowedSteps(DeepSpeedSteps):
         self._window_has_backward = self._batch_has_backward = False
         check_entry_points(self._deepspeed, ("allreduce_gradients", "set_gradient_accumulation_boundary"))
         patches.callback(self._deepspeed.set_gradient_accumulation_boundary, None)
+        if self._deepspeed.zero_optimization_stage() == 1:
+            # With overlap, it reduces only those parameters that the window's last backward pass reaches.
+            patches.set(self._zero, "overlap_comm", False)
         wrap_seam(patches, trainer, "window_is_full", self._is_full)
         wrap_seam(patches, trainer, "backward", self._backward)
 
