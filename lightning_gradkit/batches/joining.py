@@ -1,8 +1,9 @@
 """Whether the chunks' tensors are parts of one longer tensor, and that tensor if they are."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Any
 
 import torch
@@ -14,7 +15,27 @@ from lightning_gradkit.batches.trees import tensors_in
 IGNORED_LABEL = -100
 
 _PER_CLASS = Names(r"\w*((per|by)_(class|label|expert|layer|head)|confusion|confmat|histogram)\w*|class_\w+")
+_MASKS = Names(r"\w*masks?")
 _PER_ROW = Names(r"\w*(logits|preds|predictions?|labels|targets?|y|y_hat|ids|tokens|per_token\w*|token_loss\w*)")
+
+
+class Guess(Enum):
+    """What was done with a value that the chunks do not show how to rebuild, and what to do about it."""
+
+    BY_ROWS = (
+        "is the mean of the chunks' values by their rows, which is right only for a mean over rows that do not affect "
+        "each other. For any other, use a torchmetrics metric or smaller batches"
+    )
+    SHAPE = (
+        "has the same shape in chunks of one size, which does not show whether and where it has rows. Check its shape, "
+        "and give it one row for each sample along dimension 0"
+    )
+    PAIRS = "has a value for each pair of rows, and is 0 for rows of different chunks. Use smaller batches"
+    PADDED = (
+        "has another width in each chunk and is padded with 0, which need not be your padding token. Pad it to a "
+        "fixed width, or decode it in the step"
+    )
+    LAST = "differs between the chunks, and is only the last one's. Return tensors or lists with a row for each sample"
 
 
 @dataclass(frozen=True)
@@ -25,6 +46,8 @@ class Evidence:
         name: Its key.
         beside: The shapes of the last chunk's other outputs.
         tokens: The lengths that the last chunk's inputs have when flattened, if the inputs are known.
+        is_prediction: Whether it is more likely to have rows than to describe its whole chunk.
+        note: Is told of each guess, and of the name.
     """
 
     sizes: Sequence[int]
@@ -32,6 +55,11 @@ class Evidence:
     name: str = ""
     beside: Sequence[torch.Size] = ()
     tokens: frozenset[int] | None = None
+    is_prediction: bool = False
+    note: Callable[[Guess, str], None] = lambda *_: None
+
+    def guess(self, kind: Guess) -> None:
+        self.note(kind, self.name)
 
     def among(self, chunks: list[int]) -> "Evidence":
         return replace(self, sizes=[self.sizes[i] for i in chunks], weights=[self.weights[i] for i in chunks])
@@ -56,35 +84,56 @@ def joined(values: list[Tensor], evidence: Evidence) -> Tensor | None:
        the greatest width with -100 if they hold that label, and otherwise with 0.
     2. A dimension 1 that follows uneven chunk sizes holds the samples, as in `(time, batch)`.
     3. One length is not rows under a name such as `per_class_f1`. Nor is it for chunks of different sizes,
-       unless it is the weight of each.
+       unless it is the weight of each. A later dimension may then be in proportion to their sizes.
     4. For chunks of one size, that size is a row for each sample. Any other length is flattened tokens only
        with evidence: the weights, the name, the shapes of the inputs and of other outputs, or the values.
        Failing that, a dimension 1 of that size holds the samples, if dimension 0 is as long as the inputs' rows.
+    5. A prediction is joined all the same, if its shape allows that.
     """
     sizes = list(evidence.sizes)
     dims = max(value.dim() for value in values)
     # `squeeze()` takes the batch dimension from a chunk of one sample.
     values = [v[None] if size == 1 and v.dim() == dims - 1 else v for v, size in zip(values, sizes, strict=True)]
+    if not dims and evidence.is_prediction and set(sizes) == {1}:
+        dims, values = 1, [value[None] for value in values]
+        evidence.guess(Guess.SHAPE)
     if not dims or any(value.dim() != dims for value in values):
         return None
+    dim = _dimension_of_rows(values, evidence)
+    return None if dim is None else _padded_cat(values, dim, evidence)
+
+
+def _dimension_of_rows(values: list[Tensor], evidence: Evidence) -> int | None:
+    sizes, dims = list(evidence.sizes), values[0].dim()
     lengths, even = [len(value) for value in values], len(set(sizes)) == 1
     second_follows = dims > 1 and [value.size(1) for value in values] == sizes
     if second_follows and not even:
-        return _padded_cat(values, 0 if lengths == sizes else 1)
+        if lengths == sizes:
+            evidence.guess(Guess.PAIRS)
+        return 0 if lengths == sizes else 1
     if len(set(lengths)) > 1:
-        return _padded_cat(values, 0)
+        return 0
     if evidence.name in _PER_CLASS:
         return None
     if not even:
-        return _padded_cat(values, 0) if lengths == list(evidence.weights) else None
+        later = (dim for dim in range(1, dims) if _is_in_proportion([value.size(dim) for value in values], sizes))
+        return 0 if lengths == list(evidence.weights) else next(later, None)
     if lengths == sizes:
-        return _padded_cat(values, 0)
+        return 0
     if second_follows and dims > 2:
-        return _padded_cat(values, 1)
+        return 1
+    if evidence.name not in _PER_ROW:
+        evidence.guess(Guess.SHAPE)
     if _are_tokens(values, evidence):
-        return _padded_cat(values, 0)
+        return 0
     is_time = lengths[0] > 1 and lengths[0] * sizes[0] in (evidence.tokens or ())
-    return _padded_cat(values, 1) if second_follows and is_time else None
+    if second_follows and (is_time or evidence.is_prediction):
+        return 1
+    return 0 if evidence.is_prediction and not lengths[0] % sizes[0] else None
+
+
+def _is_in_proportion(lengths: list[int], sizes: list[int]) -> bool:
+    return all(length * sizes[0] == lengths[0] * size > 0 for length, size in zip(lengths, sizes, strict=True))
 
 
 def _are_tokens(values: list[Tensor], evidence: Evidence) -> bool:
@@ -112,12 +161,14 @@ def _are_tokens(values: list[Tensor], evidence: Evidence) -> bool:
     return last.dtype is torch.bool or any(bool(value.min() < 0 or value.sum() > most) for value in values if length)
 
 
-def _padded_cat(values: list[Tensor], dim: int) -> Tensor:
+def _padded_cat(values: list[Tensor], dim: int, evidence: Evidence) -> Tensor:
     widest = [max(widths) for widths in zip(*(value.shape for value in values), strict=True)]
     shapes = [torch.Size([*widest[:dim], value.size(dim), *widest[dim + 1 :]]) for value in values]
     if shapes == [value.shape for value in values]:
         return torch.cat(values, dim)
     are_labels = values[-1].dtype is torch.int64 and any((value == IGNORED_LABEL).any() for value in values)
+    if values[-1].dtype in (torch.int32, torch.int64) and not are_labels and evidence.name not in _MASKS:
+        evidence.guess(Guess.PADDED)
     padded = [value.new_full(shape, IGNORED_LABEL * are_labels) for value, shape in zip(values, shapes, strict=True)]
     for target, value in zip(padded, values, strict=True):
         target[tuple(map(slice, value.shape))] = value

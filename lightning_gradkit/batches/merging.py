@@ -1,8 +1,9 @@
 """One result from the results of a split batch's chunks."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from lightning_gradkit.batches.columns import nested_like, packed_like
 from lightning_gradkit.batches.containers import DICT, GRAPH, TENSOR_DICT, Attribute, container_of
 from lightning_gradkit.batches.errors import UnknownLayoutError
 from lightning_gradkit.batches.graphs import is_collated, joined_graphs
-from lightning_gradkit.batches.joining import Evidence, joined, token_counts
+from lightning_gradkit.batches.joining import Evidence, Guess, joined, token_counts
 from lightning_gradkit.batches.lists import is_list, is_scalar, look_alike
 from lightning_gradkit.batches.names import Names
 from lightning_gradkit.batches.trees import DEEPEST
@@ -30,7 +31,32 @@ def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
     return sum(value * (weight / total) for value, weight in zip(values, weights, strict=True) if weight)
 
 
-def merged(values: Sequence[Any], sizes: Sequence[int], weights: Sequence[float], chunks: Sequence[Any] = ()) -> Any:
+class Clues(NamedTuple):
+    """What a caller knows of the chunks' outputs beyond their values, and wants to be told.
+
+    Attributes:
+        rebuilt: From the chunks' values of a scalar, that of the whole batch; None if it is not known.
+        weights: From the same, their own weights; None to take those of the chunks.
+        note: See `Evidence`.
+        is_prediction: See `Evidence`.
+    """
+
+    rebuilt: Callable[[Sequence[Any]], Any] = lambda _: None
+    weights: Callable[[Sequence[Any]], Sequence[float] | None] = lambda _: None
+    note: Callable[[Guess, str], None] = lambda *_: None
+    is_prediction: bool = False
+
+
+_NO_CLUES = Clues()
+
+
+def merged(
+    values: Sequence[Any],
+    sizes: Sequence[int],
+    weights: Sequence[float],
+    chunks: Sequence[Any] = (),
+    clues: Clues = _NO_CLUES,
+) -> Any:
     """The output that the whole batch would have given, as far as the outputs of its chunks show it.
 
     Containers are merged entry by entry. What has rows for each sample or token is joined, by the rule
@@ -46,18 +72,22 @@ def merged(values: Sequence[Any], sizes: Sequence[int], weights: Sequence[float]
         sizes: The samples in each chunk.
         weights: What each chunk's means are over, such as its samples or its tokens.
         chunks: The chunks themselves. Their shapes tell flattened tokens from a value for each class.
+        clues: What else is known.
 
     Example:
         >>> outputs = [{"rows": torch.ones(2), "per_class": torch.ones(10)} for _ in range(2)]
         >>> {name: len(value) for name, value in merged(outputs, [2, 2], [2, 2]).items()}
         {'rows': 4, 'per_class': 10}
     """
-    return _Merge(Evidence(sizes, weights, tokens=token_counts(chunks[-1], sizes[-1]) if chunks else None)).of(values)
+    tokens = token_counts(chunks[-1], sizes[-1]) if chunks else None
+    evidence = Evidence(sizes, weights, tokens=tokens, is_prediction=clues.is_prediction, note=clues.note)
+    return _Merge(evidence, clues).of(values)
 
 
 @dataclass
 class _Merge:
     evidence: Evidence
+    clues: Clues
     depth: int = 0
     done: dict[tuple[int, ...], Any] = field(default_factory=dict)
 
@@ -66,14 +96,20 @@ class _Merge:
         if len(present) < 2:
             return values[present[0] if present else -1]
         if len(present) < len(values):
-            return replace(self, evidence=self.evidence.among(present)).of([values[index] for index in present])
+            among = replace(self, evidence=self.evidence.among(present), clues=_NO_CLUES)
+            return among.of([values[index] for index in present])
         last = values[-1]
+        if (whole := self.clues.rebuilt(values)) is not None:
+            return whole
         if all(type(value) in (int, float) for value in values):
             return self._numbers(values)
         if any(isinstance(value, Tensor) for value in values):
             return self._tensors(values)
         if any(type(value) is not type(last) for value in values):
-            return last
+            return self._last(values)
+        if (pandas := sys.modules.get("pandas")) and isinstance(last, (pandas.DataFrame, pandas.Series)):
+            is_counted = all(each.index.equals(pandas.RangeIndex(len(each))) for each in values)
+            return pandas.concat(values, ignore_index=is_counted)
         if isinstance(last, (np.ndarray, np.generic)):
             return self._arrays(values)
         if isinstance(last, PackedSequence):
@@ -94,7 +130,7 @@ class _Merge:
     def _tensors(self, values: Sequence[Any]) -> Any:
         model = next(value for value in values if isinstance(value, Tensor))
         if not all(isinstance(value, (Tensor, int, float)) for value in values):
-            return values[-1]
+            return self._last(values)
         tensors = [value if isinstance(value, Tensor) else model.new_tensor(value) for value in values]
         if model.is_nested:
             return nested_like(model, [sample for tensor in tensors for sample in tensor.unbind()])
@@ -103,17 +139,17 @@ class _Merge:
         whole = joined(tensors, self.evidence)
         if whole is None and len({tensor.shape for tensor in tensors}) == 1 and model.dtype is not torch.bool:
             return self._reduced(tensors)
-        return tensors[-1] if whole is None else whole
+        return self._last(tensors) if whole is None else whole
 
     def _arrays(self, values: Sequence[Any]) -> Any:
         if values[-1].dtype.kind in "bifc" or values[-1].dtype == np.uint8:
             whole = self._tensors([torch.from_numpy(np.array(value)) for value in values]).numpy()
             return whole if isinstance(values[-1], np.ndarray) else whole[()]
         per_sample = [value.shape[:1] for value in values] == [(size,) for size in self.evidence.sizes]
-        return np.concatenate(values) if per_sample else values[-1]
+        return np.concatenate(values) if per_sample else self._last(values)
 
     def _reduced(self, values: list[Tensor]) -> Tensor:
-        name, weights = self.evidence.name, self.evidence.weights
+        name, weights = self.evidence.name, self.clues.weights(values) or self.evidence.weights
         if name in _LARGEST or name in _SMALLEST:
             return torch.stack(values).amax(0) if name in _LARGEST else torch.stack(values).amin(0)
         is_mean = (values[-1].is_floating_point() or values[-1].is_complex()) and name not in _SUMS
@@ -122,6 +158,9 @@ class _Merge:
     def _hold_samples(self, lists: Sequence[Sequence[Any]]) -> bool:
         lengths, sizes = [len(items) for items in lists], list(self.evidence.sizes)
         if len(set(lengths)) > 1:
+            return True
+        is_text = all(type(item) is str for each in lists for item in each) and any(each != lists[0] for each in lists)
+        if is_text and len(set(sizes)) == 1 and not lengths[0] % sizes[0] and isinstance(lists[0], list):
             return True
         if lengths != sizes or not all(map(look_alike, lists)):
             return False
@@ -135,7 +174,7 @@ class _Merge:
     def _containers(self, values: Sequence[Any]) -> Any:
         last, kind, key = values[-1], container_of(values[-1]), tuple(map(id, values))
         if kind is None or self.depth >= DEEPEST or key in self.done or len(set(key)) == 1:
-            return self.done.get(key, last)
+            return self._last(values) if kind is None else self.done.get(key, last)
         if kind is GRAPH:
             try:
                 return joined_graphs(values) if is_collated(last) else last
@@ -152,7 +191,20 @@ class _Merge:
         self.done[key] = kind.filled(last, blank, whole)
         return self.done[key]
 
+    def _last(self, values: Sequence[Any]) -> Any:
+        if not all(_is_same(value, values[-1]) for value in values):
+            self.evidence.guess(Guess.LAST)
+        return values[-1]
+
     def _below(self, key: Any, beside: list[Tensor]) -> "_Merge":
         name = key.name if type(key) is Attribute else key if isinstance(key, str) else self.evidence.name
         evidence = replace(self.evidence, name=name.rpartition("/")[2], beside=[tensor.shape for tensor in beside])
-        return _Merge(evidence, self.depth + 1, self.done)
+        return _Merge(evidence, self.clues, self.depth + 1, self.done)
+
+
+def _is_same(value: Any, other: Any) -> bool:
+    if isinstance(value, Tensor) and isinstance(other, Tensor):
+        return value.equal(other)
+    if isinstance(value, np.ndarray) or isinstance(other, np.ndarray):
+        return np.array_equal(value, other)
+    return value is other or (type(value) is type(other) and (value == other) is True)

@@ -24,6 +24,7 @@ MOST_SEARCHED = 16
 
 TORCHS_OWN = frozenset(vars(nn.Module()))
 _MUTABLE = (Tensor, np.ndarray, list, dict, set, deque)
+_DATA = (*_MUTABLE, Number, str, type(None))
 
 
 class _Kept(NamedTuple):
@@ -46,11 +47,12 @@ class AttributeSnapshot:
         self._kept: list[_Kept] = []
         self._values_left = MOST_VALUES
         attributes = (item for module in modules if not isinstance(module, Metric) for item in vars(module).items())
-        found = [(name, value) for name, value in attributes if name not in TORCHS_OWN and isinstance(value, _MUTABLE)]
+        own = ((name, _contents(value)) for name, value in attributes if name not in TORCHS_OWN)
+        found = [(name, value) for name, value in own if isinstance(value, _MUTABLE)]
         for name, value in found:  # it grows, so that the outer objects come first
             members = self._keep(name, value)
             if (room := MOST_OBJECTS - len(found)) > 0:
-                found += [(name, member) for member in members if isinstance(member, _MUTABLE)][:room]
+                found += [(name, member) for member in map(_contents, members) if isinstance(member, _MUTABLE)][:room]
 
     def restore(self) -> None:
         for live, saved in self._bindings:
@@ -98,6 +100,14 @@ class AttributeSnapshot:
             array = value.copy()
             is_same = partial(np.array_equal, value, array, equal_nan=True)
             self._kept.append(_Kept(name, is_same, partial(np.copyto, value, array)))
+
+
+def _contents(value: Any) -> Any:
+    """The attributes of a small object of plain data, such as a meter. Any other value is itself."""
+    if isinstance(value, _MUTABLE) or type(fields := getattr(value, "__dict__", None)) is not dict or callable(value):
+        return value
+    is_plain_data = len(fields) <= MOST_SEARCHED and all(isinstance(each, _DATA) for each in fields.values())
+    return fields if is_plain_data else value
 
 
 def _members(container: Any) -> list[object]:

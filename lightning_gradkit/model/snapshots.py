@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from itertools import islice
 from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
+from lightning_gradkit.model.attributes import MOST_OBJECTS
 from lightning_gradkit.model.bindings import Bindings
 from lightning_gradkit.model.buffers import BufferSnapshot as BufferSnapshot
 from lightning_gradkit.model.tree import ModuleTree
@@ -53,7 +55,20 @@ class ModuleState:
 
     def _follow_changes(self) -> None:
         if (modules := self._tree.modules()) is not self._modules:
-            self._modules, self._metrics = modules, [module for module in modules if isinstance(module, Metric)]
+            self._modules, self._metrics = modules, _metrics_in(modules)
+
+
+def _metrics_in(modules: Sequence[nn.Module]) -> list[Metric]:
+    """Also those that the first module keeps in a plain dict or list, where they are no submodules."""
+    held = [value for name, value in vars(modules[0]).items() if name != "_modules"] if modules else []
+    members = [
+        member
+        for each in held
+        if isinstance(each, (dict, list, tuple))
+        for member in islice(each.values() if isinstance(each, dict) else each, MOST_OBJECTS)
+    ]
+    inner = [each for member in members if isinstance(member, (Metric, MetricCollection)) for each in member.modules()]
+    return list({id(each): each for each in (*modules, *inner) if isinstance(each, Metric)}.values())
 
 
 class Snapshot:

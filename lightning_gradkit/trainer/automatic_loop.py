@@ -16,6 +16,7 @@ from lightning_gradkit.core.engine import Engine
 from lightning_gradkit.core.in_place import InPlaceAccumulator
 from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
 from lightning_gradkit.trainer.backend import TrainerBackend
+from lightning_gradkit.trainer.log_order import LogOrder
 from lightning_gradkit.trainer.outputs import batch_output
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.patches import Patches
@@ -32,6 +33,7 @@ class AutomaticLoop:
         self._epoch = trainer.fit_loop.epoch_loop
         self._at_edge = True
         self._holds_schedulers = self._is_closing = False
+        self._log_order = LogOrder(trainer.world_size)
         wrap_seam(patches, trainer, "automatic_batch", self._batch)
         wrap_seam(patches, trainer, "advance", self._advance)
         wrap_seam(patches, trainer, "update_schedulers", self._update_schedulers)
@@ -120,7 +122,7 @@ class WindowedLoop(AutomaticLoop):
         assert batch is not None
         with self._backend.micro_batch(batch) as hook_calls:
             result, totals = self._engine.micro_batch(batch)
-        output, calls = batch_output(result, self._counting)
+        output, calls = batch_output(result, self._counting, self._log_order)
         # A rank without this batch would not join the others in a synced `self.log`.
         local_only = bool(totals.dropped or totals.raised) and self._trainer.world_size > 1
         self._backend.release_logs([*calls, *hook_calls], local_only=local_only)

@@ -71,7 +71,7 @@ class DeferredLogs:
 def merged_calls(
     chunks: Sequence[Sequence[LogCall]],
     weights: Sequence[float],
-    samples: int,
+    sizes: Sequence[int],
     *,
     are_denominators: Callable[[Sequence[tuple[int, LogCall]]], bool],
     summed: bool = False,
@@ -82,7 +82,7 @@ def merged_calls(
     Args:
         chunks: Each chunk's calls.
         weights: Each chunk's share of a mean.
-        samples: The size of the whole batch.
+        sizes: Each chunk's samples.
         are_denominators: Whether the weights are known to be right for a value, given its call in each chunk.
         summed: Whether such a value is a sum.
         sound: The chunks whose data is sound, so that NaN in one of their values is taken for a mean over nothing.
@@ -94,34 +94,43 @@ def merged_calls(
             repeats[call.name] = repeats.get(call.name, 0) + 1
             alike.setdefault((call.name, repeats[call.name]), []).append((index, call))
 
-    merged = []
+    merged, samples = [], sum(sizes)
     for entries in alike.values():
         last = entries[-1][1]
         options = dict(last.options)
         shares = [0 if index in sound and is_nan(call.value) else weights[index] for index, call in entries]
         given = [call.options.get("batch_size") for _, call in entries]
-        if None not in given and set(given) != {samples}:
-            sizes = [size or 0 for size in given]
-            options["batch_size"] = sum(sizes)
+        if None not in given and not _is_constant(given, [sizes[index] for index, _ in entries], samples):
+            counts = [count or 0 for count in given]
+            options["batch_size"] = sum(counts)
             # `batch_size=len(x)` weighs the batch in its epoch, and need not be what the value is a mean over.
-            if sum(sizes) != samples or isinstance(last.value, Metric) or not are_denominators(entries):
-                shares = [0 if _is_void(call, w) else n for (_, call), w, n in zip(entries, shares, sizes, strict=True)]
+            if sum(counts) != samples or isinstance(last.value, Metric) or not are_denominators(entries):
+                shares = [
+                    0 if _is_void(call, w) else n for (_, call), w, n in zip(entries, shares, counts, strict=True)
+                ]
         if isinstance(last.value, Metric):
             shown = [call.shown for _, call in entries]
             mean = weighted_mean(shown, shares) if all(isinstance(value, Tensor) for value in shown) else None
             merged.append(LogCall(last.hook, last.name, last.value, options, mean))
             continue
         values: list[Any] = [call.value for _, call in entries]
-        reduction = options.get("reduce_fx", "mean")
-        reduction = str(getattr(reduction, "__name__", reduction)).lower()
-        if summed and are_denominators(entries):
-            reduction = "sum"
+        reduction = "sum" if summed and are_denominators(entries) else reduction_of(last)
         if reduction in ("sum", "max", "min"):
             value = getattr(torch, reduction)(torch.stack(values))
         else:
             value = weighted_mean(values, shares)
         merged.append(LogCall(last.hook, last.name, value, options))
     return merged
+
+
+def reduction_of(call: LogCall) -> str:
+    reduction = call.options.get("reduce_fx", "mean")
+    return str(getattr(reduction, "__name__", reduction)).lower()
+
+
+def _is_constant(given: Sequence[Any], sizes: Sequence[int], samples: int) -> bool:
+    """Whether the chunks' `batch_size` is a fixed number, and no count of their rows or tokens."""
+    return len(set(given)) == 1 and (given[0] == samples or (given[0] == 1 and max(sizes) > 1))
 
 
 def _is_void(call: LogCall, weight: float) -> bool:

@@ -13,13 +13,15 @@ from lightning_gradkit.batches.merging import merged
 from lightning_gradkit.core.batch import ChunkResult, MicroBatchResult
 from lightning_gradkit.ops.losses import as_scalar
 from lightning_gradkit.trainer.deferred_logs import LogCall, merged_calls
+from lightning_gradkit.trainer.log_order import LogOrder
 
 
-def batch_output(result: MicroBatchResult, counting: Counting) -> tuple[object, list[LogCall]]:
+def batch_output(result: MicroBatchResult, counting: Counting, order: LogOrder) -> tuple[object, list[LogCall]]:
     """The output and the `self.log` calls. A mean over nothing is NaN, and must reach neither."""
     chunks = [chunk for chunk in result.chunks if chunk.forward.output is not None]
     if len(result.chunks) == 1 and (result.count or not chunks):
-        return result.chunks[0].forward.output, _calls(result.chunks[0])
+        own = _calls(result.chunks[0])
+        return result.chunks[0].forward.output, order.sorted(own, [own])
     if not chunks:
         return None, []
     outputs = [_as_dict(chunk.forward.output) for chunk in chunks]
@@ -27,7 +29,8 @@ def batch_output(result: MicroBatchResult, counting: Counting) -> tuple[object, 
         return {**outputs[0], "loss": torch.zeros_like(outputs[0]["loss"])}, []
     losses: list[Tensor] = [output.pop("loss") for output in outputs]
     counts = [chunk.weight.count for chunk in chunks]
-    output = merged(outputs, [chunk.samples for chunk in chunks], counts, [chunk.data for chunk in chunks])
+    sizes = [chunk.samples for chunk in chunks]
+    output = merged(outputs, sizes, counts, [chunk.data for chunk in chunks])
     per_sample = any(loss.numel() > 1 for loss in losses)  # which an overridden `backward` reduces
     output["loss"] = torch.cat(losses) if per_sample else _loss(chunks, 1.0 if counting.summed else result.count)
     if counting.weight_by == "output":
@@ -35,7 +38,8 @@ def batch_output(result: MicroBatchResult, counting: Counting) -> tuple[object, 
     summed = counting.summed or any(chunk.weight.factor != chunk.weight.count for chunk in chunks)
     calls, is_loss = list(map(_calls, chunks)), partial(_is_loss, losses)
     sound = [index for index, loss in enumerate(losses) if loss.isfinite().all()] if any(calls) else []
-    return output, merged_calls(calls, counts, result.samples, are_denominators=is_loss, summed=summed, sound=sound)
+    whole = merged_calls(calls, counts, sizes, are_denominators=is_loss, summed=summed, sound=sound)
+    return output, order.sorted(whole, calls)
 
 
 def _is_loss(losses: Sequence[Tensor], calls: Sequence[tuple[int, LogCall]]) -> bool:

@@ -207,6 +207,13 @@ def test_a_fast_tokenizers_encodings_follow_their_rows():
     assert len(batch.input_ids) == 3
 
 
+@pytest.mark.parametrize("index", [None, list("abcde")])
+def test_data_frames_are_merged(index):
+    whole = pd.DataFrame({"class": range(5)}, index)
+    parts = [whole[:3], whole[3:] if index else whole[3:].reset_index(drop=True)]
+    assert merged(parts, [3, 2], [3, 2]).equals(whole)
+
+
 def test_model_outputs_are_merged():
     outputs = [CausalLMOutput(torch.tensor(loss), torch.ones(rows, 3, 5)) for loss, rows in [(1.0, 2), (4.0, 1)]]
     whole = merged(outputs, [2, 1], [2, 1])

@@ -10,16 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradkit.batches.splitting import Splitter
-from lightning_gradkit.batches.trees import Tree, spare_copy, tensors_in
+from lightning_gradkit.batches.trees import Tree, cloned, spare_copy, tensors_in
 from lightning_gradkit.batches.weighing import Chunk
 from lightning_gradkit.model.attributes import AttributeSnapshot
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
+from lightning_gradkit.ops.cuda_graphs import may_replay_graphs
 from lightning_gradkit.ops.foreach import clone_all, is_plain
 from lightning_gradkit.ops.memory import is_out_of_memory
-from lightning_gradkit.ops.observed_means import ObservedMeans
 from lightning_gradkit.ops.room import Kept, Room
+from lightning_gradkit.ops.scalars import ObservedScalars
 from lightning_gradkit.ops.tensors import is_expanded
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs
+from lightning_gradkit.trainer.evaluation.overwrites import Overwrites
 from lightning_gradkit.trainer.evaluation.results import Result
 
 Step = Callable[[object], object]
@@ -57,24 +59,41 @@ class Attempts:
     def __init__(self, module: nn.Module, logs: DeferredLogs, room: Room) -> None:
         self._module, self._logs, self._room = module, logs, room
         self._state = ModuleState(module, self._room)
+        # Those without weights may be there to collect results.
+        self._helpers = [each for each in module.children() if next(each.parameters(), None) is None]
         self._latest: Before | None = None
+        self._overwrites: Overwrites | None = None
         self.leftovers: list[str] = []
 
+    @property
+    def has_split(self) -> bool:
+        return self._overwrites is not None
+
     def begin_batch(self) -> None:
-        self._latest, self.leftovers = None, []
+        self._latest, self._overwrites, self.leftovers = None, None, []
         self._room.count_step()
 
     def kept(self, chunk: Chunk) -> "KeptChunk":
         return KeptChunk(chunk, partial(self._room.grants, self, Kept.EVALUATION_BATCH))
 
     def run(self, step: Step, chunk: Chunk, *, is_part: bool) -> Result:
-        self._latest, means = None, ObservedMeans() if is_part else None
-        with self._logs.holding() as calls, means or nullcontext():
-            return Result(chunk, step(chunk.data), calls, means)
+        self._latest, scalars = None, ObservedScalars() if is_part else None
+        if is_part and self._overwrites is None:
+            self._overwrites = Overwrites(self._module)
+        with self._logs.holding() as calls, scalars or nullcontext():
+            output = step(chunk.data)
+            if is_part:  # the next chunk may fill the same containers, or the same memory
+                output = cloned(output) if may_replay_graphs() else spare_copy(output)
+        return Result(chunk, output, calls, scalars)
+
+    def overwritten(self, sizes: list[int]) -> list[str]:
+        """After a batch's chunks, the attributes in which each has taken the place of the one before."""
+        overwrites, self._overwrites = self._overwrites, None
+        return overwrites.names(sizes) if overwrites else []
 
     def snapshot(self) -> Before:
         if self._latest is None:
-            self._latest = Before(self._state.snapshot(), AttributeSnapshot([self._module]))
+            self._latest = Before(self._state.snapshot(), AttributeSnapshot([self._module, *self._helpers]))
         return self._latest
 
     def undo(self, before: Before) -> None:

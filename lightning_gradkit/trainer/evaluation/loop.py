@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 
 from lightning_gradkit.batches.counting import Counting
 from lightning_gradkit.batches.layout import BatchReader
-from lightning_gradkit.batches.splitting import CannotSplitError, Splitter
+from lightning_gradkit.batches.splitting import CannotSplitError, Splitter, UnevenSplitter
 from lightning_gradkit.batches.trees import shapes
 from lightning_gradkit.batches.weighing import Chunk, Weigher
 from lightning_gradkit.core.assembly import Splitting
@@ -20,16 +20,17 @@ from lightning_gradkit.distributed.collectives import why_no_stand_ins
 from lightning_gradkit.ops.room import Room
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.data import batch_size
-from lightning_gradkit.trainer.deferred_logs import DeferredLogs
+from lightning_gradkit.trainer.deferred_logs import DeferredLogs, LogCall
 from lightning_gradkit.trainer.evaluation.alone import LoneRunner
 from lightning_gradkit.trainer.evaluation.attempts import Attempts, Runner
 from lightning_gradkit.trainer.evaluation.joint import JointRunner, Place
-from lightning_gradkit.trainer.evaluation.results import whole_calls, whole_output
+from lightning_gradkit.trainer.evaluation.results import Result, Whole
 from lightning_gradkit.trainer.internals import keeping_forward
+from lightning_gradkit.trainer.log_order import LogOrder
 from lightning_gradkit.trainer.recovery import make_lockstep, make_rollback
 from lightning_gradkit.trainer.wiring import gloo_ranks
 from lightning_gradkit.utils.classes import is_a
-from lightning_gradkit.utils.messages import Notices, announce, truncate_list, warn
+from lightning_gradkit.utils.messages import Notices, announce, log, truncate_list, warn
 from lightning_gradkit.utils.patches import Patches
 
 
@@ -67,7 +68,7 @@ class Evaluation:
     ) -> None:
         self._trainer, self._module, self._loop = trainer, trainer.lightning_module, trainer._active_loop
         self._name, self._limit, self._splitting, self._events = step_name, limit, splitting, events
-        self._logs = DeferredLogs()
+        self._logs, self._log_order, self._notices = DeferredLogs(), LogOrder(trainer.world_size), Notices()
         self._attempts = Attempts(self._module, self._logs, room)
         self._loaders: dict[int, tuple[Weigher, Splitter | None]] = {}
         self._loader = self._batch_index = self._dropped = self._dropped_in_a_row = 0
@@ -135,12 +136,34 @@ class Evaluation:
             before.state.restore()  # some chunks may have come through
             self._drop(whole, str(obstacle))
             return None
+        except Exception:
+            if self._attempts.has_split:
+                log.warning(
+                    f"The error below came after OOMSplit had cut a batch of {whole.samples} in `{self._name}`. If the "
+                    "step needs a whole batch, as with a state for each row, use smaller batches there."
+                )
+            raise
         self._dropped_in_a_row = 0
         if splitter is not None and self._runner.error is not None:
             splitter.note_recovery()
             self._announce(whole, f"the batch ran in {len(results)} chunks", dropped=False)
-        self._logs.release(whole_calls(results), local_only=False)
-        return whole_output(results)
+        output, calls = (results[0].output, results[0].calls) if len(results) == 1 else self._merged(results)
+        self._logs.release(self._log_order.sorted(calls, [result.calls for result in results]), local_only=False)
+        return output
+
+    def _merged(self, results: list[Result]) -> tuple[object, list[LogCall]]:
+        whole, opening = Whole(results), f"After a split in `{self._name}`,"
+        merged = whole.output(is_prediction=self._name == "predict_step"), whole.calls()
+        for guess, names in whole.guesses.items():
+            listed = truncate_list([f"`{name}`" if name else "the output" for name in names], 4)
+            self._notices.warn_once(guess.name, f"{opening} {'each of ' * (len(names) > 1)}{listed} {guess.value}.")
+        if overwritten := self._attempts.overwritten([result.chunk.samples for result in results]):
+            self._notices.warn_once(
+                "overwritten",
+                f"{opening} `self.{overwritten[0]}` has only one chunk's rows, since each chunk stored its own in the "
+                "same place. If they are read after the step, append them to a list or return them.",
+            )
+        return merged
 
     def _tools(self) -> tuple[Weigher, Splitter | None]:
         """Each loader has its own, since a reader and a splitter learn from its batches."""
@@ -150,7 +173,7 @@ class Evaluation:
             reader = BatchReader(batch_size(loader), collated=getattr(loader, "collate_fn", None) is default_collate)
             how = self._splitting or Splitting()
             weigher = Weigher(Counting("batches"), reader, Notices(), count_samples=how.count_samples)
-            splitter = Splitter(reader, weigher, how.min_chunk_size or 1, how.cut, how.count_samples)
+            splitter = UnevenSplitter(reader, weigher, how.min_chunk_size or 1, how.cut, how.count_samples)
             self._loaders[self._loader] = weigher, splitter if self._splitting else None
         return self._loaders[self._loader]
 

@@ -1,67 +1,84 @@
 """What the chunks of a batch gave, and what the whole batch would have."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from typing import Any
 
-from lightning_gradkit.batches.merging import merged
+from torch import Tensor
+
+from lightning_gradkit.batches.joining import Guess
+from lightning_gradkit.batches.merging import Clues, merged
+from lightning_gradkit.batches.rebuilding import rebuilt
 from lightning_gradkit.batches.weighing import Chunk
-from lightning_gradkit.ops.observed_means import ObservedMeans
-from lightning_gradkit.trainer.deferred_logs import LogCall, is_nan, merged_calls
+from lightning_gradkit.ops.scalars import ObservedScalars
+from lightning_gradkit.trainer.deferred_logs import LogCall, is_nan, merged_calls, reduction_of
 
 
 @dataclass(frozen=True)
 class Result:
-    """One step's output, its `self.log` calls, and for part of a batch the means that it took."""
+    """One step's output, its `self.log` calls, and for part of a batch how it computed its scalars."""
 
     chunk: Chunk
     output: object
     calls: list[LogCall]
-    means: ObservedMeans | None
+    scalars: ObservedScalars | None
 
 
-def _denominators(results: Sequence[Result], values: Sequence[object]) -> list[float] | None:
-    """A value's own denominator in each chunk, if every chunk shows one."""
-    counts = [r.means.denominator_of(value) if r.means else None for r, value in zip(results, values, strict=True)]
-    known = [count for count in counts if count is not None]
-    return known if len(known) == len(results) else None
+class Whole:
+    """Puts the results of a batch's chunks together.
+
+    Attributes:
+        guesses: The names of the values that may not be those of the whole batch, by what was done with them.
+    """
+
+    def __init__(self, results: Sequence[Result]) -> None:
+        self._results, self._sizes = results, [result.chunk.samples for result in results]
+        self.guesses: dict[Guess, dict[str, None]] = {}
+
+    def calls(self) -> list[LogCall]:
+        calls = []
+        for name in dict.fromkeys(call.name for result in self._results for call in result.calls):
+            alike = [[call for call in result.calls if call.name == name] for result in self._results]
+            values = [each[-1].value if each else None for each in alike]
+            found = merged_calls(alike, self._weights(values), self._sizes, are_denominators=lambda _: False)
+            is_once = all(len(each) <= 1 for each in alike)
+            # In chunks of one size, the count in `mean * count` looks like a constant.
+            is_clear = reduction_of(found[0]) == "mean" or len(set(self._sizes)) > 1
+            if is_once and is_clear and (whole := self._rebuilt(values)) is not None:
+                found = [replace(found[0], value=whole)]
+            elif _is_averaged(found[-1], values) and not self._says_its_counts(alike):
+                self._note(Guess.BY_ROWS, name)
+            calls += found
+        return calls
+
+    def output(self, *, is_prediction: bool) -> object:
+        outputs, chunks = [result.output for result in self._results], [result.chunk.data for result in self._results]
+        clues = Clues(self._rebuilt, self._weights, self._note, is_prediction)
+        return merged(outputs, self._sizes, self._sizes, chunks, clues)
+
+    def _note(self, guess: Guess, name: str) -> None:
+        self.guesses.setdefault(guess, {})[name] = None
+
+    def _rebuilt(self, values: Sequence[object]) -> Any:
+        """A chunk may lack a value, as one without a row of some class does."""
+        pairs = [(result, value) for result, value in zip(self._results, values, strict=True) if value is not None]
+        scalars = [result.scalars.of(value) if result.scalars else None for result, value in pairs]
+        return rebuilt(scalars, [result.chunk.samples for result, _ in pairs])
+
+    def _weights(self, values: Sequence[object]) -> list[float]:
+        """The rows, but none for a mean over nothing."""
+        return [
+            0 if is_nan(value) and result.scalars and result.scalars.has_empty_mean else result.chunk.samples
+            for result, value in zip(self._results, values, strict=True)
+        ]
+
+    def _says_its_counts(self, alike: Sequence[Sequence[LogCall]]) -> bool:
+        """Whether `batch_size` follows something other than the rows, and so is what the value is a mean over."""
+        given = [each[-1].options.get("batch_size") if each else None for each in alike]
+        return None not in given and len(set(given)) > 1 and given != self._sizes
 
 
-def _weights(results: Sequence[Result], values: Sequence[object]) -> list[float]:
-    if denominators := _denominators(results, values):
-        return denominators
-    is_void = [
-        is_nan(v) and r.means is not None and r.means.has_empty_mean for r, v in zip(results, values, strict=True)
-    ]
-    return [0 if void else result.chunk.samples for result, void in zip(results, is_void, strict=True)]
-
-
-def whole_calls(results: Sequence[Result]) -> list[LogCall]:
-    if len(results) == 1:
-        return results[0].calls
-    samples = sum(result.chunk.samples for result in results)
-    calls = []
-    for name in dict.fromkeys(call.name for result in results for call in result.calls):
-        alike = [[call for call in result.calls if call.name == name] for result in results]
-        values = [each[-1].value if each else None for each in alike]
-        is_known = partial(_shows_denominator, results)
-        calls += merged_calls(alike, _weights(results, values), samples, are_denominators=is_known)
-    return calls
-
-
-def _shows_denominator(results: Sequence[Result], calls: Sequence[tuple[int, LogCall]]) -> bool:
-    return len(calls) == len(results) and _denominators(results, [call.value for _, call in calls]) is not None
-
-
-def whole_output(results: Sequence[Result]) -> object:
-    if len(results) == 1:
-        return results[0].output
-    outputs, sizes = [result.output for result in results], [result.chunk.samples for result in results]
-    join = partial(merged, sizes=sizes, chunks=[result.chunk.data for result in results])
-    dicts = [output for output in outputs if type(output) is dict]
-    if len(dicts) < len(outputs) or any(each.keys() != dicts[0].keys() for each in dicts):
-        return join(outputs, weights=_weights(results, outputs))
-    columns = {key: [each[key] for each in dicts] for key in dicts[0]}
-    return {
-        key: join([{key: v} for v in values], weights=_weights(results, values))[key] for key, values in columns.items()
-    }
+def _is_averaged(call: LogCall, values: Sequence[object]) -> bool:
+    """A value that all chunks share is taken for a constant, but for 0, which a contrastive loss gives a lone row."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    return reduction_of(call) == "mean" and any(not (each.equal(tensors[0]) and each) for each in tensors)

@@ -1,0 +1,151 @@
+"""How each scalar of a pass was computed, where there is no autograd graph to read it from.
+
+A scalar begins as a reduction over some values, and may go on through arithmetic with other scalars. `rebuilding` puts
+the reductions of a batch's chunks together, and does that arithmetic again.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
+_LABEL_LOSSES = (F.cross_entropy, F.nll_loss)
+_ENTRYWISE_LOSSES = (
+    *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
+    *(F.huber_loss, F.l1_loss, F.mse_loss, F.smooth_l1_loss),
+)
+
+
+class Fold(Enum):
+    MEAN = "mean"
+    SUM = "sum"
+    MAX = "max"
+    MIN = "min"
+    OTHER = "other"
+
+
+_FOLDS = {each.value: each for each in Fold} | {"amax": Fold.MAX, "amin": Fold.MIN, "count_nonzero": Fold.SUM}
+
+
+@dataclass(frozen=True, eq=False)
+class Reduced:
+    """A reduction of `count` values.
+
+    Attributes:
+        rows: The length of their first dimension.
+        are_chosen: Whether labels or a mask chose them, so that chunks of any size may have the same count.
+    """
+
+    value: Any
+    fold: Fold
+    count: Tensor | float
+    rows: int
+    are_chosen: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Derived:
+    """A function of scalars. Each of its `arguments` whose making is known stands there as a `Scalar`."""
+
+    value: Any
+    function: Callable[..., Any]
+    arguments: Sequence[Any]
+    options: Mapping[str, Any]
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "")
+
+
+Scalar = Reduced | Derived
+
+
+class ObservedScalars(TorchFunctionMode):
+    """Follows the scalars inside the block by their identity, also through `item()`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Each object is held, so that no other takes its id.
+        self._known: dict[int, tuple[object, Scalar | None]] = {}
+        self._chosen_lengths: set[int] = set()
+        self._counts: list[Tensor | float] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> object:
+        result = func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling() or not args:
+            return result
+        if type(result) is float or (type(result) is Tensor and not result.dim() and not result.is_meta):
+            self._known[id(result)] = result, self._making(result, func, args, kwargs or {})
+        elif type(result) is Tensor and not result.is_nested and _selects_by_mask(func, args):
+            self._chosen_lengths.add(len(result))
+        return result
+
+    @property
+    def has_empty_mean(self) -> bool:
+        return not all(self._counts)
+
+    def of(self, value: object) -> Scalar | None:
+        return self._known.get(id(value), (None, None))[1]
+
+    def _making(
+        self, result: Any, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Scalar | None:
+        if all(map(_is_plain, (*args, *kwargs.values()))):
+            is_division = getattr(func, "__name__", "") in DIVISIONS and isinstance(args[-1], Tensor)
+            self._counts += [args[-1]] if is_division else []
+            if not (is_division or any(map(self.of, args))):
+                return None
+            return Derived(_kept(result), func, [self.of(each) or each for each in args], kwargs)
+        has_rows = isinstance(args[0], Tensor) and not args[0].is_nested and args[0].dim()
+        if not has_rows or (found := _reduction(func, args, kwargs)) is None:
+            return Reduced(_kept(result), Fold.OTHER, 0, 0, are_chosen=False)
+        fold, count = found
+        self._counts.append(count)
+        are_chosen = func in _LABEL_LOSSES or len(args[0]) in self._chosen_lengths
+        return Reduced(_kept(result), fold, count, len(args[0]), are_chosen)
+
+
+def _kept(value: object) -> object:
+    """`loss += ...` will write into it."""
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def _is_plain(argument: object) -> bool:
+    if isinstance(argument, Tensor):
+        return not argument.dim()
+    return argument is None or isinstance(argument, (Number, str, torch.dtype, torch.device, torch.memory_format))
+
+
+def _selects_by_mask(func: Callable[..., Any], args: Sequence[Any]) -> bool:
+    if getattr(func, "__name__", "") not in ("__getitem__", "masked_select") or len(args) < 2:
+        return False
+    index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+    return isinstance(index, Tensor) and index.dtype is torch.bool
+
+
+def _reduction(
+    func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Fold, Tensor | float] | None:
+    if func not in (*_LABEL_LOSSES, *_ENTRYWISE_LOSSES):
+        fold = _FOLDS.get(getattr(func, "__name__", ""))
+        return fold and (fold, args[0].numel())
+    if len(args) < 2 or (fold := _FOLDS.get(kwargs.get("reduction", "mean"))) is None:
+        return None
+    scores, labels, weight = args[0], args[1], kwargs.get("weight")
+    if func in _ENTRYWISE_LOSSES:
+        return fold, scores.numel()
+    if labels.is_floating_point():
+        return fold, scores.numel() // scores.size(min(1, scores.dim() - 1))
+    if scores.shape == labels.shape * 2 and labels.tolist() == list(range(len(labels))):
+        return None  # the classes are the batch's own rows
+    counted = labels[labels != kwargs.get("ignore_index", -100)]
+    return fold, counted.numel() if weight is None else weight[counted].sum()

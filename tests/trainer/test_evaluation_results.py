@@ -1,0 +1,261 @@
+"""What a split evaluation logs, returns and stores is that of the whole batch, or else the run says so."""
+
+from types import SimpleNamespace
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+from torch.nn import functional as F
+
+import lightning_gradkit as kit
+from tests.helpers import loader, make_trainer, out_of_memory, pack_warnings
+from tests.ranks import on_ranks, parallel
+
+# The rows of a batch, and how many fit: chunks of several sizes, of one size, and single rows.
+SPLITS = [(8, 5), (13, 3), (4, 2), (6, 2), (3, 1), (2, 1)]
+
+
+class Scripted(pl.LightningModule):
+    """`body(self, logits, labels)` is each loop's step. `first(self, labels)` runs before memory may run out."""
+
+    def __init__(self, body, fits, first=lambda *_: None):
+        super().__init__()
+        self.body, self.fits, self.first = body, fits, first
+
+    def validation_step(self, batch):
+        self.first(self, batch[1])
+        if len(batch[0]) > self.fits:
+            raise out_of_memory()
+        return self.body(self, *batch)
+
+    predict_step = validation_step
+
+
+def batches(rows, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.randint(3, (2, rows, 5), generator=generator)
+    labels[:, :, 0] = 1  # so that every row has a label other than 0
+    return loader(list(zip(torch.randn(2, rows, 5, 3, generator=generator).double(), labels, strict=True)))
+
+
+def both(loop, body, rows, fits, seed=0):
+    """The results with and without a split, and what the run has said of them."""
+    with pack_warnings() as said:
+        found = getattr(make_trainer(kit.OOMSplit()), loop)(Scripted(body, fits), batches(rows, seed))
+    wanted = getattr(make_trainer(), loop)(Scripted(body, rows), batches(rows, seed))
+    return found, wanted, [text for text in said if text.startswith("After a split")]
+
+
+def entropy(z, y, **options):
+    return F.cross_entropy(z.flatten(0, 1), y.flatten(), ignore_index=0, **options)
+
+
+def in_place(z, y):
+    total = entropy(z, y)
+    total += z.square().mean()
+    total /= 3
+    return total
+
+
+def f1(z, y):
+    hits, claimed, there = ((z[..., 0] > 0) & (y > 0)).sum(), (z[..., 0] > 0).sum(), (y > 0).sum()
+    return (hits + hits) / (claimed + there + 1e-9)
+
+
+EXACT = {
+    "a loss and a penalty": lambda z, y: entropy(z, y) + 0.01 * z.square().mean(),
+    "class weights": lambda z, y: entropy(z, y, weight=torch.tensor([1.0, 5, 0.2]).double()),
+    "perplexity": lambda z, y: entropy(z, y).exp(),
+    "a Python float": lambda z, y: entropy(z, y).item(),
+    "in place": in_place,
+    "per cent": lambda z, y: 100 * (z.argmax(-1) == y)[y > 0].float().mean(),
+    "a masked root": lambda z, y: F.mse_loss(z[y > 0], z[y > 0].sin()).sqrt(),
+    "a masked sum": lambda z, y: (z[..., 0] * (y > 0)).sum() / (y > 0).sum().clamp(min=1),
+    "a sum": lambda z, y: entropy(z, y, reduction="sum"),
+    "a sum over the rows": lambda z, y: z.sum() / len(z),
+    "a sum over the values": lambda z, y: 100 * z.sum() / z.numel(),
+    "a sum over a Python count": lambda z, y: z[y > 0].sum() / int((y > 0).sum()),
+    "a loop over the rows": lambda z, y: sum(map(entropy, z[:, None], y[:, None])) / len(z),
+    "a product over a count": lambda z, y: z[..., 0].flatten().dot((y > 0).flatten().double()) / (y > 0).sum(),
+    "F1": f1,
+    "a maximum": lambda z, y: z.max() - z.min(),
+    "a constant": lambda z, y: 0.5,
+}
+DOUBTFUL = {
+    "a sum of column means": lambda z, y: z.mean(0).sum(),
+    "a sum times a fraction": lambda z, y: z.sum() * (1 / len(z)),
+    "a mean times the rows": lambda z, y: z.mean() * len(z),
+    "the rows less a sum": lambda z, y: len(z) - (y[:, 1] > 0).sum().float(),
+    "a Python count over a sum": lambda z, y: int((y == 1).sum()) / (y > 0).sum(),
+    "a median": lambda z, y: z.median(),
+    "a spread": lambda z, y: z.std(),
+    "a contrastive loss": lambda z, y: F.cross_entropy(z[:, 0] @ z[:, 1].T, torch.arange(len(z))) + z.mean(),
+    "a macro average": lambda z, y: ((z * (z > 0)).sum((0, 1)) / (z.abs().sum((0, 1)))).mean(),
+}
+
+
+@pytest.mark.parametrize(("rows", "fits"), SPLITS)
+def test_scalars_are_computed_again_from_the_whole_batchs_sums_and_means(rows, fits):
+    def body(self, z, y):
+        self.log_dict({name: value(z, y) for name, value in EXACT.items()})
+
+    found, wanted, said = both("validate", body, rows, fits)
+    torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-6)
+    assert said == []
+
+
+@pytest.mark.parametrize(("rows", "fits"), SPLITS)
+@pytest.mark.parametrize("name", DOUBTFUL)
+def test_any_other_scalar_is_right_or_named(name, rows, fits):
+    found, wanted, said = both("validate", lambda self, z, y: self.log("x", DOUBTFUL[name](z, y)), rows, fits)
+    assert found[0] == pytest.approx(wanted[0], rel=1e-5) or "`x` is the mean of the chunks' values" in said[0]
+
+
+def test_two_means_that_are_equal_in_a_chunk_keep_their_own_counts():
+    def body(self, _, y):
+        self.log("tokens", (y == 1)[y > 0].float().mean())
+        self.log("rows", (y == 1).all(1).float().mean())
+
+    labels = torch.tensor([[1, 1, 1], [1, 1, 1], [1, 2, 0], [2, 2, 0]])
+    with pack_warnings():
+        (found,) = make_trainer(kit.OOMSplit()).validate(Scripted(body, 2), loader([(labels, labels)]))
+    assert found == pytest.approx({"tokens": 0.7, "rows": 0.5})
+
+
+@pytest.mark.parametrize(("rows", "fits"), SPLITS[:4])
+def test_a_fixed_batch_size_and_a_summed_total_are_kept(rows, fits):
+    def body(self, z, y):
+        self.log("fixed", z.mean(), batch_size=1)
+        self.log("total", z.mean() * len(z), reduce_fx="sum")
+
+    data = [next(iter(batches(size))) for size in (rows, 2)]
+    with pack_warnings():
+        found = make_trainer(kit.OOMSplit()).validate(Scripted(body, fits), loader(data))
+    torch.testing.assert_close(found, make_trainer().validate(Scripted(body, rows), loader(data)), rtol=1e-5, atol=1e-6)
+
+
+OUTPUTS = {
+    "beams": lambda z, y: y.repeat_interleave(3, 0),
+    "crops": lambda z, y: z[:, 0].repeat_interleave(7, 0),
+    "texts": lambda z, y: [f"{row.sum():.3f}/{beam}" for row in z for beam in range(3)],
+    "draws": lambda z, y: torch.stack([z[:, 0, 0] + draw for draw in range(7)]),
+    "draws of logits": lambda z, y: torch.stack([z[:, 0] + draw for draw in range(5)]),
+    "squeezed": lambda z, y: z[:, 0, :1].squeeze(),
+    "a nested loss": lambda z, y: {"losses": {"mean": entropy(z, y)}, "rows": y},
+}
+
+
+@pytest.mark.parametrize(("rows", "fits"), SPLITS)
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_no_prediction_is_averaged_with_another(name, rows, fits):
+    found, wanted, said = both("predict", lambda _, z, y: OUTPUTS[name](z, y), rows, fits)
+    if name == "texts":
+        assert found == wanted
+    else:
+        torch.testing.assert_close(found, wanted)
+    assert not said or (rows, fits) in SPLITS[2:]
+
+
+def test_rows_along_a_later_dimension_are_found_by_chunks_of_several_sizes():
+    found, wanted, said = both("predict", lambda _, z, y: z.permute(1, 2, 0), 8, 5)
+    torch.testing.assert_close(found, wanted)
+    assert said == []
+
+
+@pytest.mark.parametrize(
+    ("output", "message"),
+    [
+        (lambda z, y: {"ids": y[:, : len(y)][:, 1:]}, "`ids` has another width in each chunk and is padded with 0"),
+        (lambda z, y: z[:, 0] @ z[:, 0].T, "the output has a value for each pair of rows"),
+        (lambda z, y: {"best": f"{z.max()}"}, "`best` differs between the chunks, and is only the last one's"),
+    ],
+)
+def test_an_output_that_can_not_be_rebuilt_is_named_once(output, message):
+    (said,) = both("predict", lambda _, z, y: output(z, y), 8, 5)[2]
+    assert message in said
+
+
+def test_a_dict_that_each_step_fills_again_keeps_each_chunks_rows():
+    def body(self, z, _):
+        vars(self).setdefault("features", {})["layer"] = z
+        return self.features
+
+    with pack_warnings():
+        _, last = make_trainer(kit.OOMSplit()).predict(Scripted(body, 5), batches(8))
+    assert last["layer"].equal(list(batches(8))[1][0])
+
+
+STORES = {
+    "by_index": (
+        lambda self, z: self.by_index.update({self.trainer.validate_loop.batch_progress.total.ready: z}),
+        True,
+    ),
+    "bank": (lambda self, z: self.bank[: len(z)].copy_(z), True),
+    "latest": (lambda self, z: setattr(self, "latest", z), True),
+    "outputs": (lambda self, z: self.outputs.append(z), False),
+    "total": (lambda self, z: self.total.add_(z.sum((0, 1, 2))), False),
+}
+
+
+@pytest.mark.parametrize("name", STORES)
+def test_rows_that_each_chunk_stores_in_the_same_place_are_named(name):
+    store, is_lost = STORES[name]
+    model = Scripted(lambda self, z, _: store(self, z), 5)
+    model.by_index, model.outputs, model.total = {}, [], torch.zeros(7)
+    model.register_buffer("bank", torch.zeros(16, 5, 3))
+    with pack_warnings() as said:
+        make_trainer(kit.OOMSplit()).validate(model, batches(8))
+    assert sum(f"`self.{name}` has only one chunk's rows" in text for text in said) == is_lost
+
+
+def test_a_failed_attempt_leaves_no_trace_in_a_plain_dict_of_metrics_and_other_traces_are_named():
+    def first(self, labels):
+        self.metrics["rows"].update(len(labels))
+        self.meter.count += len(labels)
+        self.evaluator.seen.append(labels)
+
+    model = Scripted(lambda *_: None, 5, first)
+    model.metrics, model.meter = {"rows": torchmetrics.SumMetric()}, SimpleNamespace(count=0)
+    model.evaluator = nn.Module()
+    model.evaluator.seen = []
+    with pack_warnings() as said:
+        make_trainer(kit.OOMSplit()).validate(model, batches(8))
+    assert model.metrics["rows"].compute() == 16
+    assert "had changed `self.meter`, `self.seen`" in said[0]
+
+
+def test_an_error_in_a_chunk_is_put_down_to_the_split(caplog):
+    with pytest.raises(RuntimeError, match="shape"):
+        make_trainer(kit.OOMSplit()).validate(Scripted(lambda _, z, y: z.view(8, 15), 5), batches(8))
+    assert "had cut a batch of 8 in `validation_step`" in caplog.text
+
+
+@pytest.mark.parametrize("loop", ["validate", "fit"])
+@pytest.mark.parametrize(
+    ("order", "labels", "is_sure"),
+    [((0, 1), [[1, 1, 0, 0]], False), ((1, 0), [[0, 0, 1, 0]], True), ((1, 0), [[1, 0], [0, 0, 1, 1]], True)],
+)
+def test_a_rank_that_splits_syncs_its_logs_in_the_order_of_the_others(loop, order, labels, is_sure):
+    class ByClass(Scripted):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+        def training_step(self, batch):
+            return Scripted.validation_step(self, batch)
+
+    def body(self, _, y):
+        for each in (each for each in order if (y == each).any()):
+            self.log(f"class {each}", (100.0 * y)[y == each].mean(), sync_dist=True)
+        return self.weight.square()
+
+    def run(rank):
+        model = ByClass(body, 2 if rank else 9)
+        model.weight = nn.Parameter(torch.ones(()))
+        trainer = make_trainer(kit.OOMSplit(), limit_val_batches=float(loop == "validate"), **parallel("ddp"))
+        with pack_warnings() as said:
+            getattr(trainer, loop)(model, loader([(torch.tensor(each),) * 2 for each in labels]))
+        return [float(trainer.callback_metrics[f"class {each}"]) for each in (0, 1)], "in which order" in str(said)
+
+    assert on_ranks(2, run) == [([0, 100], False), ([0, 100], not is_sure)]
