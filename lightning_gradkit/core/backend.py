@@ -34,6 +34,10 @@ class Progress(Protocol):
         """The batches of all epochs so far, including the running one."""
 
     @property
+    def resumes_in_batch(self) -> bool:
+        """Whether a run that resumes from here would begin the latest batch again."""
+
+    @property
     def is_last_batch(self) -> bool:
         """Whether the running batch ends its epoch."""
 

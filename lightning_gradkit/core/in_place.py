@@ -101,6 +101,7 @@ class InPlaceAccumulator(Accumulator):
         self._window = _Window(self._progress.batches_begun - int(state.get("seen", 0)), state.get("size", 0.0))
         self._batch: MicroBatchStatus | None = None
         self._own_size: float | None = None
+        self._size_before: dict[int, float] = {}  # the window's, under the number of the latest batch that was measured
         self._zero_grad_for: MicroBatch | None = None
         self._dropped = DroppedData()
         self._is_first_batch = True
@@ -143,7 +144,7 @@ class InPlaceAccumulator(Accumulator):
             self._window = _Window(self._progress.batches_begun - 1)
         self._is_first_batch = False
         if (sizes := self._policy.measure(batch)) is not None:
-            self._own_size = sizes[0]
+            self._own_size, self._size_before = sizes[0], {self._progress.batches_begun: self._window.size}
             self._window.size += sizes[1]
 
     @override
@@ -313,8 +314,11 @@ class InPlaceAccumulator(Accumulator):
     @override
     def state_dict(self) -> dict[str, float]:
         window = self._window
-        state = {"batches": int(window.totals.batches), "seen": self._progress.batches_begun - window.start}
-        return {**state, "size": window.size, **({} if self._equal_weights else {"reference": self._reference})}
+        seen, size = self._progress.batches_begun - window.start, window.size
+        if seen and self._progress.resumes_in_batch:
+            seen, size = seen - 1, self._size_before.get(self._progress.batches_begun, size)
+        state = {"batches": int(window.totals.batches), "seen": seen, "size": size}
+        return {**state, **({} if self._equal_weights else {"reference": self._reference})}
 
     @property
     def _share(self) -> float:

@@ -1,5 +1,7 @@
 """Where a Trainer's fit loop stands."""
 
+from typing import Any
+
 from lightning.pytorch import Trainer
 
 
@@ -39,6 +41,13 @@ class TrainerProgress:
     @property
     def batches_begun(self) -> int:
         return self._loop.batch_progress.total.ready
+
+    @property
+    def resumes_in_batch(self) -> bool:
+        """Lightning goes on after a batch only if its totals show that just the batch's last hooks were left."""
+        total: Any = self._loop.batch_progress.total
+        current = self._loop.batch_progress.current
+        return current.ready > current.completed and not total.ready == total.processed == total.completed + 1
 
     @property
     def batch_index(self) -> int:

@@ -1,4 +1,5 @@
 import random
+import warnings
 
 import lightning.pytorch as pl
 import pytest
@@ -12,6 +13,7 @@ from tests.helpers import (
     Applied,
     Given,
     MemoryLogger,
+    Regressor,
     Tagger,
     adamw,
     assert_same_training,
@@ -22,6 +24,7 @@ from tests.helpers import (
     loader,
     pack_warnings,
     plain_torch,
+    regression,
     relative_error,
     rows,
     scheduler_steps,
@@ -235,6 +238,27 @@ def test_resume_in_mid_window_takes_the_mean_of_the_rest_and_counts_the_lost():
     trainer = fit(ByIndex(), rows(*[1] * 8), GradientAccumulation(4), applied, ckpt_path="mid.ckpt")
     assert applied.values == pytest.approx([3.5, 6.5])
     assert trainer.callback_metrics["grad/lost_batches"] == 2
+
+
+@pytest.mark.parametrize("window", [{"batches": 4}, {"samples_per_step": 32}])
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_backward", "on_train_batch_end"])
+@pytest.mark.parametrize("index", [4, 6])
+def test_a_batch_that_an_error_cut_short_counts_once_towards_its_windows_edge(window, hook, index):
+    def fail(trainer, *_):
+        if trainer.fit_loop.epoch_loop.batch_idx == index:
+            raise ZeroDivisionError
+
+    failing = pl.callbacks.LambdaCallback(**{hook: fail}, on_exception=lambda t, *_: t.save_checkpoint("run.ckpt"))
+    with pytest.raises(ZeroDivisionError):
+        fit(Regressor(), regression(12), GradientAccumulation(**window), failing)
+    edges = []
+    note = pl.callbacks.LambdaCallback(
+        on_before_optimizer_step=lambda t, *_: edges.append(t.fit_loop.epoch_loop.batch_idx)
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of the lost batches, and of a loader that can't resume
+        fit(Regressor(), regression(12), GradientAccumulation(**window), note, ckpt_path="run.ckpt")
+    assert edges == [7, 11]
 
 
 def test_step_checkpoints_resume_on_the_same_log_axis():
