@@ -10,7 +10,7 @@ from typing_extensions import override
 from lightning_gradkit.callbacks.base import GradKitCallback, refuse_several
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.diagnosis.rollback.alarm import Alarm
-from lightning_gradkit.diagnosis.rollback.intent import OwnCourse
+from lightning_gradkit.diagnosis.rollback.intent import OwnCourse, WarmRestarts
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshots
 from lightning_gradkit.diagnosis.rollback.stage import Limits, RollbackMemory, RollbackStage
 from lightning_gradkit.diagnosis.rollback.stores import DiskStore, MemoryStore
@@ -61,17 +61,23 @@ class DivergenceRollback(GradKitCallback):
     @override
     def state_dict(self) -> dict[str, Any]:
         memory = self._memory
-        return with_version(losses=list(memory.alarm.history), lr_scale=memory.lr_scale, rises=memory.course.rises)
+        return with_version(
+            losses=list(memory.alarm.history),
+            lr_scale=memory.lr_scale,
+            rises=memory.course.rises,
+            highest_rates=list(memory.restarts.highest),
+        )
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_state(state_dict)
         course = OwnCourse(rises=state_dict.get("rises", False))
-        self._memory = RollbackMemory(Alarm(state_dict["losses"]), state_dict["lr_scale"], course)
+        restarts = WarmRestarts(state_dict.get("highest_rates", ()))
+        self._memory = RollbackMemory(Alarm(state_dict["losses"]), state_dict["lr_scale"], course, restarts)
         self._used = False
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
-        schema = {"losses": [NUMBER], "lr_scale": NUMBER, "rises?": bool}
+        schema = {"losses": [NUMBER], "lr_scale": NUMBER, "rises?": bool, "highest_rates?": [NUMBER]}
         check_state(state, schema, "The checkpoint's DivergenceRollback state")
 
     def _forget_run(self) -> None:

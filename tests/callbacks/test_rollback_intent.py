@@ -13,6 +13,8 @@ from tests.helpers import Module, fit, weights
 
 
 class Fitted(Module):
+    rate = 0.1
+
     def __init__(self, schedule=None):
         super().__init__()
         torch.manual_seed(0)
@@ -22,7 +24,7 @@ class Fitted(Module):
         return (self.net(batch) - batch[:, :4].relu().sum(1, keepdim=True)).square().mean()
 
     def configure_optimizers(self):
-        optimizer = torch.optim.Adam(self.parameters(), 0.1 if self.schedule else 0.02)
+        optimizer = torch.optim.Adam(self.parameters(), self.rate if self.schedule else 0.02)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, self.schedule or (lambda _: 1))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
@@ -50,6 +52,21 @@ def test_a_warm_restart_but_not_a_burst_above_the_first_rate(factor, is_damage):
 
     events, _ = run(Fitted(schedule), data(240))
     assert bool(events) == is_damage
+
+
+def test_nor_a_jump_to_a_base_rate_that_the_run_has_never_had():
+    model = Fitted(lambda step: 1 if 200 <= step < 215 else 0.002)
+    model.rate = 3.0
+    assert run(model, data(240))[0]
+
+
+def test_a_warm_restart_is_known_after_a_resume():
+    def schedule(step):
+        return 1 if step < 60 or step >= 200 else 0.02
+
+    fit(Fitted(schedule), data(150), DivergenceRollback()).save_checkpoint("run.ckpt")
+    trainer = fit(Fitted(schedule), data(150), DivergenceRollback(), ckpt_path="run.ckpt", max_epochs=2)
+    assert (trainer.global_step, trainer.callback_metrics["grad/rollbacks"]) == (300, 0)
 
 
 class Filling(Fitted):

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 
 import torch
 from torch import Tensor, nn
@@ -27,9 +28,14 @@ _SWITCH_DTYPES = {
 
 
 class WarmRestarts:
-    """A schedule that sets the rate back up, by a jump, to no more than it began with."""
+    """A schedule that sets the rate back up, by a jump, to about what the run has had, and at most its base rate.
 
-    def __init__(self) -> None:
+    Attributes:
+        highest: For each group with a scheduler, its highest rate so far.
+    """
+
+    def __init__(self, highest: Sequence[float] = ()) -> None:
+        self.highest = list(highest)
         self._rates: list[float] = []
         self._until = -1
 
@@ -37,10 +43,11 @@ class WarmRestarts:
         groups = [group for optimizer in optimizers for group in optimizer.param_groups if "initial_lr" in group]
         # Reading a rate that is a tensor would wait for its device.
         groups = [group for group in groups if not isinstance(group["lr"], Tensor)]
-        pairs = zip(groups, self._rates, strict=False)
-        if any(0 < 2 * before < group["lr"] <= group["initial_lr"] for group, before in pairs):
+        rates = [float(group["lr"]) for group in groups]
+        columns = zip(rates, self._rates, self.highest, (group["initial_lr"] for group in groups), strict=False)
+        if any(0 < 2 * old < new <= min(2 * most, first) for new, old, most, first in columns):
             self._until = step + SETTLING_STEPS
-        self._rates = [group["lr"] for group in groups]
+        self._rates, self.highest = rates, list(map(max, zip_longest(rates, self.highest, fillvalue=0.0)))
 
     def is_settling(self, step: int) -> bool:
         return step <= self._until

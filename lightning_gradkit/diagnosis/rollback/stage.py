@@ -42,11 +42,12 @@ class Limits(NamedTuple):
 
 @dataclass
 class RollbackMemory:
-    """What checkpoints keep: the usual losses, whether they rise by design, and the rollbacks' factor on the rate."""
+    """What checkpoints keep: the usual losses, the rollbacks' factor on the rate, and the rises that are meant."""
 
     alarm: Alarm = field(default_factory=Alarm)
     lr_scale: float = 1.0
     course: OwnCourse = field(default_factory=OwnCourse)
+    restarts: WarmRestarts = field(default_factory=WarmRestarts)
 
     def lower_rate(self, factor: float) -> None:
         self.lr_scale *= factor
@@ -62,7 +63,7 @@ class RollbackStage(Stage):
         self._stats, self._control = context.stats, context.control
         self._memory, self._alarm, self._snapshots, self._limits = memory, memory.alarm, snapshots, limits
         self._losses, self._trial, self._rate = StepLosses(context), Trial(context, snapshots), ScaledRate()
-        self._restarts, self._pruning = WarmRestarts(), Pruning(self._backend.model)
+        self._restarts, self._pruning = memory.restarts, Pruning(self._backend.model)
         self._alarm.restart(self._alarm.history)
         # Some weights hold inf by design, such as the forbidden transitions of a CRF.
         self._exempt = set(self._not_finite_here())
