@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
-from typing import Any
+from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
@@ -32,6 +32,8 @@ class GradKitCallback(Piece, Callback):
     """Attaches to the Trainer for each `fit`, and does nothing in validate, test and predict."""
 
     _used = False
+    # The name under which `GradKit` stores the state of a piece of this kind.
+    _bundled_as: ClassVar[str | None] = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -85,8 +87,19 @@ class GradKitCallback(Piece, Callback):
         strategies.refuse_manual_flat_sharding(trainer.strategy, type(self).__name__)
 
     def _check_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
-        if state := checkpoint.get("callbacks", {}).get(self.state_key):
+        if state := self._state_in(checkpoint):
             self._check_state(state)
+
+    def _load_run_state(self, checkpoint: Mapping[str, Any]) -> None:
+        """A run may be resumed with this piece listed where it was part of `GradKit`, or the other way round."""
+        super()._load_run_state(checkpoint)
+        if self._bundled_as and (state := self._state_in(checkpoint)):
+            self.load_state_dict(state)
+
+    def _state_in(self, checkpoint: Mapping[str, Any]) -> Any:
+        states = checkpoint.get("callbacks", {})
+        bundle = states.get("GradKit")
+        return states.get(self.state_key) or (bundle.get(self._bundled_as) if isinstance(bundle, dict) else None)
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
         """Raise a ValueError that names the key at fault, if `load_state_dict` could not take the state whole."""

@@ -56,6 +56,7 @@ class GradientGuard(GradKitCallback):
             them skip or none does.
     """
 
+    _bundled_as = "GradientGuard"
     _indices: DatasetIndices | None = None
     _stops_on_bad_weights = True
     _has_recovery = False

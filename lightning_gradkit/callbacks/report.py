@@ -51,6 +51,7 @@ class GradientReport(Watcher):
     """
 
     _needs_timer = True
+    _bundled_as = "GradientReport"
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """The names of the parameters that each optimizer updates, and which of them ever get a gradient."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -95,6 +95,9 @@ class UnusedParameters:
     @property
     def reached(self) -> dict[str, Tensor]:
         return {name: parameter for name, parameter in self._trainable.items() if name not in self._waiting}
+
+    def mark_reached(self, names: Collection[str]) -> None:
+        self._waiting = {name: parameter for name, parameter in self._waiting.items() if name not in names}
 
     def observe(self) -> None:
         self.steps += 1

@@ -21,9 +21,13 @@ class Misfit(str, Enum):
     NO_LOG = "no_log"
     ACROSS_ROWS = "across_rows"
     ALL_PAIRS = "all_pairs"
+    # These two and `NO_LOG` are sound unless the loss is negative.
+    LONE_ENTROPY = "lone_entropy"
+    LONE_BINARY_ENTROPY = "lone_binary_entropy"
 
 
 def misfits(loss: Tensor) -> Iterator[Misfit]:
+    yield from _of_whole(loss)
     for node in nodes(loss):
         value = Value(node, 0)
         if value.op.startswith("NllLoss"):
@@ -32,6 +36,19 @@ def misfits(loss: Tensor) -> Iterator[Misfit]:
             yield Misfit.SQUASHED
         elif _compares_all_pairs(value):
             yield Misfit.ALL_PAIRS
+
+
+def _of_whole(loss: Tensor) -> Iterator[Misfit]:
+    """Whether the loss is one cross entropy, but for its sign and a factor."""
+    for value in Value(loss.grad_fn, loss.output_nr).chain() if loss.grad_fn is not None else ():
+        if value.shape:
+            return
+        if value.op.startswith("NllLoss") and _source(value).op == "LogSoftmax":
+            yield Misfit.LONE_ENTROPY
+        elif value.op.startswith("BinaryCrossEntropy"):
+            yield Misfit.LONE_BINARY_ENTROPY
+        if value.op not in (*TRANSPARENT, "Mul", "Div") or len(value.inputs) != 1:
+            return
 
 
 def _source(value: Value) -> Value:

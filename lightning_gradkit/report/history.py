@@ -64,6 +64,15 @@ class History:
         row = self.peaks[span, : len(peaks)]
         np.fmax(row, peaks, out=row)
 
+    def regroup(self, groups: Sequence[str]) -> None:
+        """Groups that keep their name keep their past. That of the others is NaN."""
+        places = [self.groups.index(group) if group in self.groups else len(self.groups) for group in groups]
+        blank = np.full((SPANS, 1), np.nan)
+        self.peaks = np.hstack([self.peaks, blank])[:, [*range(len(PEAKS)), *(len(PEAKS) + at for at in places)]]
+        blank[self.used :] = 0
+        self.totals = np.hstack([self.totals, blank])[:, [*range(len(TOTALS)), *(len(TOTALS) + at for at in places)]]
+        self.groups = list(groups)
+
     def set_latest(self, name: str, by_group: dict[str, float]) -> None:
         self.latest[name] = by_group
 
@@ -135,7 +144,8 @@ class History:
 
     def _group_norms_from(self, span: int) -> dict[str, float]:
         sums = self.totals[span : self.used].sum(axis=0)
-        return dict(zip(self.groups, (sums[len(TOTALS) :] / sums[0]).tolist(), strict=True)) if sums[0] else {}
+        means = zip(self.groups, (sums[len(TOTALS) :] / sums[0]).tolist(), strict=True) if sums[0] else ()
+        return {group: mean for group, mean in means if not math.isnan(mean)}
 
     def _span(self, step: int) -> int:
         while (span := max(step - self.origin, 0) // self.width) >= SPANS:
@@ -153,10 +163,12 @@ class Histories:
     def __init__(self) -> None:
         self.by_suffix: dict[str, History] = {}
 
-    def of(self, record: StepRecord, groups: Sequence[str]) -> History:
+    def of(self, record: StepRecord, groups: list[str]) -> History:
         if record.suffix not in self.by_suffix:
             self.by_suffix[record.suffix] = History(groups, record.step)
-        return self.by_suffix[record.suffix]
+        if (history := self.by_suffix[record.suffix]).groups != groups:
+            history.regroup(groups)
+        return history
 
     def state_dict(self) -> dict[str, Any]:
         return {suffix: history.state_dict() for suffix, history in self.by_suffix.items()}

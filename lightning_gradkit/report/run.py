@@ -33,6 +33,7 @@ class ModelFacts:
         misfits: The values of each `Misfit` in the first losses.
         uncleared: The suffixes of the optimizers whose gradients are not cleared between steps.
         idle: The places of the optimizers that have never stepped, though their own parameters get gradients.
+        can_roll_back: Whether the run has a `DivergenceRollback`.
     """
 
     name: str = ""
@@ -44,6 +45,7 @@ class ModelFacts:
     misfits: list[str] = field(default_factory=list)
     uncleared: list[str] = field(default_factory=list)
     idle: list[int] = field(default_factory=list)
+    can_roll_back: bool = False
 
 
 class Details:
@@ -59,6 +61,7 @@ class Details:
         "misfits?": [str],
         "uncleared?": [str],
         "idle?": [int],
+        "can_roll_back?": bool,
     }
 
     def __init__(self) -> None:
@@ -102,6 +105,10 @@ class Run:
     model: ModelFacts = field(default_factory=ModelFacts)
     error: str | None = None
     is_live: bool = False
+
+    @property
+    def can_roll_back(self) -> bool:
+        return self.model.can_roll_back or bool(self.stats.rollbacks)
 
     def first_loss(self, suffix: str) -> float:
         return float(self.curves.of(FIRST_LOSS).get(suffix, self.curves.of(LOSS)[suffix]).means[0])

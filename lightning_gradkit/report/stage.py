@@ -24,6 +24,7 @@ from lightning_gradkit.report.series import ACTIVATION, BAD_LOSS, CLASSES, EVENT
 from lightning_gradkit.report.uncleared import UnclearedGradients
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.utils.classes import is_a
 from lightning_gradkit.utils.messages import attempt
 
 _ACTIVATION_PREFIX = "activation/"
@@ -64,6 +65,10 @@ class ReportStage(Stage):
         self._counted = {name: stats.counts[name] for name in ("oom_events", *_MARKED_COUNTS)}
         self._parameters = backend.parameters
         self._unused = UnusedParameters(backend.parameters.by_name)
+        if histories.by_suffix and (earlier := details.model).unreached is not None:
+            self._unused.mark_reached(self._trained_names().difference(earlier.unreached, earlier.frozen))
+        callbacks = context.trainer.callbacks  # type: ignore[attr-defined]
+        self._can_roll_back = any(is_a(each, "DivergenceRollback") for each in callbacks)
         self._is_automatic = context.trainer.lightning_module.automatic_optimization
         self._loss = StepLoss(backend.progress, context.control.size, is_automatic=self._is_automatic)
         self._awaits_first_loss = self._is_automatic and not details.curves.of(FIRST_LOSS)
@@ -169,21 +174,24 @@ class ReportStage(Stage):
         """Under FSDP1 only all ranks together know."""
         return None if self._is_flat_sharded else self._unused.names(self._backend.optimizers)
 
-    def _model_facts(self, unused: list[str] | None) -> ModelFacts:
+    def _trained_names(self) -> set[str]:
         held = {parameter for optimizer in self._backend.optimizers for parameter in parameters_of(optimizer)}
-        names = {name for name, p in self._parameters.by_name.items() if p.requires_grad and p in held}
-        names.difference_update(self._unused.names(self._backend.optimizers) if unused is None else unused)
+        return {name for name, p in self._parameters.by_name.items() if p.requires_grad and p in held}
+
+    def _model_facts(self, unused: list[str] | None) -> ModelFacts:
+        trained = self._trained_names()
+        names = trained.difference(self._unused.names(self._backend.optimizers) if unused is None else unused)
         learning = [group for group, members in self._grouping.names.items() if names.intersection(members)]
         present = self._parameters.by_name  # a layer may have been replaced
         reached = (name for name, p in self._unused.reached.items() if present.get(name) is p)
-        left_out = [name for name in reached if present[name].requires_grad and present[name] not in held]
+        left_out = [name for name in reached if present[name].requires_grad and name not in trained]
         # In manual optimisation, `toggle_optimizer` freezes the other optimizers' parameters for a moment.
         toggled = {} if self._is_automatic else self._unused.reached
         own = ParameterIndex(self._backend.model).by_name  # not DeepSpeed's shards
         frozen = [name for name, p in own.items() if not p.requires_grad and name not in toggled]
         mistakes = sorted(self._misfits), list(self._uncleared.suffixes if self._uncleared else ()), self._idle()
         name = type(self._backend.model).__name__
-        return ModelFacts(name, self._sizes, unused, learning, left_out, frozen, *mistakes)
+        return ModelFacts(name, self._sizes, unused, learning, left_out, frozen, *mistakes, self._can_roll_back)
 
     def _idle(self) -> list[int]:
         held = [set(parameters_of(optimizer)) for optimizer in self._backend.optimizers]

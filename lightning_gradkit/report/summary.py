@@ -14,6 +14,7 @@ from lightning_gradkit.utils.messages import truncate_list
 
 FEWEST_FOR_A_TREND = 100
 _TRY_OTHER_RATES = "If the model is new, try a learning rate 10 times lower, then higher"
+_TRY_ALL = "Some parameters are in no optimizer: if they are meant to learn, add them in `configure_optimizers`"
 _TRY_LESS_CLIPPING = "Clipping acts on nearly every step: try a higher limit, and then other learning rates"
 
 
@@ -65,7 +66,7 @@ def _loss_rows(run: Run) -> Iterator[tuple[str, str]]:
         lowest = min(first, losses.means.min())
         yield f"Loss{label(suffix)}", f"first {first:.3g}, {peak}lowest {lowest:.3g}, last {last}"
         if len(run.curves.of(LOSS)) == 1 and _is_flat(losses, first):
-            cause = _rate_behind_flat_loss(run.curves.of(RATE).get(suffix))
+            cause = _rate_behind_flat_loss(run.curves.of(RATE).get(suffix)) or (_TRY_ALL if run.model.left_out else "")
             if cause or not findings(run):
                 is_clipped = (run.stats.clip_rate(suffix) or 0.0) >= NEARLY_ALWAYS
                 yield "Loss trend", f"flat. {cause or (_TRY_LESS_CLIPPING if is_clipped else _TRY_OTHER_RATES)}"
@@ -78,7 +79,7 @@ def _rate_behind_flat_loss(rates: Series | None) -> str:
     if rates is not None and rates.peaks.any() and not rates.peaks[len(rates) // 2 :].any():
         since = int(rates.steps[np.flatnonzero(rates.peaks)[-1] + 1])
         return f"The learning rate has been 0 since step {since:,}: check the scheduler's length and `interval`"
-    if rates is not None and rates.peaks[-1] == rates.peaks.max() > rates.peaks[len(rates) // 4]:
+    if rates is not None and rates.peaks[-1] == rates.peaks.max() > rates.peaks[len(rates) * 3 // 4]:
         return "The learning rate is still rising: check the warm-up's length and the scheduler's `interval`"
     return ""
 

@@ -53,7 +53,8 @@ LOSSES = {
 @pytest.mark.parametrize(("wanted", "loss"), [(key, loss) for key, losses in LOSSES.items() for loss in losses])
 def test_what_a_loss_is_given(wanted, loss):
     logits = nn.Linear(3, ROWS)(torch.randn(ROWS, 3))
-    assert set(misfits(loss(logits, torch.arange(ROWS)))) == {wanted} - {None}
+    found = set(misfits(loss(logits, torch.arange(ROWS))))
+    assert found - {Misfit.LONE_ENTROPY, Misfit.LONE_BINARY_ENTROPY} == {wanted} - {None}
 
 
 def trained_on(loss):
@@ -77,6 +78,17 @@ def test_it_is_the_first_finding_and_a_checkpoint_keeps_it(misfit, remedy, accum
     fit(trained_on(LOSSES[misfit][0]), labelled(30), report, **accumulation).save_checkpoint("run.ckpt")
     assert remedy in report.findings[0]
     assert list(map(str, findings(load_run("run.ckpt")))) == report.findings
+
+
+@pytest.mark.parametrize(
+    ("loss", "remedy"),
+    [
+        (lambda x, y: -F.cross_entropy(x, y), "remove the minus sign"),
+        (lambda x, y: F.binary_cross_entropy_with_logits(x, 255.0 * F.one_hot(y, 4)), "between 0 and 1"),
+    ],
+)
+def test_a_cross_entropy_that_is_negative(loss, remedy):
+    assert remedy in found_in(trained_on(loss), labelled(30), kit.GradientAccumulation(1))[0]
 
 
 def test_a_bounded_loss_may_pick_its_probability_with_nll_loss():

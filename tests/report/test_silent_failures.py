@@ -1,17 +1,20 @@
 """Runs that learn nothing without an error, and healthy runs that resemble them."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import lightning_gradkit as kit
+from lightning_gradkit.report.findings import findings
 from tests.helpers import MemoryLogger, fit, pack_warnings, sgd
 from tests.report.pages import Page
-from tests.report.test_findings import At, Classifier, found_in, labelled
+from tests.report.test_findings import At, Classifier, found_in, labelled, with_losses
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -118,3 +121,42 @@ def test_a_head_that_grows_to_the_size_of_its_targets_is_not_exploding(target, i
     model = Classifier().using(lambda _: torch.optim.SGD([model.head.bias], 0.5))
     model.loss = lambda batch: F.mse_loss(model.head(model.first(batch[0])), batch[0][:, :4] + target)
     assert any("exploding" in each for each in found_in(model, labelled(35), kit.ActivationStatsLogger(10))) == is_found
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_hard_rows_of_a_trained_model_in_small_batches_are_no_divergence(seed):
+    random = np.random.default_rng(seed)
+    rows = np.where(random.random((300, 4)) < 0.08, random.exponential(1, (300, 4)), 0.002)
+    rows[0], rows[8:10, 0] = 0.001, 3
+    assert not any("diverged at" in each.text for each in findings(with_losses(rows.mean(1))))
+
+
+def test_a_norm_that_grows_while_the_loss_falls_is_no_divergence():
+    class Sharpening(Classifier):
+        def loss(self, batch):
+            return (self.head.bias.sum() - self.head.bias.sum().detach()) * 1.1**self.global_step + next(losses)
+
+    for course, is_found in ((np.linspace(2, 1, 80), False), (np.full(80, 2.0), True)):
+        losses = iter(course)
+        found = found_in(Sharpening().using(sgd(1e-6)), labelled(80))
+        assert any("norm grew" in each for each in found) == is_found
+
+
+def test_a_flat_loss_is_put_down_to_parameters_in_no_optimizer():
+    model = Classifier().using(lambda parameters: sgd(1e-6)([next(iter(parameters))]))
+    assert "in no optimizer" in page_of(model, labelled(1) * 120)[0].after("Loss trend")
+
+
+def test_nor_to_a_warm_up_that_is_over():
+    warm_up = [
+        At(step, lambda _, optimizer, step=step: optimizer.param_groups[0].update(lr=1e-7 * step)) for step in (1, 40)
+    ]
+    page, _ = page_of(Classifier().using(sgd(0.0)), labelled(1) * 120, *warm_up)
+    assert "10 times lower, then higher" in page.after("Loss trend")
+
+
+@pytest.mark.parametrize("has_it", [False, True])
+def test_a_rollback_is_advised_only_to_a_run_without_one(has_it):
+    run = with_losses(np.concatenate([np.linspace(2, 0.1, 100), np.linspace(0.1, 2, 100)]))
+    (finding,) = findings(replace(run, model=replace(run.model, can_roll_back=has_it)))
+    assert ("DivergenceRollback" in finding.remedy) != has_it

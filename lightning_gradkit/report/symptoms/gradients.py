@@ -8,7 +8,7 @@ from lightning_gradkit.report.history import History
 from lightning_gradkit.report.run import Run, label
 from lightning_gradkit.report.series import BAD_LOSS, UPDATE_RATIO
 from lightning_gradkit.report.symptoms.finding import CALM_DOWN, FEWEST_STEPS, Finding
-from lightning_gradkit.report.symptoms.loss import has_hardly_fallen
+from lightning_gradkit.report.symptoms.loss import ends_at_its_best, has_hardly_fallen
 from lightning_gradkit.utils.messages import truncate_list
 
 # A block's gradient is called vanishing below this share of the strongest block's, value for value.
@@ -84,7 +84,8 @@ def growing_norm(run: Run, suffix: str, history: History) -> Iterator[Finding]:
     norms = history.mean_norms[stands]
     if len(norms) >= FEWEST_STEPS:
         early, late = np.median(norms[: len(norms) // 4]), np.median(norms[-(len(norms) // 10) :])
-        if late > EXPLODING * early > 0:
+        # The norm also grows as a run leaves a plateau, or as a likelihood gets sharp.
+        if late > EXPLODING * early > 0 and not ends_at_its_best(run, suffix):
             yield Finding(
                 f"The gradient norm{label(suffix)} grew from {early:.3g} to {late:.3g}. The run is diverging.",
                 f"{CALM_DOWN}, and clip the gradient. The chart by block shows where the growth began.",

@@ -25,6 +25,14 @@ def has_hardly_fallen(run: Run, suffix: str) -> bool:
     return bool(first - np.median(losses.means[-FEWEST_STEPS:]) <= (1 - NO_BETTER) * abs(first))
 
 
+def ends_at_its_best(run: Run, suffix: str) -> bool:
+    if (losses := run.standing(LOSS).get(suffix)) is None or len(losses) < 10:
+        return False
+    levels = [np.median(part) for part in np.array_split(losses.means, 10)]
+    has_run_away = levels[-1] < -100 * max(abs(levels[0]), 1)
+    return bool(levels[-1] < min(levels) + (levels[0] - min(levels)) / 10 and not has_run_away)
+
+
 def confident_start(run: Run) -> Iterator[Finding]:
     """A classifier began far worse than a blind guess, and has not beaten one. Its loss may well have fallen a lot."""
     classes, losses = run.curves.of(CLASSES).get(""), run.standing(LOSS).get("")
@@ -48,7 +56,7 @@ def blown_up_loss(run: Run) -> Iterator[Finding]:
         # A loss that is warmed up, or whose first batch is empty, shows its size only after its first step.
         early = abs(first) if abs(first) > NEXT_TO_ZERO else float(np.median(np.abs(values[:FEWEST_STEPS])))
         scale = first if has_scale else max(early, 1.0)
-        has_peaked = late > NO_BETTER * first and series.peaks.max() > 50 * max(late, first)
+        has_peaked = late > NO_BETTER * first and series.peaks.max() > 50 * max(late, first, _usual(series))
         if values[-1] > 1e6 * scale or values[-3:].min() > 1e3 * scale:
             at, ending = np.flatnonzero(values <= 3 * scale).max(initial=0), "has not come back below its start"
         elif not has_scale:
@@ -66,7 +74,7 @@ def blown_up_loss(run: Run) -> Iterator[Finding]:
             remedy += " GradientNormClipping helps too."
         if step <= FEWEST_STEPS:
             remedy += f" {_NORMALIZE}."
-        elif not run.stats.rollbacks:
+        elif not run.can_roll_back:
             remedy += " DivergenceRollback can undo a divergence that comes this late."
         yield Finding(
             f"The run diverged at about step {step:,}: the loss{label(suffix)} began at {first:.3g}, reached "
@@ -77,6 +85,12 @@ def blown_up_loss(run: Run) -> Iterator[Finding]:
 
 def _late(series: Series) -> float:
     return float(np.median(series.means[-max(3, len(series) // 20) :]))
+
+
+def _usual(series: Series) -> float:
+    """In small batches of a trained model, a few hard rows make the loss, and most steps are far below its mean."""
+    parts = np.array_split(series.means, 9) if len(series) >= 3 * FEWEST_STEPS else [np.zeros(1)]
+    return float(np.median([part.mean() for part in parts]))
 
 
 def _is_stuck_after_early_peak(series: Series, first: float) -> bool:
@@ -115,7 +129,7 @@ def rising_loss(run: Run) -> Iterator[Finding]:
     is_large = rise > max(fall / 3, abs(best) / 2) or (late > 4 * best > 0 and rise > fall / 20)
     if is_large and rise > 3 * noise:
         step = int(series.steps[np.flatnonzero(levels <= best + rise / 10)[-1]])
-        ending = "." if run.stats.rollbacks else ", or add DivergenceRollback, which goes back by itself."
+        ending = "." if run.can_roll_back else ", or add DivergenceRollback, which goes back by itself."
         remedy = f"Look at the data after that step. {CALM_DOWN}{ending}"
         remedy = after_rate_jump(run, suffix, step, step + size * series.width) or remedy
         yield Finding(

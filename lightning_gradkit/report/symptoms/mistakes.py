@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from lightning_gradkit.ops.misfits import Misfit
 from lightning_gradkit.report.run import Run, label
 from lightning_gradkit.report.series import LOSS
@@ -26,14 +28,24 @@ _OF_MISFITS = {
         "to (N, N). The model can then only learn the targets' average.",
         "Give both the same shape, as in `output.view_as(target)`.",
     ),
+    Misfit.LONE_ENTROPY: Finding(
+        "The loss is a cross entropy and is negative, so the model is trained away from its labels.",
+        "Unless that is intended, remove the minus sign: `cross_entropy` and `nll_loss` have their own.",
+    ),
+    Misfit.LONE_BINARY_ENTROPY: Finding(
+        "The loss is a binary cross entropy and is negative.",
+        "Check that the targets lie between 0 and 1, and are not -1 or 255, and that the loss has no minus sign.",
+    ),
 }
+_IF_NEGATIVE = (Misfit.NO_LOG, Misfit.LONE_ENTROPY, Misfit.LONE_BINARY_ENTROPY)
 
 
 def misfit_losses(run: Run) -> Iterator[Finding]:
     # `nll_loss` also serves to pick out the label's score, in losses that are bounded below.
-    is_negative = any(series.means[-1] < 0 for series in run.standing(LOSS).values())
+    recent = [series.means[-FEWEST_STEPS:] for series in run.standing(LOSS).values()]
+    is_negative = len(recent) == 1 and np.mean(recent[0] < 0) > 0.9  # a reward as the factor gives both signs
     for misfit, finding in _OF_MISFITS.items():
-        if misfit.value in run.model.misfits and (misfit is not Misfit.NO_LOG or is_negative):
+        if misfit.value in run.model.misfits and (is_negative or misfit not in _IF_NEGATIVE):
             yield finding
 
 
