@@ -12,11 +12,17 @@ ROLES = ("embedding", "attention", "mlp", "norm", "head", "other")
 _NORM = re.compile(r"Norm|LayerScale")
 _ATTENTION = re.compile(r"att(entio)?n", re.IGNORECASE)
 _MLP_CLASS = re.compile(r"mlp|feed_?forward|ffn|moe|experts|glu$|Dense\w*Dense|Intermediate$|Output$", re.IGNORECASE)
-_MLP_NAME = re.compile(r"mlp.*|ff|ffn|feed_?forward|fc[12]|linear[12]")
+_MLP_NAME = re.compile(r"mlp.*|ff|ffn|feed_?forward|fc[12]|linear[12]|pwconv[12]")
 _BODY = (nn.Embedding, nn.ModuleList, nn.MultiheadAttention)
+_WHOLE_MODEL = re.compile(r"Model$|For[A-Z][a-z]")
 _GATE = re.compile(r"SqueezeExcit|^SE[A-Z]")
 _EMBEDDING = re.compile(r"embed|(^|_)(emb|pos|position|token|tokens)$|^(wte|wpe|conv_proj)$", re.IGNORECASE)
-_HEAD = re.compile(r"(\w+_)?(heads?|classifier)(_\w+)?|cls|score|fc|pooler|qa_outputs|vocab_(transform|projector)")
+_HEAD = re.compile(
+    r"(\w+_)?(heads?|classifier|predictions|pred)(_\w+)?|\w+_predictor|cls|score|fc|pooler|qa_outputs"
+    r"|vocab_(transform|projector)"
+)
+# These also name whole networks and parts of blocks, so they count only for a linear layer outside the blocks.
+_LAST_LAYER = ("output", "generator")
 
 
 def role_groups(model: nn.Module) -> dict[str, list[str]]:
@@ -39,9 +45,12 @@ def _role(parts: list[str], owners: list[nn.Module]) -> str:
     is_network = [any(isinstance(each, _BODY) for each in owner.modules()) for owner in owners] if not in_stack else []
     if any(_HEAD.fullmatch(part) and not whole for part, whole in zip(parts, is_network, strict=False)):
         return "head"
+    if not in_stack and owners and isinstance(owners[-1], nn.Linear) and parts[-2] in _LAST_LAYER:
+        return "head"
     # The innermost match decides. BERT's `attention.output` is attention, and the `output` beside it the MLP.
     for part, owner in reversed(list(zip(parts, owners, strict=False))):
-        kind = type(owner).__name__
+        if _WHOLE_MODEL.search(kind := type(owner).__name__):
+            break
         if _GATE.search(kind):
             return "other"
         if _holds_stack(owner) and not isinstance(owner, nn.Sequential) and not _MLP_CLASS.search(kind):
