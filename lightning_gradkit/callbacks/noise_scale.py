@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -101,6 +102,10 @@ class _NoiseStage(Stage):
         self._sampler: PassSampler[tuple[list[Tensor], int]] = PassSampler(context.backend, every, context.control.size)
         self._hooks = context.patches.enter_context(Patches())
         self._norms: list[Tensor] | None = None
+        self._reached: set[Tensor] = set()
+        # Reentrant checkpointing gives a parameter that several segments use its gradient in parts.
+        self._come_in_parts: set[Tensor] = set()
+        self._sums_of_parts: dict[Tensor, Tensor] = {}
         self._samples = self._lone_batches = 0
         self._has_spoken = False
         self._hooks_may_edit = anyone_overrides(context.trainer, "on_before_optimizer_step")
@@ -120,13 +125,14 @@ class _NoiseStage(Stage):
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
         if self._sampler.is_due:
             self._hooks.close()  # those of a pass that failed
-            self._norms = []
+            self._norms, self._reached, self._sums_of_parts = [], set(), {}
             for parameter in set(parameters_of(self._backend.optimizers[0])):
                 if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
-                    self._hooks.enter_context(parameter.register_hook(self._on_gradient))
+                    self._hooks.enter_context(parameter.register_hook(partial(self._on_gradient, parameter)))
 
     def after_backward(self, batch: MicroBatch) -> None:
         if self._norms is not None:
+            self._norms += map(self._norm, self._sums_of_parts.values())
             self._sampler.add(batch, (self._norms, self._samples))
         self._end_pass()
 
@@ -182,9 +188,23 @@ class _NoiseStage(Stage):
                     "two or more smaller batches, or train on several ranks."
                 )
 
-    def _on_gradient(self, gradient: Tensor | None) -> None:
-        if self._norms is not None and gradient is not None:
-            self._norms.append(to_device(quick_norm(stored_values(gradient.detach())), self._backend.device))
+    def _on_gradient(self, parameter: Tensor, gradient: Tensor | None) -> None:
+        if self._norms is None or gradient is None:
+            return
+        if parameter in self._reached:  # its first part is gone, so this step has no figure
+            self._come_in_parts.add(parameter)
+            self._norms.append(self._norm(gradient) * math.nan)
+        elif parameter in self._come_in_parts:
+            earlier = self._sums_of_parts.get(parameter)
+            self._sums_of_parts[parameter] = (
+                gradient.detach().clone() if earlier is None else earlier + gradient.detach()
+            )
+        else:
+            self._reached.add(parameter)
+            self._norms.append(self._norm(gradient))
+
+    def _norm(self, gradient: Tensor) -> Tensor:
+        return to_device(quick_norm(stored_values(gradient.detach())), self._backend.device)
 
     def _notice_edit(self, hook: Callable[..., object], *args: object, **kwargs: object) -> object:
         if not self._sampler.is_due:
@@ -202,7 +222,7 @@ class _NoiseStage(Stage):
 
     def _end_pass(self) -> None:
         self._hooks.close()
-        self._norms = None
+        self._norms, self._sums_of_parts = None, {}
 
     def _sums(self, passes: list[SampledPass[tuple[list[Tensor], int]]]) -> Tensor:
         """This rank's number of passes, its part of the arguments of `NoiseEstimate.update`, and its edits."""

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import lightning_gradkit as kit
 from tests.helpers import Given, MemoryLogger, Shortage, Tagger, fit, pack_warnings, sgd, stock_fp16, token_batches
@@ -136,3 +137,16 @@ def test_a_window_that_loses_bad_rows_is_measured_without_them():
         found = scales(spoiled, kit.GradientAccumulation(2), kit.GradientGuard(drop_bad_samples=True))
     assert len(found) == 2
     assert found == pytest.approx(scales(clean, kit.GradientAccumulation(2)), rel=1e-4)
+
+
+def test_a_weight_that_several_reentrant_checkpoints_use():
+    def found(is_reentrant):
+        model = Given(WIDTH)
+
+        def half(rows):
+            return checkpoint(lambda x: model.weight * x / 2, rows.clone().requires_grad_(), use_reentrant=is_reentrant)
+
+        model.loss = lambda batch: (half(batch) + half(batch)).sum(dim=1).mean()
+        return scales(noisy([8] * 8), kit.GradientAccumulation(2), model=model, smoothing=0.0)
+
+    assert found(True) == pytest.approx(found(False)[1:], rel=1e-4)
