@@ -27,6 +27,7 @@ from lightning_gradkit.ops.memory import emptied, is_out_of_memory
 from lightning_gradkit.ops.noise import SameNoise
 from lightning_gradkit.ops.outputs import differ, rounding_step, values_of
 from lightning_gradkit.ops.passes import in_backward, trial_pass
+from lightning_gradkit.utils.eager import uncompiled
 from lightning_gradkit.utils.messages import Notices, truncate_list
 
 # These make two chunks of different sizes, neither of them a single row.
@@ -191,7 +192,7 @@ class CheckedChunks:
 
     def _fault(self, run: Run, inputs: Inputs, rows: Inputs, counts: Callable[[Tensor], bool]) -> str | None:
         try:
-            with torch.compiler.set_stance("force_eager"):
+            with uncompiled():
                 return self._escape(run, inputs, counts) or copy_context().run(self._try, run, rows)
         except Warning:  # the user has asked for warnings to be errors
             raise

@@ -17,6 +17,7 @@ from lightning_gradkit.ops.coupling import coupling
 from lightning_gradkit.ops.memory import is_out_of_memory
 from lightning_gradkit.ops.noise import SameNoise
 from lightning_gradkit.ops.sketch import coarsest_epsilon, gradient_sketch
+from lightning_gradkit.utils.eager import uncompiled
 
 # Gradients this close, relative to their size, are the same in fp32. Coarser types get some steps of their rounding.
 TOLERANCE, ROUNDING_STEPS = 1e-4, 2
@@ -127,7 +128,7 @@ class _Trial:
                 self._evaluate(_copy(after))
                 start.restore()
             if self._same_noise:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(uncompiled())
                 stack.enter_context(SameNoise())  # type: ignore[no-untyped-call]
             evaluated = self._evaluate(_copy(data))
             if evaluated is None or evaluated[0].grad_fn is None:

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from lightning_gradkit.batches.trees import tensors_in
 from lightning_gradkit.callbacks.base import Watcher
@@ -17,11 +18,12 @@ from lightning_gradkit.core.stage import FailSafe, Stage
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.groups import GroupsArgument, parse_groups
 from lightning_gradkit.model.modules import choose_modules
-from lightning_gradkit.ops.activations import ActivationSums, Reading, read_gradient, read_output
+from lightning_gradkit.ops.activations import ActivationSums, Reading, read_gradient, read_output, shared_by_rows
 from lightning_gradkit.ops.passes import in_backward, in_trial
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.seams import wrap_seam
+from lightning_gradkit.utils.eager import uncompiled
 from lightning_gradkit.utils.messages import attempt, truncate_list, warn
 from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.validation import check_int
@@ -71,10 +73,13 @@ class _ActivationStage(Stage):
         self._modules = {name: [paths[id(module)] for module in members] for name, members in modules.items()}
         self._unread, self._were_named, self._readings = list(modules), were_named, 0
         replicas = context.control.size // strategies.batch_copies(context.trainer.strategy)
-        self._sampler: PassSampler[tuple[_Readings, _Readings]] = PassSampler(context.backend, every, replicas)
+        self._sampler: PassSampler[tuple[_Readings, _Readings, list[int]]] = PassSampler(
+            context.backend, every, replicas
+        )
         self._hooks = context.patches.enter_context(Patches())
         self._outputs: _Readings = []
         self._gradients: _Readings | None = None
+        self._shapes: dict[int, torch.Size] = {}
         self._warned = False
 
     def before_forward(self, batch: MicroBatch) -> None:
@@ -83,26 +88,36 @@ class _ActivationStage(Stage):
         if self._sampler.is_due:
             wrap_seam(self._hooks, self._trainer, "training_step", self._begin_pass)
             # Compiled code does not notice a new hook.
-            self._hooks.enter_context(torch.compiler.set_stance("force_eager"))
+            self._hooks.enter_context(uncompiled())
             present = dict(self._backend.model.named_modules(remove_duplicate=False))
             for index, paths in enumerate(self._modules.values()):
                 for path in filter(present.__contains__, paths):
-                    self._hooks.hook_forward(present[path], partial(self._on_output, index))
+                    self._hook(present[path], partial(self._on_output, index))
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
         self._gradients = [] if self._sampler.is_due else None
 
     def after_backward(self, batch: MicroBatch) -> None:
         if self._gradients is not None:
-            self._sampler.add(batch, (self._outputs, self._gradients))
+            self._sampler.add(batch, (self._outputs, self._gradients, shared_by_rows(self._shapes)))
         self._outputs, self._gradients = [], None
+
+    def after_step(self, step: Step) -> None:
+        self._sampler.end_step(step)
 
     def measure(self, step: Step) -> None:
         if not self._sampler.is_due:
             return
+        if not self._sampler.waits_for(step):
+            self._sampler.take(step)
+            return
         sums = ActivationSums(len(self._modules), self._backend.device, self._control.rank, self._control.size)
         for each in self._sampler.take(step):
-            attempt(f"A pass's activations on rank {self._control.rank}", partial(sums.add, *each.found, each.factor))
+            outputs, gradients, shared = each.found
+            attempt(
+                f"A pass's activations on rank {self._control.rank}", partial(sums.add, outputs, gradients, each.factor)
+            )
+            sums.note_shared(shared)
         table = sums.figures(self._control.sum_on_device(sums.table()))
         step.record.note(**{f"activation/{name}": row for name, row in zip(self._modules, table, strict=True)})
         step.record.deliver_to(self)
@@ -137,8 +152,15 @@ class _ActivationStage(Stage):
                 "`manual_backward` does. Complex outputs and those under `torch.vmap` can't be read."
             )
 
+    def _hook(self, module: nn.Module, hook: Callable[..., None]) -> None:
+        """With a hook, torch's encoder layer in eval mode would leave its fused kernel, which rounds differently."""
+        if isinstance(module, nn.TransformerEncoderLayer) and not module.training:
+            self._hooks.wrap(module, "forward", partial(_forward_then, hook, module))
+        else:
+            self._hooks.hook_forward(module, hook)
+
     def _begin_pass(self, original: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
-        self._outputs, self._gradients = [], None
+        self._outputs, self._gradients, self._shapes = [], None, {}
         return original()
 
     def _on_output(self, index: int, module: nn.Module, inputs: object, output: object) -> None:
@@ -147,6 +169,7 @@ class _ActivationStage(Stage):
             return
         if not in_backward():  # there, checkpointing is computing the output a second time
             self._read(self._outputs, index, read_output, tensor)
+            self._shapes[index] = torch.Size() if tensor.is_nested else tensor.shape
         if tensor.requires_grad:
             # An in-place operation on a view, such as Linear gives for sequences, takes the view out of the graph.
             # Its base then gets the gradient. Otherwise the view comes first.
@@ -163,9 +186,18 @@ class _ActivationStage(Stage):
 
     def _read(self, into: _Readings, index: int, read: Callable[[Tensor], Reading], tensor: Tensor) -> None:
         try:
-            into.append((index, read(tensor)))
+            with _disable_current_modes():  # selective checkpointing would cache these operations as the model's
+                into.append((index, read(tensor)))
         except Exception as error:  # this runs inside the user's pass, which it must not end
             if not self._warned:
                 self._warned = True
                 name = list(self._modules)[index]
                 warn(f"ActivationStatsLogger could not read `{name}`: {error!r}. Training goes on.")
+
+
+def _forward_then(
+    hook: Callable[..., None], module: nn.Module, forward: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
+    output = forward(*args, **kwargs)
+    hook(module, args, output)
+    return output

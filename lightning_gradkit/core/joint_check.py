@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-import torch
-
 from lightning_gradkit.batches.exactness import (
     MARGIN,
     ROUNDING_STEPS,
@@ -32,6 +30,7 @@ from lightning_gradkit.ops.graph import nodes
 from lightning_gradkit.ops.losses import plain_value
 from lightning_gradkit.ops.noise import SameNoise
 from lightning_gradkit.ops.sketch import coarsest_epsilon
+from lightning_gradkit.utils.eager import uncompiled
 
 # Losses this close, relative to their size, are the same in fp32.
 TOLERANCE = 1e-5
@@ -82,7 +81,7 @@ class JointCheck:
 
 @contextmanager
 def _same_noise() -> Iterator[None]:
-    with torch.compiler.set_stance("force_eager"), SameNoise():  # type: ignore[no-untyped-call]
+    with uncompiled(), SameNoise():  # type: ignore[no-untyped-call]
         yield
 
 

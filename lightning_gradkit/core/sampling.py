@@ -11,6 +11,9 @@ from lightning_gradkit.core.step import Step
 
 T = TypeVar("T")
 
+# For an optimizer that does not step in every batch, sampling goes on for at most this many more.
+MOST_WAITED = 15
+
 
 @dataclass(frozen=True)
 class SampledPass(Generic[T]):
@@ -43,14 +46,30 @@ class PassSampler(Generic[T]):
         self._backend, self._every, self._replicas = backend, every, replicas
         self._opened_at = backend.progress.log_step - 1
         self._passes: list[SampledPass[T]] = []
-        self.is_due = False
+        self._awaited: set[int] = set()
+        self._have_stepped: set[int] = set()
+        self._last_chance = 0
+        self.is_due = self._is_new = False
 
     def begin_batch(self, batch: MicroBatch) -> None:
         if batch.opens_window:
             step, self._passes = self._backend.progress.log_step, []
             if step != self._opened_at:  # the guard may run a window twice
-                self.is_due = step // self._every != self._opened_at // self._every
-                self._opened_at = step
+                is_new = step // self._every != self._opened_at // self._every
+                if is_new:
+                    count = len(self._backend.optimizers)
+                    self._awaited = set(self._have_stepped or range(count))
+                    self._last_chance = step + MOST_WAITED * (count > 1)
+                self.is_due = is_new or (bool(self._awaited) and step <= self._last_chance)
+                self._opened_at, self._is_new = step, is_new
+
+    def waits_for(self, step: Step) -> bool:
+        """Whether the open window is sampled for this step's optimizer."""
+        return self._is_new or step.optimizer_index in self._awaited
+
+    def end_step(self, step: Step) -> None:
+        self._have_stepped.add(step.optimizer_index)
+        self._awaited.discard(step.optimizer_index)
 
     def add(self, batch: MicroBatch, found: T) -> None:
         scaling = self._backend.scaling

@@ -18,6 +18,7 @@ from lightning_gradkit.ops.graph import leaves
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory
 from lightning_gradkit.ops.ranking import halves_rows
 from lightning_gradkit.trainer.numeric_errors import is_numeric_error
+from lightning_gradkit.utils.eager import uncompiled
 
 _AFTER_INPUT = ", and "
 TOO_LARGE = "memory ran out"
@@ -121,7 +122,7 @@ class Rows:
             return Outcome(TOO_LARGE)
 
     def _pass(self, rows: Sequence[int]) -> Outcome:
-        with torch.compiler.set_stance("force_eager"):  # each new size would be compiled anew
+        with uncompiled():  # each new size would be compiled anew
             loss = self._window.loss(self.held, self.select(rows))
             if loss is None or not loss.requires_grad:
                 return Outcome(None)

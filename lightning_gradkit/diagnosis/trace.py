@@ -18,6 +18,7 @@ from lightning_gradkit.ops.losses import returned_loss
 from lightning_gradkit.ops.norms import tensor_norms
 from lightning_gradkit.ops.tensors import not_finite, stored_values
 from lightning_gradkit.trainer.numeric_errors import is_numeric_error, summary
+from lightning_gradkit.utils.eager import uncompiled
 
 ROOT = "training_step"
 
@@ -61,7 +62,7 @@ def trace(model: nn.Module, batch: Any, compute_loss: Callable[[], Tensor | None
     """Run one pass under temporary hooks. No `.grad` changes. None means that every gradient came out finite."""
     in_input = bad_input(batch)
     tracer = _Tracer(model)
-    with tracer.hooks(), torch.compiler.set_stance("force_eager"):
+    with tracer.hooks(), uncompiled():
         try:
             loss = compute_loss()
         except Exception as error:

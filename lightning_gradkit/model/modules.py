@@ -1,9 +1,9 @@
 """Choosing submodules by name, or one for each block of the model."""
 
-import math
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -20,9 +20,11 @@ def choose_modules(model: nn.Module, patterns: Patterns | None, argument: str) -
         if plain_name(name):
             named.setdefault(plain_name(name), module)
     if patterns is None:
-        titles = [title for title in blocks([plain_name(n) for n, _ in model.named_parameters()]) if title in named]
+        weights = [plain_name(name) for name, _ in model.named_parameters(remove_duplicate=False)]  # a head may be tied
+        titles = [title for title in blocks(weights) if title in named]
         found = [entry for title in titles for entry in _callable(title, named[title])]
-        return {name: [module] for name, module in found[:: math.ceil(len(found) / MOST_DEFAULT_GROUPS) or 1]}
+        places = np.linspace(0, len(found) - 1, min(len(found), MOST_DEFAULT_GROUPS)).round().astype(int)
+        return {name: [module] for name, module in (found[place] for place in places)}
     chosen: dict[str, list[nn.Module]] = {}
     for title, members in patterns.items():
         found = [entry for pattern in members for entry in _matching(pattern, named, argument)]

@@ -1,7 +1,7 @@
 """Sums over activations that add up across passes and ranks, and stay on the device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -38,6 +38,12 @@ def read_output(tensor: Tensor) -> Reading:
     return read_gradient(values)._replace(largest=torch.maximum(-low, high), nonzero=nonzero)
 
 
+def shared_by_rows(shapes: Mapping[int, torch.Size]) -> list[int]:
+    """Which outputs broadcast against another that has rows, as a position embedding does against the tokens'."""
+    of_rows = {shape[1:] for shape in shapes.values() if len(shape) > 2 and shape[0] > 1 and shape[0] != shape[1]}
+    return [key for key, shape in shapes.items() if (shape[1:] if shape[:1] == (1,) else shape) in of_rows]
+
+
 def _values(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     return tensor.values() if tensor.is_nested else stored_values(tensor)
@@ -46,7 +52,7 @@ def _values(tensor: Tensor) -> Tensor:
 class ActivationSums:
     """A row for each module. Each rank has a column of its own for maxima, so that one sum over ranks serves all."""
 
-    _SIZE, _SQUARES, _NONZERO, _GRADIENT_SIZE, _GRADIENT_SQUARES, _LARGEST = range(6)
+    _SIZE, _SQUARES, _NONZERO, _GRADIENT_SIZE, _GRADIENT_SQUARES, _SHARED_READS, _LARGEST = range(7)
 
     def __init__(self, modules: int, device: torch.device, rank: int, ranks: int) -> None:
         self._table = torch.zeros(modules, self._LARGEST + ranks, dtype=wide_dtype(device), device=device)
@@ -66,6 +72,12 @@ class ActivationSums:
             sums = torch.stack([sizes, (norms * factor) ** 2], 1)
             table[:, self._GRADIENT_SIZE : self._GRADIENT_SQUARES + 1].index_add_(0, rows, sums)
 
+    def note_shared(self, rows: Sequence[int]) -> None:
+        """A pass has read the gradients of outputs that all its samples share."""
+        if rows:
+            places = to_device(torch.tensor(rows), self._table.device)
+            self._table[:, self._SHARED_READS].index_add_(0, places, self._table.new_ones(len(rows)))
+
     def table(self) -> Tensor:
         return self._table
 
@@ -78,7 +90,10 @@ class ActivationSums:
             (table[:, cls._SQUARES] / size).sqrt(),
             torch.where(size > 0, table[:, cls._LARGEST :].amax(dim=1), math.nan),
             1 - table[:, cls._NONZERO] / size,
-            (table[:, cls._GRADIENT_SQUARES] / table[:, cls._GRADIENT_SIZE]).sqrt(),
+            # Several passes' gradients of a shared output would have to be added before they are squared.
+            (table[:, cls._GRADIENT_SQUARES] / table[:, cls._GRADIENT_SIZE])
+            .sqrt()
+            .masked_fill(table[:, cls._SHARED_READS] > 1, math.nan),
         ]
         return torch.stack(columns, dim=1)
 

@@ -1,0 +1,23 @@
+"""Running compiled code as it is written."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
+
+import torch
+
+from lightning_gradkit.utils.patches import Patches
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """`torch.cond` and its like compile their branches even in plain code, and fail if they may not."""
+    with Patches() as patches, torch.compiler.set_stance("force_eager"):
+        patches.wrap(import_module("torch._higher_order_ops.utils"), "_set_compilation_env", _compiling)
+        yield
+
+
+@contextmanager
+def _compiling(original: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    with torch.compiler.set_stance("default"), original():
+        yield
