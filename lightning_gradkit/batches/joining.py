@@ -23,8 +23,8 @@ class Guess(Enum):
     """What was done with a value that the chunks do not show how to rebuild, and what to do about it."""
 
     BY_ROWS = (
-        "is the mean of the chunks' values by their rows, which is right only for a mean over rows that do not affect "
-        "each other. For any other, use a torchmetrics metric or smaller batches"
+        "is the mean of the chunks' values by their rows. That is exact if it is a mean over rows that do not affect "
+        "each other. If not, log a torchmetrics object in its place, or use smaller batches"
     )
     SHAPE = (
         "has the same shape in chunks of one size, which does not show whether and where it has rows. Check its shape, "
@@ -94,6 +94,8 @@ def joined(values: list[Tensor], evidence: Evidence) -> Tensor | None:
     dims = max(value.dim() for value in values)
     # `squeeze()` takes the batch dimension from a chunk of one sample.
     values = [v[None] if size == 1 and v.dim() == dims - 1 else v for v, size in zip(values, sizes, strict=True)]
+    if evidence.is_prediction and ("loss" in evidence.name or _is_constant(values)):
+        evidence = replace(evidence, is_prediction=False)
     if not dims and evidence.is_prediction and set(sizes) == {1}:
         dims, values = 1, [value[None] for value in values]
         evidence.guess(Guess.SHAPE)
@@ -129,7 +131,12 @@ def _dimension_of_rows(values: list[Tensor], evidence: Evidence) -> int | None:
     is_time = lengths[0] > 1 and lengths[0] * sizes[0] in (evidence.tokens or ())
     if second_follows and (is_time or evidence.is_prediction):
         return 1
-    return 0 if evidence.is_prediction and not lengths[0] % sizes[0] else None
+    fewer, more = sorted([max(lengths[0], 1), sizes[0]])
+    return 0 if evidence.is_prediction and not more % fewer else None
+
+
+def _is_constant(values: list[Tensor]) -> bool:
+    return values[0].is_floating_point() and all(value.equal(values[0]) for value in values[1:])
 
 
 def _is_in_proportion(lengths: list[int], sizes: list[int]) -> bool:

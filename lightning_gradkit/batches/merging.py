@@ -192,7 +192,7 @@ class _Merge:
         return self.done[key]
 
     def _last(self, values: Sequence[Any]) -> Any:
-        if not all(_is_same(value, values[-1]) for value in values):
+        if self.clues is not _NO_CLUES and not all(_is_same(value, values[-1]) for value in values):
             self.evidence.guess(Guess.LAST)
         return values[-1]
 
@@ -203,8 +203,9 @@ class _Merge:
 
 
 def _is_same(value: Any, other: Any) -> bool:
+    """Another library's `==` may raise or give an array, so its objects are taken to differ."""
     if isinstance(value, Tensor) and isinstance(other, Tensor):
         return value.equal(other)
-    if isinstance(value, np.ndarray) or isinstance(other, np.ndarray):
-        return np.array_equal(value, other)
-    return value is other or (type(value) is type(other) and (value == other) is True)
+    return value is other or (
+        type(value) is type(other) and type(value) in (str, bytes, bool, torch.device) and value == other
+    )

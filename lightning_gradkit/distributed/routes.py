@@ -59,9 +59,19 @@ class Routes:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _enter(visit: Visit, place: int, *_: object) -> None:
-    if not in_backward():  # a checkpoint goes the way that it went in forward
+def _enter(visit: Visit, place: int, unit: Any, *_: object) -> None:
+    """In backward, a checkpoint goes the way that it went in forward."""
+    if not in_backward() and (torch.is_grad_enabled() or _gathers(unit)):
         visit(place)
+
+
+def _gathers(unit: Any) -> bool:
+    """Ranks may call a unit that has kept its weights as often as each likes, as in generation."""
+    if is_a(unit, "FSDPModule"):
+        return not all(group.is_unsharded for group in groups_of(unit._get_fsdp_state()))
+    return unit._handle is not None and (
+        not hasattr(unit._handle.flat_param, "_local_shard") or unit._handle.needs_unshard()
+    )
 
 
 def _reduce(visit: Visit, index: int, group: Any, original: Callable[..., None], *arguments: object) -> None:

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from numbers import Number
 from operator import is_
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
+from typing_extensions import override
 
 from lightning_gradkit.ops.foreach import is_plain
 
@@ -47,12 +49,14 @@ class AttributeSnapshot:
         self._kept: list[_Kept] = []
         self._values_left = MOST_VALUES
         attributes = (item for module in modules if not isinstance(module, Metric) for item in vars(module).items())
-        own = ((name, _contents(value)) for name, value in attributes if name not in TORCHS_OWN)
+        own = ((name, self._contents(value)) for name, value in attributes if name not in TORCHS_OWN)
         found = [(name, value) for name, value in own if isinstance(value, _MUTABLE)]
         for name, value in found:  # it grows, so that the outer objects come first
             members = self._keep(name, value)
             if (room := MOST_OBJECTS - len(found)) > 0:
-                found += [(name, member) for member in map(_contents, members) if isinstance(member, _MUTABLE)][:room]
+                found += islice(
+                    ((name, each) for each in map(self._contents, members) if isinstance(each, _MUTABLE)), room
+                )
 
     def restore(self) -> None:
         for live, saved in self._bindings:
@@ -73,6 +77,10 @@ class AttributeSnapshot:
             if live.get(name) is not value and (isinstance(value, Number) or is_total(value))
         ]
         return list(dict.fromkeys([*rebound, *(kept.name for kept in self._kept if not kept.is_same())]))
+
+    def _contents(self, value: Any) -> Any:
+        """What is looked into in the value's place."""
+        return value
 
     def _keep(self, name: str, value: Any) -> Sequence[object]:
         """Returns what the value holds that may change too."""
@@ -102,12 +110,21 @@ class AttributeSnapshot:
             self._kept.append(_Kept(name, is_same, partial(np.copyto, value, array)))
 
 
-def _contents(value: Any) -> Any:
-    """The attributes of a small object of plain data, such as a meter. Any other value is itself."""
-    if isinstance(value, _MUTABLE) or type(fields := getattr(value, "__dict__", None)) is not dict or callable(value):
-        return value
-    is_plain_data = len(fields) <= MOST_SEARCHED and all(isinstance(each, _DATA) for each in fields.values())
-    return fields if is_plain_data else value
+class MeterSnapshot(AttributeSnapshot):
+    """Also looks into small objects of plain data, such as meters."""
+
+    @override
+    def _contents(self, value: Any) -> Any:
+        if isinstance(value, _DATA) or type(fields := getattr(value, "__dict__", None)) is not dict or callable(value):
+            return value
+        return fields if len(fields) <= MOST_SEARCHED and all(map(_is_small_data, fields.values())) else value
+
+
+def _is_small_data(value: Any) -> bool:
+    """A data set or a vocabulary would be copied in every batch."""
+    if isinstance(value, (Tensor, np.ndarray)):
+        return not getattr(value, "is_nested", False) and math.prod(value.shape) <= MOST_ENTRIES
+    return len(value) <= MOST_SEARCHED if isinstance(value, (dict, set)) else isinstance(value, _DATA)
 
 
 def _members(container: Any) -> list[object]:

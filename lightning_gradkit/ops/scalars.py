@@ -19,19 +19,22 @@ DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv_
 _LABEL_LOSSES = (F.cross_entropy, F.nll_loss)
 _ENTRYWISE_LOSSES = (
     *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
-    *(F.huber_loss, F.l1_loss, F.mse_loss, F.smooth_l1_loss),
+    *(F.huber_loss, F.l1_loss, F.mse_loss, F.smooth_l1_loss, F.gaussian_nll_loss, F.kl_div, F.poisson_nll_loss),
+    *(F.cosine_embedding_loss, F.margin_ranking_loss, F.triplet_margin_loss),
 )
 
 
 class Fold(Enum):
     MEAN = "mean"
     SUM = "sum"
+    LOSS_SUM = "loss sum"
     MAX = "max"
     MIN = "min"
     OTHER = "other"
 
 
 _FOLDS = {each.value: each for each in Fold} | {"amax": Fold.MAX, "amin": Fold.MIN, "count_nonzero": Fold.SUM}
+_REDUCTIONS = {"mean": Fold.MEAN, "batchmean": Fold.MEAN, "sum": Fold.LOSS_SUM}
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,12 +83,26 @@ class ObservedScalars(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> object:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
         if torch.compiler.is_compiling() or not args:
-            return result
-        if type(result) is float or (type(result) is Tensor and not result.dim() and not result.is_meta):
-            self._known[id(result)] = result, self._making(result, func, args, kwargs or {})
-        elif type(result) is Tensor and not result.is_nested and _selects_by_mask(func, args):
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        is_cast = name in ("to", "type_as") and _is_scalar(args[0])
+        own = args[:1] if is_cast else args
+        is_arithmetic = name != "__get__" and (is_cast or all(map(_is_plain, (*args, *kwargs.values()))))
+        # The call may write into them.
+        arguments = [self.of(each) or _kept(each) for each in own] if is_arithmetic else None
+        result = func(*args, **kwargs)
+        if name == "__setitem__" and _is_scalar(args[0]):
+            self._known[id(args[0])] = args[0], _opaque(args[0])
+        elif type(result) is float or _is_scalar(result):
+            if arguments is None:
+                self._known[id(result)] = result, self._reduced(result, func, args, kwargs)
+            elif is_cast:
+                self._known[id(result)] = result, self._derived(result, Tensor.to, [*arguments, result.dtype], {})
+            else:
+                self._known[id(result)] = result, self._derived(result, func, arguments, kwargs)
+        elif type(result) is Tensor and not result.is_nested and _selects_by_mask(name, args):
             self._chosen_lengths.add(len(result))
         return result
 
@@ -93,25 +110,41 @@ class ObservedScalars(TorchFunctionMode):
     def has_empty_mean(self) -> bool:
         return not all(self._counts)
 
-    def of(self, value: object) -> Scalar | None:
-        return self._known.get(id(value), (None, None))[1]
+    def of(self, value: Any) -> Scalar | None:
+        """None for a constant. What has been written to unseen, as by `all_reduce`, is of unknown making."""
+        found = self._known.get(id(value), (None, None))[1]
+        if found is None or not isinstance(value, Tensor):
+            return found
+        return found if torch.isclose(value.detach(), found.value, 0, 0, equal_nan=True) else _opaque(value)
 
-    def _making(
-        self, result: Any, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    def _derived(
+        self, result: Any, func: Callable[..., Any], arguments: list[Any], kwargs: Mapping[str, Any]
     ) -> Scalar | None:
-        if all(map(_is_plain, (*args, *kwargs.values()))):
-            is_division = getattr(func, "__name__", "") in DIVISIONS and isinstance(args[-1], Tensor)
-            self._counts += [args[-1]] if is_division else []
-            if not (is_division or any(map(self.of, args))):
-                return None
-            return Derived(_kept(result), func, [self.of(each) or each for each in args], kwargs)
+        last = arguments[-1]
+        is_division = getattr(func, "__name__", "") in DIVISIONS and isinstance(last, (Tensor, Reduced, Derived))
+        if is_division:
+            self._counts.append(last if isinstance(last, Tensor) else last.value)
+        is_known = is_division or any(isinstance(each, Scalar) for each in arguments)
+        if any(isinstance(each, Tensor) for each in kwargs.values()):
+            return _opaque(result)
+        return Derived(_kept(result), func, arguments, kwargs) if is_known else None
+
+    def _reduced(self, result: Any, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Scalar:
         has_rows = isinstance(args[0], Tensor) and not args[0].is_nested and args[0].dim()
         if not has_rows or (found := _reduction(func, args, kwargs)) is None:
-            return Reduced(_kept(result), Fold.OTHER, 0, 0, are_chosen=False)
+            return _opaque(result)
         fold, count = found
         self._counts.append(count)
         are_chosen = func in _LABEL_LOSSES or len(args[0]) in self._chosen_lengths
         return Reduced(_kept(result), fold, count, len(args[0]), are_chosen)
+
+
+def _opaque(value: object) -> Reduced:
+    return Reduced(_kept(value), Fold.OTHER, 0, 0, are_chosen=False)
+
+
+def _is_scalar(value: object) -> bool:
+    return type(value) is Tensor and not value.dim() and not value.is_meta
 
 
 def _kept(value: object) -> object:
@@ -121,12 +154,14 @@ def _kept(value: object) -> object:
 
 def _is_plain(argument: object) -> bool:
     if isinstance(argument, Tensor):
-        return not argument.dim()
+        return _is_scalar(argument)
+    if isinstance(argument, (tuple, list)):
+        return not argument  # a scalar's shape
     return argument is None or isinstance(argument, (Number, str, torch.dtype, torch.device, torch.memory_format))
 
 
-def _selects_by_mask(func: Callable[..., Any], args: Sequence[Any]) -> bool:
-    if getattr(func, "__name__", "") not in ("__getitem__", "masked_select") or len(args) < 2:
+def _selects_by_mask(name: str, args: Sequence[Any]) -> bool:
+    if name not in ("__getitem__", "masked_select") or len(args) < 2:
         return False
     index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
     return isinstance(index, Tensor) and index.dtype is torch.bool
@@ -138,7 +173,7 @@ def _reduction(
     if func not in (*_LABEL_LOSSES, *_ENTRYWISE_LOSSES):
         fold = _FOLDS.get(getattr(func, "__name__", ""))
         return fold and (fold, args[0].numel())
-    if len(args) < 2 or (fold := _FOLDS.get(kwargs.get("reduction", "mean"))) is None:
+    if len(args) < 2 or (fold := _REDUCTIONS.get(kwargs.get("reduction", "mean"))) is None:
         return None
     scores, labels, weight = args[0], args[1], kwargs.get("weight")
     if func in _ENTRYWISE_LOSSES:

@@ -182,6 +182,47 @@ def test_no_prediction_comes_from_chunks_that_take_other_ways(kind, routes):
     assert on_ranks(2, run) == [(parts, parts)] * 2
 
 
+def test_ranks_may_decode_for_different_lengths_with_weights_that_stay_gathered():
+    class Decoding(Regressor):
+        def configure_model(self):
+            for layer in (self.first, self.middle):
+                fully_shard(layer, mesh=self.device_mesh["data_parallel"], reshard_after_forward=False)
+
+        def predict_step(self, batch):
+            hidden = self.first(batch[0])
+            for _ in range(1 + self.global_rank):
+                hidden = self.middle(hidden)
+            return hidden
+
+    def run(rank):
+        def predict(fits):
+            Shortage(model := Decoding(), model.first, lambda _, rows: rows > fits and "forward")
+            with pack_warnings():
+                return make_trainer(kit.OOMSplit(), **parallel("fsdp2", Regressor())).predict(
+                    model, loader(regression(2))
+                )
+
+        torch.testing.assert_close(predict(5), predict(8))
+
+    on_ranks(2, run)
+
+
+@pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
+def test_ranks_that_split_together_also_fall_back_to_true_halves_together(kind):
+    def run(rank):
+        def predict(fits):
+            model = Regressor()
+            model.predict_step = lambda batch: model(batch[0]).view(-1, 1 + rank, 2).flatten(0, 1)
+            options = parallel(kind, model)
+            Shortage(model, model.first, lambda _, rows: rows > fits and "forward")
+            with pack_warnings():
+                return make_trainer(kit.OOMSplit(), **options).predict(model, loader(regression(2)))
+
+        torch.testing.assert_close(predict(5), predict(8))
+
+    on_ranks(2, run)
+
+
 @pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
 @pytest.mark.parametrize("unlabelled", [[0, 1], [2, 3]])
 @pytest.mark.parametrize("is_early", [False, True])

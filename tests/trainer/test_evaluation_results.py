@@ -8,6 +8,7 @@ import torch
 import torchmetrics
 from torch import nn
 from torch.nn import functional as F
+from torchmetrics import functional as metrics
 
 import lightning_gradkit as kit
 from tests.helpers import loader, make_trainer, out_of_memory, pack_warnings
@@ -59,6 +60,11 @@ def in_place(z, y):
     return total
 
 
+def written(value):
+    value.numpy()[...] += 1
+    return value
+
+
 def f1(z, y):
     hits, claimed, there = ((z[..., 0] > 0) & (y > 0)).sum(), (z[..., 0] > 0).sum(), (y > 0).sum()
     return (hits + hits) / (claimed + there + 1e-9)
@@ -80,8 +86,14 @@ EXACT = {
     "a loop over the rows": lambda z, y: sum(map(entropy, z[:, None], y[:, None])) / len(z),
     "a product over a count": lambda z, y: z[..., 0].flatten().dot((y > 0).flatten().double()) / (y > 0).sum(),
     "F1": f1,
+    "a guarded ratio": lambda z, y: torch.where((y > 0).sum() != 0, (y > 1).sum() / (y > 0).sum(), torch.zeros(())),
     "a maximum": lambda z, y: z.max() - z.min(),
     "a constant": lambda z, y: 0.5,
+    "a count": lambda z, y: (y > 1).sum().float(),
+    "a cast": lambda z, y: entropy(z, y).to(z),
+    "into a zero": lambda z, y: torch.tensor(0.0).double().add_((y > -1).double().mean()).add_(entropy(z, y)),
+    "many terms": lambda z, y: sum([entropy(z, y)] * 600),
+    "a divergence": lambda z, y: F.kl_div(z.log_softmax(-1), z.cos().softmax(-1), reduction="batchmean"),
 }
 DOUBTFUL = {
     "a sum of column means": lambda z, y: z.mean(0).sum(),
@@ -89,6 +101,16 @@ DOUBTFUL = {
     "a mean times the rows": lambda z, y: z.mean() * len(z),
     "the rows less a sum": lambda z, y: len(z) - (y[:, 1] > 0).sum().float(),
     "a Python count over a sum": lambda z, y: int((y == 1).sum()) / (y > 0).sum(),
+    "R squared": lambda z, y: metrics.r2_score(z[..., 0].flatten(), z[..., 1].flatten()),
+    "average precision": lambda z, y: metrics.average_precision(
+        z.sigmoid().flatten(), (z.cos() > 0.7).long().flatten(), "binary"
+    ),
+    "a sum of shares": lambda z, y: (z.square() / len(z)).sum(),
+    "a weighted sum": lambda z, y: (z * z.abs() / z.abs().sum()).sum(),
+    "a count times a share": lambda z, y: (y[:, 1] > 0).sum().float().mul_(100.0 / len(y)),
+    "stacked losses": lambda z, y: torch.stack([entropy(z, y), z.mean()]).sum(),
+    "a guarded count": lambda z, y: z[:, 0, 0][y[:, 1] > 1].sum() / max((y[:, 1] > 1).sum(), 1),
+    "an unseen write": lambda z, y: written(z.mean()),
     "a median": lambda z, y: z.median(),
     "a spread": lambda z, y: z.std(),
     "a contrastive loss": lambda z, y: F.cross_entropy(z[:, 0] @ z[:, 1].T, torch.arange(len(z))) + z.mean(),
@@ -111,6 +133,35 @@ def test_scalars_are_computed_again_from_the_whole_batchs_sums_and_means(rows, f
 def test_any_other_scalar_is_right_or_named(name, rows, fits):
     found, wanted, said = both("validate", lambda self, z, y: self.log("x", DOUBTFUL[name](z, y)), rows, fits)
     assert found[0] == pytest.approx(wanted[0], rel=1e-5) or "`x` is the mean of the chunks' values" in said[0]
+
+
+def test_a_term_that_can_not_be_rebuilt_leaves_the_others_exact():
+    found, wanted, said = both("validate", lambda self, z, y: self.log("x", entropy(z, y) + 1e-6 * z.std()), 8, 5)
+    assert (found[0], len(said)) == (pytest.approx(wanted[0], rel=1e-5), 1)
+
+
+def test_rows_in_pairs_are_cut_into_true_halves():
+    def body(self, z, y):
+        return z.mul_(2).view(-1, 2, 15).diff(dim=1)
+
+    def run(fits, *callbacks):
+        return make_trainer(*callbacks).predict(Scripted(body, fits), batches(16))
+
+    with pack_warnings():
+        torch.testing.assert_close(run(9, kit.OOMSplit()), run(16))
+
+
+@pytest.mark.parametrize(("rows", "fits"), SPLITS)
+def test_a_prediction_keeps_the_shape_of_its_loss_and_its_constants(rows, fits):
+    def body(_, z, y):
+        return {
+            "loss": z.square().sum((1, 2)).cumsum(0)[-1] / len(z),
+            "table": torch.ones(12, 3),
+            "heat": torch.tensor(2.0),
+        }
+
+    found, wanted, _ = both("predict", body, rows, fits)
+    torch.testing.assert_close(found, wanted)
 
 
 def test_two_means_that_are_equal_in_a_chunk_keep_their_own_counts():
@@ -203,7 +254,7 @@ STORES = {
 def test_rows_that_each_chunk_stores_in_the_same_place_are_named(name):
     store, is_lost = STORES[name]
     model = Scripted(lambda self, z, _: store(self, z), 5)
-    model.by_index, model.outputs, model.total = {}, [], torch.zeros(7)
+    model.by_index, model.outputs, model.total = {}, [], torch.zeros(5)
     model.register_buffer("bank", torch.zeros(16, 5, 3))
     with pack_warnings() as said:
         make_trainer(kit.OOMSplit()).validate(model, batches(8))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_gradkit.batches.splitting import Splitter
 from lightning_gradkit.batches.trees import Tree, cloned, spare_copy, tensors_in
 from lightning_gradkit.batches.weighing import Chunk
-from lightning_gradkit.model.attributes import AttributeSnapshot
+from lightning_gradkit.model.attributes import AttributeSnapshot, MeterSnapshot
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
 from lightning_gradkit.ops.cuda_graphs import may_replay_graphs
 from lightning_gradkit.ops.foreach import clone_all, is_plain
@@ -93,7 +93,7 @@ class Attempts:
 
     def snapshot(self) -> Before:
         if self._latest is None:
-            self._latest = Before(self._state.snapshot(), AttributeSnapshot([self._module, *self._helpers]))
+            self._latest = Before(self._state.snapshot(), MeterSnapshot([self._module, *self._helpers]))
         return self._latest
 
     def undo(self, before: Before) -> None:

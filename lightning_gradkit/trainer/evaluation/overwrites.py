@@ -28,8 +28,8 @@ class Overwrites:
         found = (
             name
             for (name, key), value in _rows_in(self._module)
-            if (self._rows_written((name, key), value) == max(sizes))
-            or (value is not self._before.get((name, key)) and len(value) == sizes[-1])
+            if (len(value) >= sum(sizes) and self._rows_written((name, key), value) == max(sizes))
+            or (len(value) == sizes[-1] and value.shape != getattr(self._before.get((name, key)), "shape", None))
         )
         return list(dict.fromkeys(found))
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import Tensor
 
 from lightning_gradkit.batches.joining import Guess
 from lightning_gradkit.batches.merging import Clues, merged
-from lightning_gradkit.batches.rebuilding import rebuilt
+from lightning_gradkit.batches.rebuilding import Rebuilt, rebuilt
 from lightning_gradkit.batches.weighing import Chunk
 from lightning_gradkit.ops.scalars import ObservedScalars
 from lightning_gradkit.trainer.deferred_logs import LogCall, is_nan, merged_calls, reduction_of
@@ -44,22 +43,28 @@ class Whole:
             is_once = all(len(each) <= 1 for each in alike)
             # In chunks of one size, the count in `mean * count` looks like a constant.
             is_clear = reduction_of(found[0]) == "mean" or len(set(self._sizes)) > 1
-            if is_once and is_clear and (whole := self._rebuilt(values)) is not None:
-                found = [replace(found[0], value=whole)]
-            elif _is_averaged(found[-1], values) and not self._says_its_counts(alike):
+            whole = self._rebuilt(values) if is_once and is_clear else None
+            is_sure = whole is not None and whole.is_sure
+            is_guess = not (is_sure or self._says_its_counts(alike)) and reduction_of(found[-1]) == "mean"
+            if whole is not None and (is_sure or is_guess):
+                found = [replace(found[0], value=whole.value)]
+            if is_guess and _may_differ(values):
                 self._note(Guess.BY_ROWS, name)
             calls += found
         return calls
 
     def output(self, *, is_prediction: bool) -> object:
         outputs, chunks = [result.output for result in self._results], [result.chunk.data for result in self._results]
-        clues = Clues(self._rebuilt, self._weights, self._note, is_prediction)
+        clues = Clues(self._if_sure, self._weights, self._note, is_prediction)
         return merged(outputs, self._sizes, self._sizes, chunks, clues)
 
     def _note(self, guess: Guess, name: str) -> None:
         self.guesses.setdefault(guess, {})[name] = None
 
-    def _rebuilt(self, values: Sequence[object]) -> Any:
+    def _if_sure(self, values: Sequence[object]) -> object:
+        return found.value if (found := self._rebuilt(values)) and found.is_sure else None
+
+    def _rebuilt(self, values: Sequence[object]) -> Rebuilt | None:
         """A chunk may lack a value, as one without a row of some class does."""
         pairs = [(result, value) for result, value in zip(self._results, values, strict=True) if value is not None]
         scalars = [result.scalars.of(value) if result.scalars else None for result, value in pairs]
@@ -78,7 +83,7 @@ class Whole:
         return None not in given and len(set(given)) > 1 and given != self._sizes
 
 
-def _is_averaged(call: LogCall, values: Sequence[object]) -> bool:
+def _may_differ(values: Sequence[object]) -> bool:
     """A value that all chunks share is taken for a constant, but for 0, which a contrastive loss gives a lone row."""
     tensors = [value for value in values if isinstance(value, Tensor)]
-    return reduction_of(call) == "mean" and any(not (each.equal(tensors[0]) and each) for each in tensors)
+    return any(not (each.equal(tensors[0]) and each) for each in tensors)
