@@ -20,6 +20,7 @@ from lightning_gradkit.model.groups import GroupsArgument, parse_groups
 from lightning_gradkit.model.modules import choose_modules
 from lightning_gradkit.ops.activations import ActivationSums, Reading, read_gradient, read_output, shared_by_rows
 from lightning_gradkit.ops.passes import in_backward, in_trial
+from lightning_gradkit.ops.shards import is_partial
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.seams import wrap_seam
@@ -56,7 +57,12 @@ class ActivationStatsLogger(Watcher):
 
     def _watch(self, context: RunContext) -> Stage:
         modules = choose_modules(context.backend.model, self.modules, "modules")
-        if not modules:
+        most, negated_fewest = context.control.max([len(modules), -len(modules)])
+        if most != -negated_fewest and context.control.rank == 0:
+            warn(
+                "ActivationStatsLogger logs nothing, since the ranks have different modules. Name those that all have."
+            )
+        if not modules or most != -negated_fewest:
             return Stage()
         return _ActivationStage(context, modules, self.every_n_steps, were_named=self.modules is not None)
 
@@ -180,6 +186,8 @@ class _ActivationStage(Stage):
                 self._hooks.enter_context(each.register_hook(hook))
 
     def _on_gradient(self, index: int, read_in: list[_Readings], gradient: Tensor | None) -> None:
+        if is_partial(gradient):  # the ranks would have to add it up first
+            return
         if self._gradients is not None and gradient is not None and not (read_in and read_in[0] is self._gradients):
             read_in[:] = [self._gradients]
             self._read(self._gradients, index, read_gradient, gradient)

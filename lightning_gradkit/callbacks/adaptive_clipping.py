@@ -12,6 +12,7 @@ from lightning_gradkit.callbacks.clipping import GradientClipping, update_where
 from lightning_gradkit.model.groups import GroupsArgument
 from lightning_gradkit.ops import rules
 from lightning_gradkit.ops.gradients import Gradients
+from lightning_gradkit.utils.messages import warn
 from lightning_gradkit.utils.validation import check_int, check_positive, check_range
 
 
@@ -132,6 +133,8 @@ class AdaGC(GradientClipping):
         norms, norm = gradients.norms(), gradients.norm()
         names = list(gradients.names)
         if state.get("names") != names:  # the first step, or parameters were added
+            if any(getattr(parameter, "_is_flat_param", False) for parameter in gradients.parameters):
+                warn("AdaGC clips each FSDP unit as one tensor. For each parameter, set `use_orig_params=True`.")
             known = dict(zip(state.get("names", ()), state.get("gamma", ()), strict=True))
             gamma = torch.stack([known.get(name, torch.zeros_like(norm)) for name in names])
             state.update(names=names, gamma=gamma, seen=state.get("seen", _count(norm)))

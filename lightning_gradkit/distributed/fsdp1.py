@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import _runtime_utils, _traversal_utils
 from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 from typing_extensions import override
@@ -76,11 +76,14 @@ class OffloadedFSDP1Sync(FSDP1Sync):
 class FSDP1Rollback:
     """A gradient belongs to a flat parameter. With `use_orig_params`, each parameter has a view of it."""
 
-    def __init__(self, root: Any) -> None:
-        # FSDP would do this in the first pass, and can't do it again if it fails halfway.
-        _runtime_utils._lazy_init(root, root)
-        self._root = root
-        self._states: list[Any] = _traversal_utils._get_fsdp_states(root)
+    def __init__(self, model: nn.Module) -> None:
+        self._states: list[Any] = _traversal_utils._get_fsdp_states(model)
+        # FSDP would do this in the first pass, and can't do it again if it fails halfway. Outer units come first, and
+        # there are several roots if `configure_model` has wrapped only some layers.
+        for state in self._states:
+            _runtime_utils._lazy_init(state, state)
+        roots: list[Any] = [state for state in self._states if state._is_root]
+        self._orders = [root._exec_order_data for root in roots]
         self._handles: list[Any] = [state._handle for state in self._states if state._handle]
         for handle in self._handles:
             if handle._offload_params:
@@ -88,7 +91,7 @@ class FSDP1Rollback:
                 handle._use_sharded_flat_param()
         self._ignored = GradientRollback(lambda: list({p for s in self._states for p in s._ignored_params}))
         self._earlier: list[tuple[Any, Tensor]] = []
-        self._passes = root._exec_order_data._iter
+        self._passes = [order._iter for order in self._orders]
 
     def set_aside(self) -> None:
         self._ignored.set_aside()
@@ -107,7 +110,7 @@ class FSDP1Rollback:
             new = handle.flat_param.grad
             _assign(handle, earlier if new is None else earlier.add_(new))
         self._earlier = []
-        self._passes = self._root._exec_order_data._iter
+        self._passes = [order._iter for order in self._orders]
 
     def roll_back(self) -> None:
         """The device must be idle."""
@@ -117,18 +120,19 @@ class FSDP1Rollback:
             state._post_backward_callback_queued = False
         for handle in self._handles:
             _reset(handle)
-        self._reset_order(self._root._exec_order_data)
+        for order, passes in zip(self._orders, self._passes, strict=True):
+            self._reset_order(order, passes)
         for handle, earlier in self._earlier:
             _assign(handle, earlier)
         self._earlier = []
 
-    def _reset_order(self, order: Any) -> None:
+    def _reset_order(self, order: Any, passes: int) -> None:
         """FSDP prefetches in the order of its first pass, of which each rank may have seen a different part."""
-        order._iter, order.current_order_index = self._passes, 0
+        order._iter, order.current_order_index = passes, 0
         order.handles_post_forward_order.clear()
         if order.is_first_iter:
             order.handles_pre_forward_order.clear()
-            for handle in self._handles:
+            for handle in order.all_handles:
                 handle._pre_forward_order_index = None
 
 

@@ -1,8 +1,8 @@
 """Whole-model figures from sharded tensors, without gathering them."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,19 +21,21 @@ class Sharding:
 
     Attributes:
         world_size: The number of ranks.
-        flat_copies: How many ranks hold each of FSDP1's flat shards.
+        known_copies: How many ranks hold each value of FSDP1's flat shards and of some other parameters, by their id.
     """
 
     world_size: int
-    flat_copies: int = 1
+    known_copies: Mapping[int, int] = field(default_factory=dict)
 
     def copies(self, tensor: Any) -> int:
         """How many ranks hold each value of a parameter or a DTensor, once partial sums are added up."""
         if is_dtensor(tensor):
             cuts = (tensor.device_mesh.size(axis) for axis, place in enumerate(tensor.placements) if _cuts(place))
             return self.world_size // math.prod(cuts)
-        flat = getattr(tensor, "_fsdp_flattened", False) or getattr(tensor, "_is_flat_param", False)
-        return self.flat_copies if flat else self.world_size
+        return self.known_copies.get(id(tensor), self.world_size)
+
+    def is_whole(self, parameter: Tensor) -> bool:
+        return not is_dtensor(parameter) and id(parameter) not in self.known_copies
 
     def whole_norms(self, norms: Tensor, parameters: Sequence[Tensor], p: float) -> Tensor:
         """Each parameter's p-norm over all ranks, from the norms of the local shards."""

@@ -152,6 +152,8 @@ class ReportStage(Stage):
         self._mark_events(())
         # After an error the other ranks may be gone.
         unused = self._unused_here() if error else self._unused.names(self._backend.optimizers, self._control.gather)
+        if self._is_flat_sharded and not unused:  # within a unit that is used, an unused parameter gets zeros
+            unused = None
         ending = None if error is None else f"{type(error).__name__}: {str(error)[:500]}".removesuffix(": ")
         run = self._run(unused, ending)
         self._details.describe_model(run.model)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from lightning_gradkit.core.backend import Aborted
 from lightning_gradkit.core.batch import Forward, MicroBatch
 from lightning_gradkit.core.step import Step
+from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.fsdp2 import fsdp2_states
 from lightning_gradkit.distributed.unreduced import prepare_step
 from lightning_gradkit.model.parameters import ParameterIndex, parameters_of
@@ -23,6 +24,7 @@ from lightning_gradkit.ops.tensors import as_scalar_tensor, is_cpu
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.internals import anyone_overrides
 from lightning_gradkit.trainer.interruptions import Interruptions
+from lightning_gradkit.trainer.layouts import with_own_parameters
 from lightning_gradkit.trainer.loggers import LoggerWriter
 from lightning_gradkit.trainer.progress import TrainerProgress
 from lightning_gradkit.trainer.scaling import Scaling, plain_optimizer, skips_on_device
@@ -54,6 +56,9 @@ class TrainerBackend(ABC):
         self.scaling = Scaling.of(self._plugin, self.device, patches)
         self.parameters = ParameterIndex(self.model)
         self.sharding = strategies.sharding(trainer.strategy)
+        if self.sharding is not None:
+            ranks = ControlGroup(trainer.world_size, trainer.global_rank, self.device)
+            self.sharding = with_own_parameters(self.sharding, self.parameters, ranks)
         self.weight_of = weight_of
         self.loggers = LoggerWriter(trainer, patches)
         self.interruptions = Interruptions(trainer, patches)

@@ -49,10 +49,18 @@ def sharding(strategy: Strategy) -> Sharding | None:
     if _world_size(strategy) == 1:
         return None
     if is_flat_sharded(strategy):
-        wrapper: Any = next((m for m in _model(strategy).modules() if is_a(m, "FullyShardedDataParallel")), None)
-        whole = wrapper is None or wrapper.sharding_strategy.name == "NO_SHARD"
-        return Sharding(_world_size(strategy), _world_size(strategy) // (1 if whole else wrapper.world_size))
+        return Sharding(_world_size(strategy), _flat_copies(strategy))
     return Sharding(_world_size(strategy)) if any(map(is_dtensor, _model(strategy).parameters())) else None
+
+
+def _flat_copies(strategy: Strategy) -> dict[int, int]:
+    """Each unit of FSDP1 may be sharded in a way of its own."""
+    units: list[Any] = [each for each in _model(strategy).modules() if is_a(each, "FullyShardedDataParallel")]
+    return {
+        id(parameter): _world_size(strategy) // (handle.world_size if handle.uses_sharded_strategy else 1)
+        for handle in (unit._handle for unit in units if unit._handle)
+        for parameter in (handle.flat_param, *(handle.flat_param._params or ()))
+    }
 
 
 def batch_copies(strategy: Strategy) -> int:

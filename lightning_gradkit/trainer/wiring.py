@@ -16,6 +16,7 @@ from lightning_gradkit.trainer.backend import TrainerBackend
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.data import batch_reader
 from lightning_gradkit.trainer.internals import callbacks_of
+from lightning_gradkit.trainer.layouts import say_what_is_assumed
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.patches import Patches
@@ -33,6 +34,8 @@ def plan_of(trainer: Trainer, pieces: Sequence[Piece]) -> Plan:
 def make_context(
     trainer: Trainer, plan: Plan, backend: TrainerBackend, state: RunState, patches: Patches
 ) -> RunContext:
+    if trainer.is_global_zero:
+        say_what_is_assumed(trainer, state.stats.notices)
     watchers = (*callbacks_of(trainer), *trainer.lr_scheduler_configs)
     return RunContext(
         trainer,

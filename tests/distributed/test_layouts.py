@@ -1,0 +1,145 @@
+"""Models that are spread over the ranks in other ways than their strategy would by itself."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.fsdp.wrap import CustomPolicy
+from torch.nn.parallel import DistributedDataParallel
+
+import lightning_gradkit as kit
+from tests.helpers import (
+    MemoryLogger,
+    Regressor,
+    assert_same_training,
+    fit,
+    loader,
+    pack_warnings,
+    plain_torch,
+    regression,
+    short_at,
+    weights,
+)
+from tests.ranks import TIMEOUT, all_weights, on_ranks, parallel
+
+DATA = [regression(3, seed=rank) for rank in range(2)]
+WINDOWS = list(zip(*DATA, strict=True))
+
+
+@pytest.mark.parametrize(("outer", "inner"), [("FULL_SHARD", "NO_SHARD"), ("NO_SHARD", "FULL_SHARD")])
+@pytest.mark.parametrize("use_orig_params", [True, False])
+@pytest.mark.filterwarnings("ignore:The `NO_SHARD` sharding strategy is deprecated")
+def test_fsdp1_units_that_are_sharded_in_different_ways(outer, inner, use_orig_params):
+    def run(rank):
+        model = Regressor()
+        policy = CustomPolicy(lambda each: each is model.middle and {"sharding_strategy": ShardingStrategy[inner]})
+        options = parallel("fsdp1", sharding_strategy=outer, auto_wrap_policy=policy, use_orig_params=use_orig_params)
+        return all_weights(fit(model, DATA[rank], kit.GradientNormClipping(0.1), **options))
+
+    for found in on_ranks(2, run):
+        assert_same_training(found, plain_torch(Regressor(), WINDOWS, max_norm=0.1), Regressor())
+
+
+class WrappedByHand(Regressor):
+    def configure_model(self):
+        for name in ("first", "middle", "last"):
+            unit = FullyShardedDataParallel(getattr(self, name), device_id=torch.device("cpu"), use_orig_params=True)
+            setattr(self, name, unit)
+
+    def validation_step(self, batch):
+        self.loss(batch)
+
+
+class AnyDeviceFSDPStrategy(FSDPStrategy):
+    """Lightning asks for a GPU only if the class is its own."""
+
+
+@pytest.mark.parametrize("failure", [None, "forward", "backward"])
+@pytest.mark.parametrize("index", [0, 1])
+def test_fsdp1_with_several_roots(failure, index):
+    def run(rank):
+        short_at(model := WrappedByHand(), {index: failure} if rank else {}, model.middle, fits=4)
+        options = {"strategy": AnyDeviceFSDPStrategy(timeout=TIMEOUT), "devices": 2}
+        with pack_warnings():
+            fit(model, DATA[rank], kit.OOMSplit(), val=loader(regression(1, 4)), **options)
+        with FullyShardedDataParallel.summon_full_params(model):
+            return weights(model)
+
+    for found in on_ranks(2, run):
+        assert_same_training(found, plain_torch(Regressor(), WINDOWS), Regressor())
+
+
+class WithExperts(Regressor):
+    def __init__(self, values):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.PReLU(init=value) for value in values)
+
+    def loss(self, batch):
+        return super().loss(batch) + sum(expert(-torch.ones(())).square() for expert in self.experts)
+
+
+@pytest.mark.parametrize("are_replicas", [False, True])
+def test_a_parameter_outside_fsdp2_counts_once_if_it_is_a_replica_and_otherwise_on_each_rank(are_replicas):
+    def run(rank):
+        model, logger = WithExperts([3.0 + rank * (not are_replicas)]), MemoryLogger()
+        model.using(lambda parameters: torch.optim.SGD(parameters, 0.1, foreach=False))
+        fit(model, DATA[rank][:1], kit.GradientStatsLogger(1, "experts"), logger=logger, **parallel("fsdp2", model))
+        return logger.values("grad_norm/experts")
+
+    assert on_ranks(2, run)[0] == pytest.approx([6 if are_replicas else 10])
+
+
+def test_ranks_with_different_numbers_of_parameters_are_refused_under_fsdp2():
+    def run(rank):
+        model = WithExperts([1.0] * (1 + rank))
+        with pytest.raises(ValueError, match="7 to 8 parameters"):
+            fit(model, DATA[rank], kit.GradientGuard(), **parallel("fsdp2", model))
+        return dist.is_initialized()
+
+    assert on_ranks(2, run) == [True, True]
+
+
+def test_parameters_that_ddp_ignores_are_named_and_end_no_run():
+    def run(rank):
+        model = WithExperts([1.0] * (1 + rank))
+        own = [name for name, _ in model.named_parameters() if "experts" in name]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, own)
+        with pack_warnings() as said:
+            trainer = fit(model, DATA[rank], kit.ActivationStatsLogger(1), **parallel("ddp"))
+        return trainer.global_step, said
+
+    steps, (ignored, modules) = on_ranks(2, run)[0]
+    assert steps == 3
+    assert "DDP ignores experts.0.weight" in ignored
+    assert "different modules" in modules
+
+
+@pytest.mark.parametrize("sizes", [{}, {"data_parallel_size": 2, "tensor_parallel_size": 1}])
+def test_a_mesh_of_the_users_own_under_the_strategys_default_sizes(sizes):
+    class OwnMesh(Regressor):
+        def configure_model(self):
+            fully_shard(self.first, mesh=init_device_mesh("cpu", (2,)))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.first.parameters(), 0.1)
+
+    def run(rank):
+        options = {"strategy": ModelParallelStrategy(timeout=TIMEOUT, **sizes), "devices": 2}
+        with pack_warnings() as said:
+            fit(OwnMesh(), DATA[rank], kit.GradientAccumulation(samples_per_step=16), **options)
+        return sum("Set `tensor_parallel_size=1`" in text for text in said)
+
+    assert on_ranks(2, run)[0] == (not sizes)
+
+
+@pytest.mark.parametrize("use_orig_params", [True, False])
+def test_adagc_says_that_it_sees_only_flat_parameters(use_orig_params):
+    def run(rank):
+        with pack_warnings() as said:
+            fit(Regressor(), DATA[rank], kit.AdaGC(), **parallel("fsdp1", use_orig_params=use_orig_params))
+        return sum("use_orig_params=True" in text for text in said)
+
+    assert on_ranks(2, run)[0] == (not use_orig_params)
