@@ -18,6 +18,7 @@ from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.fsdp2 import fsdp2_states
 from lightning_gradkit.distributed.unreduced import prepare_step
 from lightning_gradkit.model.parameters import ParameterIndex, parameters_of
+from lightning_gradkit.model.training_state import reshard
 from lightning_gradkit.ops.gradients import Gradients
 from lightning_gradkit.ops.room import Room
 from lightning_gradkit.ops.tensors import as_scalar_tensor, is_cpu
@@ -50,6 +51,7 @@ class TrainerBackend(ABC):
     def __init__(self, trainer: Trainer, patches: Patches, weight_of: Callable[[Tensor], Tensor]) -> None:
         self._trainer, self._plugin = trainer, trainer.precision_plugin
         self.model = trainer.lightning_module
+        reshard(self.model)  # the sanity check leaves gathered copies in the place of some of FSDP2's parameters
         self.device = trainer.strategy.root_device
         self.room = Room()
         self.progress = TrainerProgress(trainer)

@@ -50,7 +50,9 @@ def sharding(strategy: Strategy) -> Sharding | None:
         return None
     if is_flat_sharded(strategy):
         return Sharding(_world_size(strategy), _flat_copies(strategy))
-    return Sharding(_world_size(strategy)) if any(map(is_dtensor, _model(strategy).parameters())) else None
+    model = _model(strategy)
+    has_shards = any(map(is_dtensor, model.parameters())) or any(is_a(each, "FSDPModule") for each in model.modules())
+    return Sharding(_world_size(strategy)) if has_shards else None
 
 
 def _flat_copies(strategy: Strategy) -> dict[int, int]:

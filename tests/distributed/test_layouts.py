@@ -11,6 +11,7 @@ from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_gradkit as kit
+from lightning_gradkit.model.training_state import reshard
 from tests.helpers import (
     MemoryLogger,
     Regressor,
@@ -38,6 +39,30 @@ def test_fsdp1_units_that_are_sharded_in_different_ways(outer, inner, use_orig_p
         policy = CustomPolicy(lambda each: each is model.middle and {"sharding_strategy": ShardingStrategy[inner]})
         options = parallel("fsdp1", sharding_strategy=outer, auto_wrap_policy=policy, use_orig_params=use_orig_params)
         return all_weights(fit(model, DATA[rank], kit.GradientNormClipping(0.1), **options))
+
+    for found in on_ranks(2, run):
+        assert_same_training(found, plain_torch(Regressor(), WINDOWS, max_norm=0.1), Regressor())
+
+
+@pytest.mark.parametrize("keeps_weights", [False, True])
+@pytest.mark.usefixtures("no_charts")
+def test_fsdp2_after_a_sanity_check_that_has_left_the_weights_gathered(keeps_weights):
+    class Validating(Regressor):
+        def configure_model(self):
+            for layer in (self.first, self.middle, self.last):
+                fully_shard(
+                    layer, mesh=self.device_mesh["data_parallel"], reshard_after_forward=not keeps_weights and None
+                )
+
+        def validation_step(self, batch):
+            self.loss(batch)
+
+    def run(rank):
+        callbacks, logger = [kit.GradientNormClipping(0.1), kit.GradKit(), kit.ActivationStatsLogger()], MemoryLogger()
+        options = {**parallel("fsdp2", Regressor()), "num_sanity_val_steps": 1, "logger": logger}
+        fit(model := Validating(), DATA[rank], *callbacks, val=loader(DATA[rank]), **options)
+        reshard(model)
+        return weights(model)
 
     for found in on_ranks(2, run):
         assert_same_training(found, plain_torch(Regressor(), WINDOWS, max_norm=0.1), Regressor())
