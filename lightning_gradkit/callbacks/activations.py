@@ -175,7 +175,8 @@ class _ActivationStage(Stage):
             return
         if not in_backward():  # there, checkpointing is computing the output a second time
             self._read(self._outputs, index, read_output, tensor)
-            self._shapes[index] = torch.Size() if tensor.is_nested else tensor.shape
+            is_table = isinstance(module, nn.Embedding) and tensor.dim() == 2  # as from `torch.arange(length)`
+            self._shapes[index] = torch.Size(() if tensor.is_nested else (1,) * is_table + tuple(tensor.shape))
         if tensor.requires_grad:
             # An in-place operation on a view, such as Linear gives for sequences, takes the view out of the graph.
             # Its base then gets the gradient. Otherwise the view comes first.

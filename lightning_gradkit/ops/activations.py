@@ -41,7 +41,7 @@ def read_output(tensor: Tensor) -> Reading:
 def shared_by_rows(shapes: Mapping[int, torch.Size]) -> list[int]:
     """Which outputs broadcast against another that has rows, as a position embedding does against the tokens'."""
     of_rows = {shape[1:] for shape in shapes.values() if len(shape) > 2 and shape[0] > 1 and shape[0] != shape[1]}
-    return [key for key, shape in shapes.items() if (shape[1:] if shape[:1] == (1,) else shape) in of_rows]
+    return [key for key, shape in shapes.items() if shape[:1] == (1,) and shape[1:] in of_rows]
 
 
 def _values(tensor: Tensor) -> Tensor:
