@@ -121,6 +121,8 @@ def _dimension_of_rows(values: list[Tensor], evidence: Evidence) -> int | None:
         later = (dim for dim in range(1, dims) if _is_in_proportion([value.size(dim) for value in values], sizes))
         return 0 if lengths == list(evidence.weights) else next(later, None)
     if lengths == sizes:
+        if second_follows and sizes[0] > 2 and evidence.name not in _PER_ROW:
+            evidence.guess(Guess.SHAPE)
         return 0
     if second_follows and dims > 2:
         return 1

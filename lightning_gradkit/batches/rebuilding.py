@@ -33,7 +33,10 @@ def rebuilt(scalars: Sequence[Scalar | None], sizes: Sequence[int]) -> Rebuilt |
     """None if the chunks show nothing of it. `sizes` are their samples."""
     if any(each is None for each in scalars):
         return None
-    found = _Rebuilding(sizes).of(tuple(scalars))
+    try:
+        found = _Rebuilding(sizes).of(tuple(scalars))
+    except (RuntimeError, TypeError, ValueError):  # a function of the user's choice has been given other values
+        return None
     is_finite = found.is_sure or bool(torch.as_tensor(found.value).isfinite())
     return found if is_finite and found.growth is not _Growth.LIKELY else None
 
@@ -82,8 +85,12 @@ class _Rebuilding:
         if first.name in DIVISIONS and len(arguments) == 2:
             if is_sure and all(growing):
                 return Rebuilt(_applied(first, arguments))
+            top, bottom = first.arguments
+            may_be_loop = isinstance(top, Derived) and _is_number(bottom)  # as in `sum(losses) / len(x)`
+            is_mean = arguments[0].is_sure and not (growing[0] or _is_number(top) or may_be_loop)
             # What a sum is divided by may grow too, and chunks of one size would not show that.
-            if (not is_sure or growing[1] or (growing[0] and self._are_even)) and (found := self._by_divisors(parts)):
+            may_count = not is_sure or growing[1] or (growing[0] and self._are_even)
+            if may_count and not is_mean and (found := self._by_divisors(parts, grows=growing[1])):
                 return found
         numbers = [each for each, own in zip(arguments, first.arguments, strict=True) if _is_number(own)]
         # Only floats go on with a mean in their place: a term that can't be rebuilt then spoils no other.
@@ -96,11 +103,11 @@ class _Rebuilding:
         growth = _Growth.NONE if not any(growing) else _Growth.CERTAIN if is_certain else _Growth.LIKELY
         return Rebuilt(_applied(first, arguments), is_sure, growth)
 
-    def _by_divisors(self, parts: Sequence[Derived]) -> Rebuilt | None:
+    def _by_divisors(self, parts: Sequence[Derived], *, grows: bool) -> Rebuilt | None:
         """Each chunk's quotient is a mean, if what it divides by is a count. `max(count, 1)` is none."""
         divisors = [part.arguments[1] for part in parts]
         counts = [float(_value(each)) for each in divisors]
-        is_constant = len(set(counts)) == 1 and not self._are_even and _is_number(divisors[0])
+        is_constant = len(set(counts)) == 1 and not (grows or (self._are_even and _is_number(divisors[0])))
         if is_constant or len(set(map(_is_number, divisors))) > 1 or min(counts) < 0:
             return None
         return Rebuilt(weighted_mean([part.value for part in parts], counts))

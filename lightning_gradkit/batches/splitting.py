@@ -4,10 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from typing_extensions import override
-
 from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
-from lightning_gradkit.batches.trees import cloned, spare_copy, tensors_in
+from lightning_gradkit.batches.trees import spare_copy, tensors_in
 from lightning_gradkit.batches.weighing import Chunk, Weigher
 
 # Failures this few batches apart are taken for a lasting shortage, not for one odd batch.
@@ -52,7 +50,9 @@ class Splitter:
             size = int(self._samples(chunk.data))
             if size < 2 * self._min_size:
                 raise CannotSplitError(f"a chunk of {size} does not fit, and `min_chunk_size` is {self._min_size}")
-            pieces = list(map(spare_copy, self._cut(chunk.data) or ()) if self._cut else self._halves(chunk.data))
+            pieces = list(
+                map(spare_copy, self._cut(chunk.data) or ()) if self._cut else self._reader.halves(chunk.data)
+            )
             sizes = [int(self._samples(piece)) for piece in pieces]
         except UnknownLayoutError as error:
             remedy = "Pass `count_samples` too" if self._cut else "Pass a `splitter` that knows how"
@@ -105,38 +105,6 @@ class Splitter:
         else:
             self._patience = FIRST_PATIENCE
         self._last_failure = self._batches
-
-    def _halves(self, data: Any) -> tuple[Any, Any]:
-        return self._reader.halves(data)
-
-
-class UnevenSplitter(Splitter):
-    """Cuts a whole batch one row off its middle, since chunks of different sizes show where an output has its rows.
-
-    It makes no single row for that, on which more steps fail.
-
-    Attributes:
-        uncut: The latest batch, if it has been cut. Its parts are copies, so it can be cut again another way.
-    """
-
-    uncut: Any = None
-    _whole = 0
-
-    @override
-    def begin_batch(self) -> None:
-        super().begin_batch()
-        self.uncut, self._whole = None, 0
-
-    @override
-    def _halves(self, data: Any) -> tuple[Any, Any]:
-        size = self._reader.size(data)
-        self._whole, cut = max(self._whole, size), size // 2 + 1
-        if size < self._whole:
-            return super()._halves(data)
-        self.uncut, data = data, cloned(data)
-        if size - cut < 2 or self._min_size > 1:
-            return super()._halves(data)
-        return self._reader.take(data, 0, cut), self._reader.take(data, cut, size)
 
 
 def _footprint(chunk: Chunk) -> int:

@@ -5,6 +5,7 @@ the reductions of a batch's chunks together, and does that arithmetic again.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Number
@@ -16,6 +17,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
+# What torch raises for a dtype, such as fp8, that a comparison or an index does not take.
+_UNUSUAL = (RuntimeError, IndexError, TypeError)
 _LABEL_LOSSES = (F.cross_entropy, F.nll_loss)
 _ENTRYWISE_LOSSES = (
     *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits),
@@ -84,24 +87,26 @@ class ObservedScalars(TorchFunctionMode):
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not args:
+        if torch.compiler.is_compiling() or not args or torch._C._functorch.peek_interpreter_stack() is not None:
             return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
+        name, arguments = getattr(func, "__name__", ""), None
         is_cast = name in ("to", "type_as") and _is_scalar(args[0])
-        own = args[:1] if is_cast else args
-        is_arithmetic = name != "__get__" and (is_cast or all(map(_is_plain, (*args, *kwargs.values()))))
-        # The call may write into them.
-        arguments = [self.of(each) or _kept(each) for each in own] if is_arithmetic else None
+        if name != "__get__" and (is_cast or all(map(_is_plain, (*args, *kwargs.values())))):
+            # The call may write into them.
+            arguments = [self.of(each) or _kept(each) for each in (args[:1] if is_cast else args)]
         result = func(*args, **kwargs)
         if name == "__setitem__" and _is_scalar(args[0]):
             self._known[id(args[0])] = args[0], _opaque(args[0])
         elif type(result) is float or _is_scalar(result):
-            if arguments is None:
-                self._known[id(result)] = result, self._reduced(result, func, args, kwargs)
-            elif is_cast:
-                self._known[id(result)] = result, self._derived(result, Tensor.to, [*arguments, result.dtype], {})
-            else:
-                self._known[id(result)] = result, self._derived(result, func, arguments, kwargs)
+            making: Scalar | None = _opaque(result)
+            with suppress(*_UNUSUAL):
+                if arguments is None:
+                    making = self._reduced(result, func, args, kwargs) or making
+                elif is_cast:
+                    making = self._derived(result, Tensor.to, [*arguments, result.dtype], {})
+                else:
+                    making = self._derived(result, func, arguments, kwargs)
+            self._known[id(result)] = result, making
         elif type(result) is Tensor and not result.is_nested and _selects_by_mask(name, args):
             self._chosen_lengths.add(len(result))
         return result
@@ -115,7 +120,10 @@ class ObservedScalars(TorchFunctionMode):
         found = self._known.get(id(value), (None, None))[1]
         if found is None or not isinstance(value, Tensor):
             return found
-        return found if torch.isclose(value.detach(), found.value, 0, 0, equal_nan=True) else _opaque(value)
+        with suppress(*_UNUSUAL):
+            if torch.isclose(value.detach(), found.value, 0, 0, equal_nan=True):
+                return found
+        return _opaque(value)
 
     def _derived(
         self, result: Any, func: Callable[..., Any], arguments: list[Any], kwargs: Mapping[str, Any]
@@ -129,10 +137,12 @@ class ObservedScalars(TorchFunctionMode):
             return _opaque(result)
         return Derived(_kept(result), func, arguments, kwargs) if is_known else None
 
-    def _reduced(self, result: Any, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Scalar:
+    def _reduced(
+        self, result: Any, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Scalar | None:
         has_rows = isinstance(args[0], Tensor) and not args[0].is_nested and args[0].dim()
         if not has_rows or (found := _reduction(func, args, kwargs)) is None:
-            return _opaque(result)
+            return None
         fold, count = found
         self._counts.append(count)
         are_chosen = func in _LABEL_LOSSES or len(args[0]) in self._chosen_lengths

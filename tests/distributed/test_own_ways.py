@@ -208,22 +208,6 @@ def test_ranks_may_decode_for_different_lengths_with_weights_that_stay_gathered(
 
 
 @pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
-def test_ranks_that_split_together_also_fall_back_to_true_halves_together(kind):
-    def run(rank):
-        def predict(fits):
-            model = Regressor()
-            model.predict_step = lambda batch: model(batch[0]).view(-1, 1 + rank, 2).flatten(0, 1)
-            options = parallel(kind, model)
-            Shortage(model, model.first, lambda _, rows: rows > fits and "forward")
-            with pack_warnings():
-                return make_trainer(kit.OOMSplit(), **options).predict(model, loader(regression(2)))
-
-        torch.testing.assert_close(predict(5), predict(8))
-
-    on_ranks(2, run)
-
-
-@pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
 @pytest.mark.parametrize("unlabelled", [[0, 1], [2, 3]])
 @pytest.mark.parametrize("is_early", [False, True])
 def test_a_step_may_return_none_for_rows_that_only_the_check_runs_alone(kind, unlabelled, is_early):

@@ -15,7 +15,7 @@ from tests.helpers import loader, make_trainer, out_of_memory, pack_warnings
 from tests.ranks import on_ranks, parallel
 
 # The rows of a batch, and how many fit: chunks of several sizes, of one size, and single rows.
-SPLITS = [(8, 5), (13, 3), (4, 2), (6, 2), (3, 1), (2, 1)]
+SPLITS = [(9, 5), (13, 3), (8, 4), (4, 2), (6, 2), (3, 1), (2, 1)]
 
 
 class Scripted(pl.LightningModule):
@@ -111,6 +111,12 @@ DOUBTFUL = {
     "stacked losses": lambda z, y: torch.stack([entropy(z, y), z.mean()]).sum(),
     "a guarded count": lambda z, y: z[:, 0, 0][y[:, 1] > 1].sum() / max((y[:, 1] > 1).sum(), 1),
     "an unseen write": lambda z, y: written(z.mean()),
+    "a mean over a constant": lambda z, y: z.square().mean() / torch.arange(4.0).mean(),
+    "a weighted mean of classes": lambda z, y: (
+        (z.square().mean((0, 1)) * torch.arange(3)).sum() / torch.arange(3).sum()
+    ),
+    "under vmap": lambda z, y: torch.vmap(lambda row, labels: F.cross_entropy(row, labels) / 2)(z, y).mean(),
+    "by way of fp8": lambda z, y: z.mean().float().to(torch.float8_e4m3fn).float() * 0 + z.mean(),
     "a median": lambda z, y: z.median(),
     "a spread": lambda z, y: z.std(),
     "a contrastive loss": lambda z, y: F.cross_entropy(z[:, 0] @ z[:, 1].T, torch.arange(len(z))) + z.mean(),
@@ -136,11 +142,11 @@ def test_any_other_scalar_is_right_or_named(name, rows, fits):
 
 
 def test_a_term_that_can_not_be_rebuilt_leaves_the_others_exact():
-    found, wanted, said = both("validate", lambda self, z, y: self.log("x", entropy(z, y) + 1e-6 * z.std()), 8, 5)
+    found, wanted, said = both("validate", lambda self, z, y: self.log("x", entropy(z, y) + 1e-6 * z.std()), 9, 5)
     assert (found[0], len(said)) == (pytest.approx(wanted[0], rel=1e-5), 1)
 
 
-def test_rows_in_pairs_are_cut_into_true_halves():
+def test_rows_in_pairs_stay_together():
     def body(self, z, y):
         return z.mul_(2).view(-1, 2, 15).diff(dim=1)
 
@@ -175,7 +181,7 @@ def test_two_means_that_are_equal_in_a_chunk_keep_their_own_counts():
     assert found == pytest.approx({"tokens": 0.7, "rows": 0.5})
 
 
-@pytest.mark.parametrize(("rows", "fits"), SPLITS[:4])
+@pytest.mark.parametrize(("rows", "fits"), SPLITS[:5])
 def test_a_fixed_batch_size_and_a_summed_total_are_kept(rows, fits):
     def body(self, z, y):
         self.log("fixed", z.mean(), batch_size=1)
@@ -210,7 +216,7 @@ def test_no_prediction_is_averaged_with_another(name, rows, fits):
 
 
 def test_rows_along_a_later_dimension_are_found_by_chunks_of_several_sizes():
-    found, wanted, said = both("predict", lambda _, z, y: z.permute(1, 2, 0), 8, 5)
+    found, wanted, said = both("predict", lambda _, z, y: z.permute(1, 2, 0), 9, 5)
     torch.testing.assert_close(found, wanted)
     assert said == []
 
@@ -224,7 +230,7 @@ def test_rows_along_a_later_dimension_are_found_by_chunks_of_several_sizes():
     ],
 )
 def test_an_output_that_can_not_be_rebuilt_is_named_once(output, message):
-    (said,) = both("predict", lambda _, z, y: output(z, y), 8, 5)[2]
+    (said,) = both("predict", lambda _, z, y: output(z, y), 9, 5)[2]
     assert message in said
 
 
@@ -257,7 +263,7 @@ def test_rows_that_each_chunk_stores_in_the_same_place_are_named(name):
     model.by_index, model.outputs, model.total = {}, [], torch.zeros(5)
     model.register_buffer("bank", torch.zeros(16, 5, 3))
     with pack_warnings() as said:
-        make_trainer(kit.OOMSplit()).validate(model, batches(8))
+        make_trainer(kit.OOMSplit()).validate(model, batches(9))
     assert sum(f"`self.{name}` has only one chunk's rows" in text for text in said) == is_lost
 
 

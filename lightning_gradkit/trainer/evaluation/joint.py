@@ -106,7 +106,8 @@ class JointRunner:
         self._draws.before_pass()
         outcome = self._lockstep.run(partial(self._pass, step, chunk, is_part=is_part))
         if isinstance(outcome, Abandoned):
-            if not is_part:
+            have_parted = outcome.fault is not None and PARTED in outcome.fault[1]
+            if not have_parted:
                 outcome.raise_fault()
             self._rollback.set_aside()
             self._rollback.roll_back()
@@ -117,9 +118,8 @@ class JointRunner:
             else:
                 self._attempts.undo(before)
             self._draws.realign(outcome)
-            if outcome.fault is not None and PARTED in outcome.fault[1]:
+            if have_parted:
                 raise CannotSplitError(PARTED)
-            outcome.raise_fault()  # the batch may yet be cut another way
         return outcome
 
     def _pass(self, step: Step, chunk: Chunk, *, is_part: bool) -> Result:

@@ -11,13 +11,12 @@ from torch.utils.data import default_collate
 
 from lightning_gradkit.batches.counting import Counting
 from lightning_gradkit.batches.layout import BatchReader
-from lightning_gradkit.batches.splitting import CannotSplitError, Splitter, UnevenSplitter
+from lightning_gradkit.batches.splitting import CannotSplitError, Splitter
 from lightning_gradkit.batches.trees import shapes
 from lightning_gradkit.batches.weighing import Chunk, Weigher
 from lightning_gradkit.core.assembly import Splitting
 from lightning_gradkit.core.drops import MemoryLimit
 from lightning_gradkit.distributed.collectives import why_no_stand_ins
-from lightning_gradkit.ops.memory import emptied
 from lightning_gradkit.ops.room import Room
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.data import batch_size
@@ -137,21 +136,13 @@ class Evaluation:
             before.state.restore()  # some chunks may have come through
             self._drop(whole, str(obstacle))
             return None
-        except Exception as error:
-            if not self._attempts.has_split or isinstance(error, Warning):
-                raise
-            if not isinstance(splitter, UnevenSplitter):
+        except Exception:
+            if self._attempts.has_split:
                 log.warning(
                     f"The error below came after OOMSplit had cut a batch of {whole.samples} in `{self._name}`. If the "
                     "step needs a whole batch, as with a state for each row, use smaller batches there."
                 )
-                raise
-            emptied(error)
-            results, batch = [], batch if splitter.uncut is None else splitter.uncut
-        if not results:  # rows may come in groups, as pairs do, which true halves keep together
-            self._attempts.undo(before)
-            self._loaders[self._loader] = self._make_tools(Splitter)
-            return self._step(original, batch, *rest)
+            raise
         self._dropped_in_a_row = 0
         if splitter is not None and self._runner.error is not None:
             splitter.note_recovery()
@@ -177,19 +168,14 @@ class Evaluation:
     def _tools(self) -> tuple[Weigher, Splitter | None]:
         """Each loader has its own, since a reader and a splitter learn from its batches."""
         if self._loader not in self._loaders:
-            self._loaders[self._loader] = self._make_tools(UnevenSplitter)
+            loop: Any = self._loop
+            loader = loop._combined_loader.flattened[self._loader]
+            reader = BatchReader(batch_size(loader), collated=getattr(loader, "collate_fn", None) is default_collate)
+            how = self._splitting or Splitting()
+            weigher = Weigher(Counting("batches"), reader, Notices(), count_samples=how.count_samples)
+            splitter = Splitter(reader, weigher, how.min_chunk_size or 1, how.cut, how.count_samples)
+            self._loaders[self._loader] = weigher, splitter if self._splitting else None
         return self._loaders[self._loader]
-
-    def _make_tools(self, kind: type[Splitter]) -> tuple[Weigher, Splitter | None]:
-        loop: Any = self._loop
-        loader = loop._combined_loader.flattened[self._loader]
-        reader = BatchReader(batch_size(loader), collated=getattr(loader, "collate_fn", None) is default_collate)
-        how = self._splitting or Splitting()
-        weigher = Weigher(Counting("batches"), reader, Notices(), count_samples=how.count_samples)
-        kind = Splitter if how.cut else kind
-        return weigher, kind(
-            reader, weigher, how.min_chunk_size or 1, how.cut, how.count_samples
-        ) if self._splitting else None
 
     def _drop(self, whole: Chunk, reason: str) -> None:
         self._dropped += whole.samples

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gradkit.model.attributes import MOST_ENTRIES, MOST_VALUES, TORCHS_OWN, is_total
+from lightning_gradkit.ops.foreach import is_plain
 
 
 class Overwrites:
@@ -46,5 +47,5 @@ def _rows_in(module: nn.Module) -> Iterator[tuple[tuple[str, object], Any]]:
     for name, held in (vars(module) | module._buffers).items():
         entries = held.items() if isinstance(held, dict) and name not in TORCHS_OWN else [(None, held)]
         for key, value in list(entries)[-MOST_ENTRIES:]:
-            if isinstance(value, (Tensor, np.ndarray)) and value.ndim and not getattr(value, "is_nested", False):
+            if (isinstance(value, np.ndarray) or (isinstance(value, Tensor) and is_plain(value))) and value.ndim:
                 yield (name, key), value
