@@ -64,6 +64,16 @@ def test_an_output_that_all_rows_share_has_a_gradient_figure_only_from_one_pass(
     assert logger.values("activation_grad_rms/embed")
 
 
+def test_a_pooled_output_beside_a_time_first_one_is_not_taken_for_shared():
+    class TimeFirst(Regressor):
+        def forward(self, x):
+            return self.last(self.middle(self.first(x.expand(3, -1, -1)).mean(0)))
+
+    logger = MemoryLogger()
+    fit(TimeFirst(), regression(2), kit.ActivationStatsLogger(), kit.GradientAccumulation(2), logger=logger)
+    assert logger.values("activation_grad_rms/middle")
+
+
 def test_an_optimizer_that_steps_every_fifth_batch_gets_its_figures():
     class InTurns(Module):
         def __init__(self):
