@@ -142,10 +142,10 @@ def test_a_piece_that_needs_gloo_fails_before_the_first_step_and_names_the_remed
 
 
 def offloaded(rank):
-    """Shards on the CPU, marked as FSDP1 marks its own."""
+    """Flat shards on the CPU, as FSDP1 has them."""
     shard = nn.Parameter(torch.zeros(2))
-    shard._fsdp_flattened, shard.grad = True, torch.tensor([[3.0, 0.0], [-4.0, 12.0]][rank])
-    gradients, sharding = Gradients([shard], ["shard"], Sharding(2)), Sharding(2)
+    shard.grad, sharding = torch.tensor([[3.0, 0.0], [-4.0, 12.0]][rank]), Sharding(2, {id(shard): 1})
+    gradients = Gradients([shard], ["shard"], sharding)
     norms = [float(gradients.norm(p)) for p in (2, 3, math.inf)]
     counted = histograms({"all": [(shard, shard.grad)]}, torch.device("cpu"), sharding)["all"][0]
     return [*norms, float(gradients.fractions()[1]), counted.count, counted.quantile(0)]
