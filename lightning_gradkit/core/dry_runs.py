@@ -18,7 +18,7 @@ from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.core.runner import ChunkRunner
 from lightning_gradkit.core.stats import RunStats
 from lightning_gradkit.model.isolation import untouched
-from lightning_gradkit.model.parameters import parameters_of
+from lightning_gradkit.model.parameters import trained_by
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory, release_memory
 from lightning_gradkit.utils.messages import Notices
 
@@ -60,8 +60,7 @@ def act_on(verdict: SplitVerdict, on_inexact: OnInexact, notices: Notices) -> No
 
 def without_trace(backend: Backend) -> AbstractContextManager[None]:
     """A teacher may require a gradient, and yet be in no optimizer."""
-    trained = [p for optimizer in backend.optimizers for p in parameters_of(optimizer) if p.requires_grad]
-    return untouched(backend.model, trained)
+    return untouched(backend.model, trained_by(backend.optimizers))
 
 
 class DryRuns:

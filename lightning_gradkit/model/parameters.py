@@ -1,6 +1,6 @@
 """The names of the parameters that each optimizer updates, and which of them ever get a gradient."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,11 @@ from lightning_gradkit.ops.tensors import local
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def trained_by(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    """The parameters that one of them holds, and that require a gradient."""
+    return [parameter for each in optimizers for parameter in parameters_of(each) if parameter.requires_grad]
 
 
 class ParameterIndex:

@@ -12,7 +12,7 @@ from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.core.records import StepRecord
 from lightning_gradkit.core.stage import Interval, Stage
 from lightning_gradkit.core.step import Step
-from lightning_gradkit.model.parameters import Grouping, ParameterIndex, UnusedParameters, parameters_of
+from lightning_gradkit.model.parameters import Grouping, ParameterIndex, UnusedParameters, parameters_of, trained_by
 from lightning_gradkit.ops.classes import count_classes
 from lightning_gradkit.ops.misfits import misfits
 from lightning_gradkit.report.history import Histories
@@ -24,6 +24,7 @@ from lightning_gradkit.report.series import ACTIVATION, BAD_LOSS, CLASSES, EVENT
 from lightning_gradkit.report.uncleared import UnclearedGradients
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.internals import callbacks_of
 from lightning_gradkit.utils.classes import is_a
 from lightning_gradkit.utils.messages import attempt
 
@@ -67,8 +68,7 @@ class ReportStage(Stage):
         self._unused = UnusedParameters(backend.parameters.by_name)
         if histories.by_suffix and (earlier := details.model).unreached is not None:
             self._unused.mark_reached(self._trained_names().difference(earlier.unreached, earlier.frozen))
-        callbacks = context.trainer.callbacks  # type: ignore[attr-defined]
-        self._can_roll_back = any(is_a(each, "DivergenceRollback") for each in callbacks)
+        self._can_roll_back = any(is_a(each, "DivergenceRollback") for each in callbacks_of(context.trainer))
         self._is_automatic = context.trainer.lightning_module.automatic_optimization
         self._loss = StepLoss(backend.progress, context.control.size, is_automatic=self._is_automatic)
         self._awaits_first_loss = self._is_automatic and not details.curves.of(FIRST_LOSS)
@@ -177,8 +177,8 @@ class ReportStage(Stage):
         return None if self._is_flat_sharded else self._unused.names(self._backend.optimizers)
 
     def _trained_names(self) -> set[str]:
-        held = {parameter for optimizer in self._backend.optimizers for parameter in parameters_of(optimizer)}
-        return {name for name, p in self._parameters.by_name.items() if p.requires_grad and p in held}
+        trained = set(trained_by(self._backend.optimizers))
+        return {name for name, parameter in self._parameters.by_name.items() if parameter in trained}
 
     def _model_facts(self, unused: list[str] | None) -> ModelFacts:
         trained = self._trained_names()
@@ -191,9 +191,18 @@ class ReportStage(Stage):
         toggled = {} if self._is_automatic else self._unused.reached
         own = ParameterIndex(self._backend.model).by_name  # not DeepSpeed's shards
         frozen = [name for name, p in own.items() if not p.requires_grad and name not in toggled]
-        mistakes = sorted(self._misfits), list(self._uncleared.suffixes if self._uncleared else ()), self._idle()
-        name = type(self._backend.model).__name__
-        return ModelFacts(name, self._sizes, unused, learning, left_out, frozen, *mistakes, self._can_roll_back)
+        return ModelFacts(
+            name=type(self._backend.model).__name__,
+            sizes=self._sizes,
+            unreached=unused,
+            learning=learning,
+            left_out=left_out,
+            frozen=frozen,
+            misfits=sorted(self._misfits),
+            uncleared=list(self._uncleared.suffixes) if self._uncleared else [],
+            idle=self._idle(),
+            can_roll_back=self._can_roll_back,
+        )
 
     def _idle(self) -> list[int]:
         held = [set(parameters_of(optimizer)) for optimizer in self._backend.optimizers]

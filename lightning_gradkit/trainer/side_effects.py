@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from lightning.pytorch import Trainer
 
-from lightning_gradkit.model.parameters import parameters_of
+from lightning_gradkit.model.parameters import trained_by
 from lightning_gradkit.model.weights import Slot, Slots, has_moved, norms_of
 from lightning_gradkit.utils.messages import Notices
 
@@ -41,8 +41,7 @@ class SideEffects:
             )
 
     def _untrained(self) -> list[Slot]:
-        trained = [p for each in self._trainer.optimizers for p in parameters_of(each) if p.requires_grad]
-        return Slots.of(self._trainer.lightning_module, trained).untrained
+        return Slots.of(self._trainer.lightning_module, trained_by(self._trainer.optimizers)).untrained
 
     def _schedule(self) -> list[object]:
         return [getattr(config.scheduler, "last_epoch", None) for config in self._trainer.lr_scheduler_configs]

@@ -1,7 +1,6 @@
 """The model as the engine sees it under ZeRO: for each parameter, a flat *shard* that has a `.grad`."""
 
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,17 +14,6 @@ from lightning_gradkit.ops.shards import Sharding
 from lightning_gradkit.ops.tensors import assign_gradient
 from lightning_gradkit.trainer.deepspeed.partitions import Partitions
 from lightning_gradkit.utils.patches import Patches
-
-
-@dataclass(frozen=True)
-class ZeroSharding(Sharding):
-    """One rank holds each value of a shard, and every rank holds any other tensor."""
-
-    shard_ids: frozenset[int] = field(default=frozenset(), kw_only=True)
-
-    @override
-    def copies(self, tensor: Any) -> int:
-        return 1 if id(tensor) in self.shard_ids else self.world_size
 
 
 class _ShardedModel(nn.Module):
@@ -92,7 +80,8 @@ class Shards:
         self.model = _ShardedModel(model, shards)
         self.optimizer = Optimizer(self._trained, {})
         ids = frozenset(map(id, shards.values()))
-        self.sharding = ZeroSharding(world_size, shard_ids=ids) if world_size > 1 else None
+        # One rank holds each value of a shard, and every rank holds any other tensor.
+        self.sharding = Sharding(world_size, dict.fromkeys(ids, 1)) if world_size > 1 else None
         self._own: list[tuple[Tensor, Tensor]] = []
         self._scale: float | None = None
         self._use = _UseWatch(partitions.parameters, patches)
