@@ -16,6 +16,7 @@ from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.ops.gradients import Gradients
 from lightning_gradkit.ops.rules import clip_factor
+from lightning_gradkit.ops.shards import Sharding
 from lightning_gradkit.ops.tensors import is_dtensor
 from lightning_gradkit.precision.errors import explain_dtype_error
 from lightning_gradkit.precision.frozen import FrozenWeights
@@ -96,6 +97,7 @@ class GradKitPrecision(Piece, Precision):
         if self.scaler is not None:
             self.scaler.before_scale = self._form.before_backward
         self._module: Any = None
+        self._sharding: Sharding | None = None
         self._patches = Patches()
 
     @property
@@ -202,7 +204,7 @@ class GradKitPrecision(Piece, Precision):
             if parameters:  # torch's own arithmetic, so that healthy steps equal those of MixedPrecision
                 super().clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
             return
-        gradients = Gradients(parameters, [], strategies.sharding(self._module.trainer.strategy))
+        gradients = Gradients(parameters, [], self._sharding)
         with torch.no_grad():
             if gradient_clip_algorithm == "value":
                 gradients.clamp_(clip_val)
@@ -267,7 +269,7 @@ class GradKitPrecision(Piece, Precision):
         return None if self._masters is None else self._masters.weight_of
 
     def _build_stage(self, context: RunContext) -> Stage:
-        model, notices = context.backend.model, context.stats.notices
+        model, notices, self._sharding = context.backend.model, context.stats.notices, context.backend.sharding
         frozen = None if self._masters is None else FrozenWeights(model, self._masters.dtype, notices)
         return PrecisionStage(context, self._form, self.scaler, self.max_consecutive, frozen)
 

@@ -16,6 +16,7 @@ from lightning_gradkit.core.batch import Forward, MicroBatch
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.fsdp2 import fsdp2_states
+from lightning_gradkit.distributed.replicas import Replicas
 from lightning_gradkit.distributed.unreduced import prepare_step
 from lightning_gradkit.model.parameters import ParameterIndex, parameters_of
 from lightning_gradkit.model.training_state import reshard
@@ -25,7 +26,6 @@ from lightning_gradkit.ops.tensors import as_scalar_tensor, is_cpu
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.internals import anyone_overrides
 from lightning_gradkit.trainer.interruptions import Interruptions
-from lightning_gradkit.trainer.layouts import with_own_parameters
 from lightning_gradkit.trainer.loggers import LoggerWriter
 from lightning_gradkit.trainer.progress import TrainerProgress
 from lightning_gradkit.trainer.scaling import Scaling, plain_optimizer, skips_on_device
@@ -58,9 +58,11 @@ class TrainerBackend(ABC):
         self.scaling = Scaling.of(self._plugin, self.device, patches)
         self.parameters = ParameterIndex(self.model)
         self.sharding = strategies.sharding(trainer.strategy)
+        self._replicas = None
         if self.sharding is not None:
             ranks = ControlGroup(trainer.world_size, trainer.global_rank, self.device)
-            self.sharding = with_own_parameters(self.sharding, self.parameters, ranks)
+            self._replicas = Replicas(self.sharding, list(self.parameters.by_name.values()), ranks)
+            self.sharding = self._replicas.sharding
         self.weight_of = weight_of
         self.loggers = LoggerWriter(trainer, patches)
         self.interruptions = Interruptions(trainer, patches)
@@ -117,6 +119,8 @@ class TrainerBackend(ABC):
             self._run_hooks(self.model, step.optimizer)
         finally:
             self._holds_clipping = False
+        if self._replicas is not None:  # only now, since a hook may be what reduces a replica's gradient
+            self._replicas.observe(step.gradients, step.optimizer_index)
 
     def clip(self, step: Step) -> None:
         held, self._clipping = self._clipping, []

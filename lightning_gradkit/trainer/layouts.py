@@ -1,45 +1,11 @@
 """Checking, before the first step, that the ranks hold and read what the strategy leads us to believe."""
 
-from dataclasses import replace
-
 from lightning.pytorch import Trainer
-from torch import Tensor, nn
 
-from lightning_gradkit.distributed.control import ControlGroup
-from lightning_gradkit.model.parameters import ParameterIndex
-from lightning_gradkit.ops.foreach import is_plain
-from lightning_gradkit.ops.norms import tensor_norms
-from lightning_gradkit.ops.shards import Sharding
-from lightning_gradkit.ops.tensors import is_dtensor, main_device
+from lightning_gradkit.ops.tensors import is_dtensor
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.utils.classes import is_a
 from lightning_gradkit.utils.messages import Notices, truncate_list
-
-
-def with_own_parameters(sharding: Sharding, parameters: ParameterIndex, ranks: ControlGroup) -> Sharding:
-    """A parameter that is not sharded is a replica, unless it differs between the ranks, as an expert does.
-
-    Every rank must call this.
-    """
-    whole = {
-        place: parameter
-        for place, parameter in enumerate(parameters.by_name.values())
-        if sharding.is_whole(parameter) and parameter.requires_grad and _has_values(parameter)
-    }
-    values = [parameter.detach() for parameter in whole.values()]
-    norms = dict(zip(whole, tensor_norms(values, 2.0, main_device(values)).tolist(), strict=True)) if whole else {}
-    counts, others = zip(*ranks.gather((len(parameters.by_name), norms)), strict=True)
-    if len(set(counts)) > 1:
-        raise ValueError(
-            f"lightning_gradkit adds up each parameter's figures over the ranks, but these have {min(counts)} to "
-            f"{max(counts)} parameters. Give each rank as many, as with an equal number of experts, or remove it."
-        )
-    own = {id(whole[place]): 1 for place in whole if len({each.get(place) for each in others}) == ranks.size}
-    return replace(sharding, known_copies={**sharding.known_copies, **own})
-
-
-def _has_values(parameter: Tensor) -> bool:
-    return is_plain(parameter) and not (parameter.is_meta or nn.parameter.is_lazy(parameter))
 
 
 def say_what_is_assumed(trainer: Trainer, notices: Notices) -> None:

@@ -117,6 +117,42 @@ def test_a_parameter_outside_fsdp2_counts_once_if_it_is_a_replica_and_otherwise_
     assert on_ranks(2, run)[0] == pytest.approx([6 if are_replicas else 10])
 
 
+@pytest.mark.parametrize(
+    ("starts", "inputs", "norm"),
+    [
+        ([3, 4, 3, 4], [1, 1, 1, 1], 10),  # two experts, each on two ranks
+        ([3, 3, 3, 3], [1, 2, 3, 4], 30**0.5 * 6),  # four, from one seed
+        ([3, 3, 3, 3], [0, 0, 3, 4], 30),  # of which two get no rows
+        ([3, 3, 3, 3], [3, 3, 4, 4], 30),
+        ([3, 3, 3, 3], [1, 1.00001, 1, 1], 6),  # replicas, with a GPU's rounding
+    ],
+)
+def test_an_expert_counts_once_however_many_ranks_share_it(starts, inputs, norm):
+    def run(rank):
+        model, logger = WithExperts([float(starts[rank])]), MemoryLogger()
+        model.using(lambda parameters: torch.optim.SGD(parameters, 0.1, foreach=False))
+        model.experts[0].weight.register_hook(lambda gradient: gradient * inputs[rank])
+        fit(model, DATA[0][:1], kit.GradientStatsLogger(1, "experts"), logger=logger, **parallel("fsdp2", model, 4))
+        return logger.values("grad_norm/experts")
+
+    assert on_ranks(4, run)[0] == pytest.approx([norm], rel=1e-4)
+
+
+def test_a_replica_may_be_reduced_in_the_users_own_hook():
+    class Reducing(WithExperts):
+        def on_before_optimizer_step(self, optimizer):
+            dist.all_reduce(self.experts[0].weight.grad)
+
+    def run(rank):
+        model, logger = Reducing([3.0]), MemoryLogger()
+        model.using(lambda parameters: torch.optim.SGD(parameters, 0.1, foreach=False))
+        model.experts[0].weight.register_hook(lambda gradient: gradient * (1 + rank))
+        fit(model, DATA[0][:1], kit.GradientStatsLogger(1, "experts"), logger=logger, **parallel("fsdp2", model))
+        return logger.values("grad_norm/experts")
+
+    assert on_ranks(2, run)[0] == pytest.approx([18])
+
+
 def test_ranks_with_different_numbers_of_parameters_are_refused_under_fsdp2():
     def run(rank):
         model = WithExperts([1.0] * (1 + rank))
