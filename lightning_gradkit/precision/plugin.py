@@ -22,6 +22,7 @@ from lightning_gradkit.precision.errors import explain_dtype_error
 from lightning_gradkit.precision.frozen import FrozenWeights
 from lightning_gradkit.precision.gradients import GradientForm
 from lightning_gradkit.precision.masters import MasterWeights
+from lightning_gradkit.precision.mixing import allow_mixing
 from lightning_gradkit.precision.recurrent import keep_in_bf16
 from lightning_gradkit.precision.scaler import LossScaler
 from lightning_gradkit.precision.spectral import narrow_singular_vectors
@@ -119,6 +120,8 @@ class GradKitPrecision(Piece, Precision):
             if self.device == "cpu":
                 narrow_singular_vectors(module, self._masters.dtype)
         self._patches.close()
+        if self._masters is not None and trainer is not None:
+            allow_mixing(self.device, self._masters.dtype, self._patches)
         if self.precision == "bf16-true" and self.device != "cpu" and trainer is not None:
             keep_in_bf16(module, self.device, self._patches)
         return module

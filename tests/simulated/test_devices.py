@@ -268,6 +268,21 @@ def test_normalisation_weights_keep_their_precision_between_the_cpu_and_an_accel
     assert torch.equal(end.net[1].weight, start.net[1].weight)
 
 
+def test_half_rows_are_added_into_new_zeros():
+    def loss(batch):
+        total = torch.zeros(1, 2, device="sim").index_add_(
+            0, torch.zeros(8, dtype=torch.long).to("sim"), model(batch[0])
+        )
+        seen.append(total.dtype)
+        return total.sum()
+
+    model, seen = Regressor(), []
+    model.loss = loss
+    fit(model, regression(1), plugins=kit.GradKitPrecision("bf16-true"), **on_sim())
+    assert seen == [torch.float32]
+    assert (model.last.bias - Regressor().last.bias).tolist() == pytest.approx([-0.8, -0.8], abs=0.01)
+
+
 def test_recurrent_layers_stay_in_bf16_where_cudnn_would_take_fp16():
     class AsCudnn(nn.RNN):
         def forward(self, x, hx):

@@ -1,0 +1,65 @@
+"""Extending autocast to the operators that refuse half and fp32 tensors together.
+
+Lightning's true half modes make new tensors and buffers half, so code that runs there never mixes the two. Ours keep
+those in fp32. Each kernel here acts only where torch would raise, and other operators pay nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lightning_gradkit.utils.patches import Patches
+
+# These have an in-place form too, whose name ends in an underscore.
+_WRITING = (
+    "index_add", "index_copy", "index_put", "index_reduce", "masked_scatter", "put", "scatter.src", "scatter_add",
+    "scatter_reduce.two", "lerp.Scalar", "lerp.Tensor", "addmm", "addmv", "baddbmm",
+)  # fmt: skip
+_READING = (
+    "mv", "dot", "vdot", "inner", "tensordot", "bilinear", "linalg_cross", "linalg_multi_dot", "_sparse_mm",
+    "isclose", "allclose", "meshgrid", "meshgrid.indexing",
+)  # fmt: skip
+# A CPU takes half input with fp32 weights, but not the reverse.
+_NORMS = ("layer_norm", "group_norm")
+
+Target = Callable[[torch.dtype], torch.dtype | None]
+
+
+def allow_mixing(device_type: str, half: torch.dtype, patches: Patches) -> None:
+    """Until `patches` closes, an in-place operator takes its target's dtype under autocast, and the others fp32."""
+    targets: dict[str, Target] = {
+        **dict.fromkeys((*_WRITING, *_READING), lambda _: torch.float32),
+        **dict.fromkeys((*map(_in_place, _WRITING), "embedding_bag.padding_idx"), lambda first: first),
+        **dict.fromkeys(_NORMS, lambda first: None if first == half else first),
+    }
+    key = f"Autocast{torch._C._dispatch_key_for_device(device_type)}"
+    library = torch.library.Library("aten", "IMPL")
+    patches.callback(library._destroy)
+    for name, target in targets.items():
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key):
+            packet, _, overload = name.partition(".")
+            operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            library.impl(operator, partial(_kernel, device_type, operator, target), key)
+
+
+def _in_place(name: str) -> str:
+    packet, dot, overload = name.partition(".")
+    return f"{packet}_{dot}{overload}"
+
+
+def _kernel(device_type: str, operator: Any, target: Target, /, *args: Any, **kwargs: Any) -> Any:
+    dtypes = _dtypes(args)
+    if len(set(dtypes)) == 2 and torch.float32 in dtypes and (dtype := target(dtypes[0])) is not None:
+        args = tree_map_only(Tensor, lambda each: each.to(dtype) if _dtypes([each]) else each, args)
+    with torch.autocast(device_type, enabled=False):
+        return operator(*args, **kwargs)
+
+
+def _dtypes(args: Sequence[Any]) -> list[torch.dtype]:
+    """Those of the half and fp32 tensors. torch converts a scalar itself, and `lerp` needs its weight unrounded."""
+    kinds = (torch.float16, torch.bfloat16, torch.float32)
+    return [each.dtype for each in tree_leaves(args) if isinstance(each, Tensor) and each.dim() and each.dtype in kinds]
