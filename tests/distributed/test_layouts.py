@@ -1,5 +1,8 @@
 """Models that are spread over the ranks in other ways than their strategy would by itself."""
 
+from functools import partial
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +11,8 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.fsdp.wrap import CustomPolicy
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_gradkit as kit
@@ -25,6 +30,7 @@ from tests.helpers import (
     weights,
 )
 from tests.ranks import TIMEOUT, all_weights, on_ranks, parallel
+from tests.report.pages import Page
 
 DATA = [regression(3, seed=rank) for rank in range(2)]
 WINDOWS = list(zip(*DATA, strict=True))
@@ -204,3 +210,41 @@ def test_adagc_says_that_it_sees_only_flat_parameters(use_orig_params):
         return sum("use_orig_params=True" in text for text in said)
 
     assert on_ranks(2, run)[0] == (not use_orig_params)
+
+
+def test_an_activation_whose_gradient_is_a_partial_sum_has_no_gradient_figure():
+    class Linear(Regressor):
+        def forward(self, x):
+            return self.last(self.middle(self.first(x)))
+
+    class TensorParallel(Linear):
+        def configure_model(self):
+            plan = {
+                "first": ColwiseParallel(output_layouts=Replicate(), use_local_output=False),
+                "middle": ColwiseParallel(use_local_output=False),
+                "last": RowwiseParallel(),
+            }
+            parallelize_module(self, self.device_mesh["tensor_parallel"], plan)
+
+    def run(rank):
+        strategy = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2, timeout=TIMEOUT)
+        fit(TensorParallel(), DATA[0], watcher(), logger=(logger := MemoryLogger()), strategy=strategy, devices=2)
+        return {tag: logger.values(tag) for tag in logger.tags if tag.startswith("activation")}
+
+    watcher = partial(kit.ActivationStatsLogger, 1, ["first", "middle"])
+    fit(Linear(), DATA[0], watcher(), logger=(whole := MemoryLogger()))
+    found = on_ranks(2, run)[0]
+    assert {tag for tag in whole.tags if tag.startswith("activation")} - set(found) == {"activation_grad_rms/first"}
+    for tag, values in found.items():
+        assert values == pytest.approx(whole.values(tag), rel=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "row"), [("fsdp1", None), ("fsdp2", "none")])
+@pytest.mark.usefixtures("no_charts")
+def test_the_report_does_not_claim_that_fsdp1_reached_every_parameter(kind, row):
+    def run(rank):
+        fit(model := Regressor(), DATA[rank], kit.GradientReport(dirpath="."), **parallel(kind, model))
+
+    on_ranks(2, run)
+    page = Page(next(Path().glob("*.html")))
+    assert (page.after("Never got a gradient") if "Never got a gradient" in page.texts else None) == row

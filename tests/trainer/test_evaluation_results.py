@@ -262,6 +262,7 @@ def test_rows_that_each_chunk_stores_in_the_same_place_are_named(name):
     model = Scripted(lambda self, z, _: store(self, z), 5)
     model.by_index, model.outputs, model.total = {}, [], torch.zeros(5)
     model.register_buffer("bank", torch.zeros(16, 5, 3))
+    model.register_buffer("lazy", nn.UninitializedBuffer())  # it has no length to look at
     with pack_warnings() as said:
         make_trainer(kit.OOMSplit()).validate(model, batches(9))
     assert sum(f"`self.{name}` has only one chunk's rows" in text for text in said) == is_lost
