@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 
 from torch import Tensor
@@ -12,26 +11,20 @@ from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.core.records import StepRecord
 from lightning_gradkit.core.stage import Interval, Stage
 from lightning_gradkit.core.step import Step
-from lightning_gradkit.model.parameters import Grouping, ParameterIndex, UnusedParameters, parameters_of, trained_by
+from lightning_gradkit.model.parameters import Grouping
 from lightning_gradkit.ops.classes import count_classes
-from lightning_gradkit.ops.misfits import misfits
 from lightning_gradkit.report.history import Histories
 from lightning_gradkit.report.losses import StepLoss
 from lightning_gradkit.report.metrics import by_group, update_ratios
+from lightning_gradkit.report.model_watch import ModelWatch
 from lightning_gradkit.report.rates import highest_rate
 from lightning_gradkit.report.run import Details, ModelFacts, Run
 from lightning_gradkit.report.series import ACTIVATION, BAD_LOSS, CLASSES, EVENT, FIRST_LOSS, LOSS, RATE, UPDATE_RATIO
-from lightning_gradkit.report.uncleared import UnclearedGradients
-from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
-from lightning_gradkit.trainer.internals import callbacks_of
-from lightning_gradkit.utils.classes import is_a
 from lightning_gradkit.utils.messages import attempt
 
 _ACTIVATION_PREFIX = "activation/"
 _MARKED_COUNTS = ("split_batches", "bad_samples")
-# In manual optimisation, the graphs of this many backward passes are read, since each may have another loss.
-_MANUAL_LOSSES = 4
 
 
 class ReportStage(Stage):
@@ -60,23 +53,13 @@ class ReportStage(Stage):
         backend, stats = context.backend, context.stats
         self._backend, self._stats, self._control = backend, stats, context.control
         self._histories, self._details, self._grouping, self._deliver = histories, details, grouping, deliver
-        self._is_flat_sharded = strategies.is_flat_sharded(context.trainer.strategy)
         self._measures_updates = update_ratio_every is not None
         self._interval = Interval(update_ratio_every or 100, backend.progress.log_step)
         self._counted = {name: stats.counts[name] for name in ("oom_events", *_MARKED_COUNTS)}
-        self._parameters = backend.parameters
-        self._unused = UnusedParameters(backend.parameters.by_name)
-        if histories.by_suffix and (earlier := details.model).unreached is not None:
-            self._unused.mark_reached(self._trained_names().difference(earlier.unreached, earlier.frozen))
-        self._can_roll_back = any(is_a(each, "DivergenceRollback") for each in callbacks_of(context.trainer))
-        self._is_automatic = context.trainer.lightning_module.automatic_optimization
-        self._loss = StepLoss(backend.progress, context.control.size, is_automatic=self._is_automatic)
-        self._awaits_first_loss = self._is_automatic and not details.curves.of(FIRST_LOSS)
-        self._misfits: set[str] = set()
-        self._losses_to_read = 1 if self._is_automatic else _MANUAL_LOSSES
-        self._uncleared = None if self._is_automatic or self._is_flat_sharded else UnclearedGradients()
-        sizes = backend.parameters.sizes(backend.sharding, backend.device)
-        self._sizes = {group: sum(sizes[name] for name in names) for group, names in grouping.names.items()}
+        self._model = ModelWatch(context, histories, grouping, details.model)
+        is_automatic = context.trainer.lightning_module.automatic_optimization
+        self._loss = StepLoss(backend.progress, context.control.size, is_automatic=is_automatic)
+        self._awaits_first_loss = is_automatic and not details.curves.of(FIRST_LOSS)
         self._refresh_seconds, self._refreshed = refresh_seconds, time.monotonic()
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
@@ -85,18 +68,11 @@ class ReportStage(Stage):
             self._awaits_first_loss = False
             if classes := attempt("The number of classes in the loss", partial(count_classes, loss)):
                 self._details.curves.add(CLASSES, "", self._backend.progress.global_step, classes)
-        if self._losses_to_read:
-            self._losses_to_read -= 1
-            with suppress(RuntimeError, AttributeError, IndexError):  # some nodes have no plain shape to give
-                self._misfits.update(each.value for each in misfits(loss))
-        if self._uncleared:
-            self._uncleared.before_backward()
+        self._model.before_backward(loss)
 
     def measure(self, step: Step) -> None:
-        self._unused.observe()
         step.watch_norms()
-        if self._uncleared:
-            self._uncleared.measure(step)
+        self._model.measure(step)
         history = self._histories.by_suffix.get(step.record.suffix)
         if self._interval.due(step) or (history is not None and not history.latest["weight_norm"]):
             step.watch_weights(update=self._measures_updates)
@@ -110,8 +86,7 @@ class ReportStage(Stage):
 
     def on_record(self, record: StepRecord) -> None:
         metrics, curves = record.metrics, self._details.curves
-        if self._uncleared:
-            self._uncleared.on_record(record)
+        self._model.on_record(record)
         groups = self._grouping.positions(record.names, record.suffix)
         history = self._histories.of(record, list(groups if record.suffix else self._grouping.names))
         history.add(record, by_group(metrics["norms"], groups) if "norms" in metrics else {})
@@ -141,24 +116,21 @@ class ReportStage(Stage):
         self._mark_events(records)
         if self._control.rank == 0 and time.monotonic() - self._refreshed >= self._refresh_seconds:
             try:
-                self._deliver(self._run(self._unused_here(), is_live=True))
+                self._deliver(self._run(self._model.facts(), is_live=True))
             finally:  # counted from the end, so that a slow or failing page leaves time for training
                 self._refreshed = time.monotonic()
 
     def before_checkpoint(self) -> None:
-        self._details.describe_model(self._model_facts(self._unused_here()))
+        self._details.describe_model(self._model.facts())
 
     def after_run(self, error: BaseException | None) -> None:
         self._mark_events(())
         # After an error the other ranks may be gone.
-        unused = self._unused_here() if error else self._unused.names(self._backend.optimizers, self._control.gather)
-        if self._is_flat_sharded and not unused:  # within a unit that is used, an unused parameter gets zeros
-            unused = None
+        model = self._model.facts(None if error else self._control.gather)
         ending = None if error is None else f"{type(error).__name__}: {str(error)[:500]}".removesuffix(": ")
-        run = self._run(unused, ending)
-        self._details.describe_model(run.model)
+        self._details.describe_model(model)
         if self._control.rank == 0:
-            self._deliver(run)
+            self._deliver(self._run(model, ending))
 
     def _mark_events(self, records: Sequence[StepRecord]) -> None:
         counts, histories = self._stats.counts, self._histories.by_suffix.values()
@@ -172,46 +144,5 @@ class ReportStage(Stage):
                 self._details.curves.add(EVENT, name, step, new)
                 self._counted[name] += new
 
-    def _unused_here(self) -> list[str] | None:
-        """Under FSDP1 only all ranks together know."""
-        return None if self._is_flat_sharded else self._unused.names(self._backend.optimizers)
-
-    def _trained_names(self) -> set[str]:
-        trained = set(trained_by(self._backend.optimizers))
-        return {name for name, parameter in self._parameters.by_name.items() if parameter in trained}
-
-    def _model_facts(self, unused: list[str] | None) -> ModelFacts:
-        trained = self._trained_names()
-        names = trained.difference(self._unused.names(self._backend.optimizers) if unused is None else unused)
-        learning = [group for group, members in self._grouping.names.items() if names.intersection(members)]
-        present = self._parameters.by_name  # a layer may have been replaced
-        reached = (name for name, p in self._unused.reached.items() if present.get(name) is p)
-        left_out = [name for name in reached if present[name].requires_grad and name not in trained]
-        # In manual optimisation, `toggle_optimizer` freezes the other optimizers' parameters for a moment.
-        toggled = {} if self._is_automatic else self._unused.reached
-        own = ParameterIndex(self._backend.model).by_name  # not DeepSpeed's shards
-        frozen = [name for name, p in own.items() if not p.requires_grad and name not in toggled]
-        return ModelFacts(
-            name=type(self._backend.model).__name__,
-            sizes=self._sizes,
-            unreached=unused,
-            learning=learning,
-            left_out=left_out,
-            frozen=frozen,
-            misfits=sorted(self._misfits),
-            uncleared=list(self._uncleared.suffixes) if self._uncleared else [],
-            idle=self._idle(),
-            can_roll_back=self._can_roll_back,
-        )
-
-    def _idle(self) -> list[int]:
-        held = [set(parameters_of(optimizer)) for optimizer in self._backend.optimizers]
-        if len(held) < 2:
-            return []
-        stepped = [each for index, each in enumerate(held) if f"/opt{index}" in self._histories.by_suffix]
-        waiting = set(self._unused.reached.values()).difference(*stepped)
-        return [index for index, each in enumerate(held) if stepped and each & waiting]
-
-    def _run(self, unused: list[str] | None, error: str | None = None, *, is_live: bool = False) -> Run:
-        model = self._model_facts(unused)
+    def _run(self, model: ModelFacts, error: str | None = None, *, is_live: bool = False) -> Run:
         return Run(model.name, self._stats, self._histories.by_suffix, self._details.curves, model, error, is_live)
