@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint
 from torch import nn
 
 from lightning_gradkit import GradientAccumulation, GradientGuard, GradientNormClipping, GradKitPrecision, OOMSplit
@@ -340,6 +340,46 @@ def test_no_checkpoint_holds_a_nan_that_the_update_wrote(weights_only):
         fit(Spoiling(), regression(6), GradientGuard(), saving, enable_checkpointing=True)
     (path,) = Path("saved").iterdir()
     assert torch.load(path)["state_dict"]["first.weight"].isfinite().all()
+
+
+class SpoiledAtBatch3(Regressor):
+    def __init__(self, checks_itself):
+        super().__init__()
+        self.checks_itself = checks_itself
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 3:
+            self.first.weight.data[0, 0] = math.nan
+            assert not self.checks_itself
+
+
+@pytest.mark.parametrize("error", [RuntimeError, AssertionError], ids=["the guard's", "the user's"])
+@pytest.mark.filterwarnings("ignore:.*was called without a model")  # OnExceptionCheckpoint looks for its file
+@pytest.mark.filterwarnings("ignore:.*there is no last checkpoint")
+def test_nor_does_one_that_is_saved_for_the_error_that_follows(error):
+    savers = [ModelCheckpoint("saved", save_last=True, every_n_train_steps=2), OnExceptionCheckpoint("saved")]
+    savers[0].save_on_exception = True  # an argument since Lightning 2.5.3
+    with pytest.raises(error):
+        fit(
+            SpoiledAtBatch3(error is AssertionError), regression(6), GradientGuard(), *savers, enable_checkpointing=True
+        )
+    assert [torch.load(path)["global_step"] for path in Path("saved").iterdir()] == [2, 2]
+    assert not any("on_exception" in vars(saver) for saver in savers)
+
+
+@pytest.mark.filterwarnings("ignore:.*was called without a model")  # OnExceptionCheckpoint looks for its file
+@pytest.mark.filterwarnings("ignore:.*there is no last checkpoint")
+def test_a_checkpoint_for_an_error_on_a_bad_batch_has_finite_buffers():
+    class Checking(Regressor):
+        def training_step(self, batch):
+            assert (loss := self.loss(batch)).isfinite()
+            return loss
+
+    first, second = regression(2)
+    saver = OnExceptionCheckpoint("saved")
+    with pytest.raises(AssertionError):
+        fit(Checking(norm=True), [first, poisoned(second)], GradientGuard(), saver, enable_checkpointing=True)
+    assert torch.load("saved/on_exception.ckpt")["state_dict"]["norm.running_mean"].isfinite().all()
 
 
 def test_a_bad_step_after_a_divergence_blames_the_learning_rate():
