@@ -133,7 +133,9 @@ class InPlaceAccumulator(Accumulator):
         seen = self._progress.batches_begun - self._window.start
         if (question := (seen, self._window.size, self._progress.own_window_size)) != self._window.verdict[0]:
             full = self._policy.is_full(self._progress.global_step, seen, self._window.size)
-            self._window.verdict = question, None if full is None else full or seen == 0
+            # A resume asks whether the batch before has stepped. One that an error cut short has not.
+            has_closed = seen == 0 and not (self._is_first_batch and self._progress.resumes_in_batch)
+            self._window.verdict = question, None if full is None else full or has_closed
         return self._window.verdict[1]
 
     @override

@@ -1,7 +1,9 @@
 """Driving the engine from Lightning's loop of automatic optimisation."""
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -76,18 +78,29 @@ class WindowedLoop(AutomaticLoop):
         self._ran = False
         self._arguments: Mapping[str, object] | None = None
         self._rerun_loss: Tensor | None = None
+        self._held_updates: list[Callable[[], None]] = []
         wrap_seam(patches, trainer, "make_closure", self._make_closure)
         wrap_seam(patches, trainer, "window_is_full", self._is_full)
+        wrap_seam(patches, trainer, "epoch_start", self._start_epoch)
+
+    def _start_epoch(self, original: Callable[[], None]) -> None:
+        """Lightning tells a checkpoint from mid-epoch by its count of steps, and does not know our windows."""
+        is_between_epochs = self._epoch.restarting and self._progress.is_last_batch
+        with warnings.catch_warnings() if is_between_epochs else nullcontext():
+            if is_between_epochs:
+                warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
+            original()
 
     def _advance(self, original: Callable[[object], None], fetcher: object) -> None:
         """Lightning runs nothing for a batch of None, but the window must move on."""
-        self._ran, self._holds_schedulers = False, True
+        self._ran, self._holds_schedulers, self._held_updates = False, True, []
         begun = self._progress.batches_begun
         try:
             original(fetcher)
         except StopIteration:
             if not self._window.promises_mean:
                 self._engine.lose_window()
+                self._update_as_stock()
             self._close_window()
             raise
         if not self._ran and self._progress.batches_begun > begun:
@@ -105,6 +118,17 @@ class WindowedLoop(AutomaticLoop):
         if self._rerun_loss is not None and isinstance(output, dict) and "loss" in output:
             return {**output, "loss": self._rerun_loss}
         return output
+
+    def _update_schedulers(self, original: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
+        if interval == "step" and self._holds_schedulers and not self._ran and not self._progress.accumulating:
+            self._held_updates.append(partial(self._epoch._update_learning_rates, interval, update_plateau_schedulers))
+        super()._update_schedulers(original, interval, update_plateau_schedulers)
+
+    def _update_as_stock(self) -> None:
+        """Lightning steps the schedulers for a batch of None too, and for one at which a hook ends the epoch."""
+        self._holds_schedulers = False
+        for update in self._held_updates:
+            update()
 
     def _is_full(self, original: Callable[[], bool]) -> bool:
         full = self._window.is_full()
@@ -138,6 +162,8 @@ class WindowedLoop(AutomaticLoop):
             self._run_empty_batch()
         else:  # as in stock Lightning, no step is taken or counted
             self._engine.record_missing_batch()
+            if not self._window.promises_mean:
+                self._update_as_stock()
             self._end_empty_window()
 
     def _close_window(self) -> None:

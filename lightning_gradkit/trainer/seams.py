@@ -19,6 +19,7 @@ SEAMS = {
     "train_start": "fit_loop.on_run_start",
     "checkpoint": "_checkpoint_connector.dump_checkpoint",
     "epoch": "fit_loop.advance",
+    "epoch_start": f"{_EPOCH}.reset",
     "advance": f"{_EPOCH}.advance",
     "window_is_full": f"{_EPOCH}._accumulated_batches_reached",
     "update_schedulers": f"{_EPOCH}.update_lr_schedulers",

@@ -22,6 +22,7 @@ from tests.helpers import (
     poisoned,
     regression,
     rows,
+    scheduler_steps,
     short_at,
     weights,
 )
@@ -36,6 +37,22 @@ def test_a_healthy_run_has_the_weights_of_stock(options):
     fit(model, regression(7), kit.GradKit(), logger=MemoryLogger(), max_epochs=2, **options)
     fit(stock, regression(7), max_epochs=2, **options)
     assert torch.equal(weights(model), weights(stock))
+
+
+@pytest.mark.parametrize("place", [2, 3])
+@pytest.mark.parametrize(("gap", "window"), [("returns -1", 1), ("returns -1", 2), ("the loader gives None", 1)])
+@pytest.mark.filterwarnings("ignore:train_dataloader yielded None")
+def test_a_batch_that_is_never_run_moves_the_scheduler_as_in_stock(gap, place, window):
+    def run(*callbacks):
+        model, batches = Regressor().using(scheduled=True), regression(6)
+        if "None" in gap:
+            batches[place] = None
+        else:
+            model.on_train_batch_start = lambda _, index: -1 if index == place else None
+        trainer = fit(model, batches, *callbacks, max_epochs=2, accumulate_grad_batches=window, logger=MemoryLogger())
+        return weights(model).tolist(), scheduler_steps(trainer), trainer.global_step
+
+    assert run(kit.GradKit()) == run()
 
 
 def test_a_line_search_gets_the_loss_of_stock_in_a_short_window():

@@ -3,6 +3,7 @@
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loops.optimization.automatic import Closure
 
 import lightning_gradkit as kit
@@ -111,3 +112,36 @@ def test_a_plateau_scheduler_can_monitor_our_tags_before_the_first_logging_step(
     trainer = trainer_with(kit.GradientStatsLogger(), kit.GradientAccumulation(1), max_epochs=2, log_every_n_steps=50)
     trainer.fit(model, loader(rows(3, 3)))
     assert model.scheduler.best == pytest.approx(3)
+
+
+@pytest.mark.parametrize("cut", [4, 5])
+@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint")
+@pytest.mark.filterwarnings("ignore:.*was called without a model")  # OnExceptionCheckpoint looks for its file
+@pytest.mark.filterwarnings("ignore:.*there is no last checkpoint")
+def test_logging_steps_go_on_after_an_error_in_a_batch(cut):
+    class Failing(Given):
+        def on_train_batch_start(self, batch, batch_idx):
+            assert batch_idx != cut
+
+    batches = rows(*range(8))
+    with pytest.raises(AssertionError):
+        trainer_with(kit.GradientAccumulation(2), OnExceptionCheckpoint("."), enable_checkpointing=True).fit(
+            Failing(), loader(batches)
+        )
+    trainer = trainer_with(kit.GradientAccumulation(2))
+    trainer.fit(Given(), loader(batches), ckpt_path="on_exception.ckpt")
+    assert list(trainer.logger.series("grad/window_items")) == [2, 3]
+
+
+@pytest.mark.parametrize(("interval", "warns"), [(1.0, False), (0.5, True)])
+def test_only_a_checkpoint_from_mid_epoch_gets_lightnings_warning(interval, warns, recwarn):
+    class Validating(Given):
+        def validation_step(self, batch):
+            pass
+
+    data, options = [loader(rows(*range(8)))] * 2, {"val_check_interval": interval, "enable_checkpointing": True}
+    for epochs in (1, 2):
+        saver = ModelCheckpoint(".", "{step}", save_top_k=-1, save_on_train_epoch_end=False)
+        trainer = trainer_with(kit.GradientAccumulation(2), saver, max_epochs=epochs, **options)
+        trainer.fit(Validating(), *data, ckpt_path=None if epochs == 1 else f"step={int(4 * interval)}.ckpt")
+    assert any("before the epoch ended" in str(each.message) for each in recwarn) == warns
