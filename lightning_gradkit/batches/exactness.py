@@ -89,7 +89,7 @@ def check_split(
     if any(is_lazy(parameter) for parameter in model.parameters()):
         return SplitVerdict(Exactness.UNKNOWN, "the model has lazy layers that are not built yet", provisional=True)
     detail = ""
-    # Some operations, such as flex attention, refuse to run under a dispatch mode.
+    # Some operations, such as flex attention in torch 2.6, refuse to run under a dispatch mode.
     for same_noise in (True, False):
         try:
             trial = _Trial(model, evaluate, same_noise)

@@ -53,8 +53,17 @@ class SameNoise(TorchDispatchMode):
     One seed can't do that: the values that a row gets depend on its place in the batch and on the batch's size.
     """
 
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Flex attention and `torch.cond` compile themselves. Other modes make Dynamo refuse them, and for good."""
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            return func(*args, **kwargs)
         name = func.overloadpacket.__name__.removesuffix("_like").removesuffix("_")
         if name == "native_dropout" and args[2] is not False and args[1] < 1:
             return args[0] / (1 - args[1]), torch.ones_like(args[0], dtype=torch.bool)

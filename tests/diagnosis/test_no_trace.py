@@ -372,7 +372,8 @@ def test_nor_does_one_that_is_saved_for_the_error_that_follows(error):
 def test_a_checkpoint_for_an_error_on_a_bad_batch_has_finite_buffers():
     class Checking(Regressor):
         def training_step(self, batch):
-            assert (loss := self.loss(batch)).isfinite()
+            loss = self.loss(batch)
+            assert loss.isfinite()
             return loss
 
     first, second = regression(2)
