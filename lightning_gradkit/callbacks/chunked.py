@@ -14,6 +14,7 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from lightning_gradkit.batches.chunk_checks import CheckedChunks
 from lightning_gradkit.batches.chunk_inputs import Inputs, Run
+from lightning_gradkit.batches.chunk_obstacles import why_not_repeatable
 from lightning_gradkit.batches.chunk_settings import Settings
 from lightning_gradkit.batches.chunking import Chunker, Target
 from lightning_gradkit.callbacks.base import GradKitCallback, refuse_several
@@ -77,7 +78,7 @@ class ChunkedForward(GradKitCallback):
             in_chunks = self._in_chunks(name, module, context, stage)
             if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
                 in_chunks = partial(_scripted, in_chunks)
-            forward = partial(_forward, name, in_chunks, _norms_in(name, module), context.stats.notices)
+            forward = partial(_forward, name, module, in_chunks, _norms_in(name, module), context.stats.notices)
             context.patches.wrap(module, "forward", forward)
         return stage
 
@@ -118,6 +119,7 @@ class _RouteStage(Stage):
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _forward(
     name: str,
+    module: nn.Module,
     in_chunks: Callable[[Run, Inputs], object],
     norms: dict[str, _BatchNorm],
     notices: Notices,
@@ -137,6 +139,13 @@ def _forward(
             f"chunked_{name}",
             f"ChunkedForward runs `{name}` on the whole batch while {truncate_list(coupled, 3)} uses batch statistics, "
             "since chunks would change the result. To save memory, keep those layers in eval mode.",
+        )
+        return run(inputs)
+    if obstacle := why_not_repeatable(module):
+        notices.warn_once(
+            f"chunked_transform_{name}",
+            f"ChunkedForward runs `{name}` on the whole batch while {obstacle}, since backward could not compute it "
+            "again there. To save memory, name a module whose `forward` does that itself.",
         )
         return run(inputs)
     if any(is_a(value, "Cache") for value in inputs.values()):
