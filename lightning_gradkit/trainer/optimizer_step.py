@@ -26,7 +26,10 @@ from lightning_gradkit.trainer.backend import TrainerBackend
 from lightning_gradkit.trainer.early_moves import BeforeStep, EarlyMoves
 from lightning_gradkit.trainer.scaling import plain_optimizer
 from lightning_gradkit.trainer.seams import wrap_seam
+from lightning_gradkit.utils.eager import keep_from_compiler
 from lightning_gradkit.utils.patches import Patches
+
+_CALLED_IN_A_MANUAL_STEP = ("backward", "begin_step", "defers", "defer", "begin_evaluation", "end_evaluation")
 
 
 class _Skip(BaseException):
@@ -71,6 +74,14 @@ class OptimizerSteps:
         self._call: _Call | None = None
         self._skipped: set[int] = set()
         self._early_moves = EarlyMoves()
+        # An optimizer's `step` may be compiled, and so may a manual `training_step`, whose closure is the user's code.
+        keep_from_compiler(self, ["_after_closure"], patches)
+        if self._is_automatic:
+            keep_from_compiler(self, ["_closure"], patches)
+        else:
+            keep_from_compiler(self, ["_end"], patches)
+            keep_from_compiler(engine, _CALLED_IN_A_MANUAL_STEP, patches)
+            keep_from_compiler(self._early_moves, ["before_step"], patches)
         wrap_seam(patches, trainer, "optimizer_step", self._optimizer_step)
         wrap_seam(patches, trainer, "after_closure", self._after_closure)
 
@@ -94,13 +105,16 @@ class OptimizerSteps:
             engine.defer(step)
             return loss
         output = self._run(step, partial(original, optimizer, model=model, **kwargs), closure)
-        if engine.modifies_training and not self._is_automatic:
+        self._end(step)
+        return output
+
+    def _end(self, step: Step) -> None:
+        if self._engine.modifies_training and not self._is_automatic:
             # Lightning 2.5.0 lets autocast cache its half weights, so the rest of the batch would use stale ones.
             torch.clear_autocast_cache()
         if step.skip_reason:
-            self._skipped.add(id(optimizer))
-        engine.end_step(step)
-        return output
+            self._skipped.add(id(step.optimizer))
+        self._engine.end_step(step)
 
     def _run(self, step: Step, plugin_step: Callable[..., object], closure: Callable[[], object]) -> object:
         before = None

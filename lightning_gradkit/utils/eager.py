@@ -1,12 +1,18 @@
 """Running compiled code as it is written."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 
 import torch
 
 from lightning_gradkit.utils.patches import Patches
+
+
+def keep_from_compiler(owner: object, methods: Iterable[str], patches: Patches) -> None:
+    """Dynamo compiles whatever a compiled function calls. Code that is compiled in its own right stays so."""
+    for name in methods:
+        patches.set(owner, name, torch.compiler.disable(getattr(owner, name)))
 
 
 @contextmanager
