@@ -154,8 +154,8 @@ class MasterWeights:
         halves = [parameter for parameter in parameters_of(optimizer) if parameter.dtype == self.dtype]
         halves = [parameter for parameter in halves if not is_lazy(parameter)]
         masters = {parameter: self._master(parameter) for parameter in halves}
-        self._replace(optimizer, masters)
         try:
+            self._replace(optimizer, masters)
             yield
         finally:
             self._replace(optimizer, {master: parameter for parameter, master in masters.items()})

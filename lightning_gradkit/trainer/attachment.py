@@ -11,6 +11,7 @@ from lightning_gradkit.trainer.deepspeed.run import start_run as start_deepspeed
 from lightning_gradkit.trainer.deepspeed.support import is_deepspeed
 from lightning_gradkit.trainer.internals import callbacks_of, close_on_exception
 from lightning_gradkit.trainer.piece import Piece
+from lightning_gradkit.trainer.requeue import defer_requeue
 from lightning_gradkit.trainer.run import start_run
 from lightning_gradkit.trainer.seams import check_seams, wrap_seam
 from lightning_gradkit.utils.patches import Patches
@@ -82,6 +83,7 @@ class Attachment:
         wrap_seam(patches, trainer, "train_start", self._train_start)
         wrap_seam(patches, trainer, "epoch", self._epoch)
         wrap_seam(patches, trainer, "checkpoint", self._dump_checkpoint)
+        defer_requeue(trainer, patches)
         close_on_exception(trainer, self.close, patches)
 
     def _before_checkpoint(self) -> None:

@@ -19,6 +19,7 @@ SEAMS = {
     "train_start": "fit_loop.on_run_start",
     "checkpoint": "_checkpoint_connector.dump_checkpoint",
     "epoch": "fit_loop.advance",
+    "epoch_end": "fit_loop.on_advance_end",
     "epoch_start": f"{_EPOCH}.reset",
     "advance": f"{_EPOCH}.advance",
     "window_is_full": f"{_EPOCH}._accumulated_batches_reached",
@@ -54,6 +55,7 @@ ALSO_USED = (
     f"{_AUTOMATIC}.optim_progress.optimizer.step.total.completed",
     f"{_AUTOMATIC}._skip_backward",
     f"{_AUTOMATIC}.output_result_cls.from_training_step_output",
+    "_signal_connector._slurm_sigusr_handler_fn",
     "_logger_connector._callback_metrics",
     "_logger_connector._progress_bar_metrics",
 )

@@ -1,0 +1,86 @@
+"""Making SLURM's requeue signal wait for the end of a batch.
+
+Lightning saves its checkpoint inside the signal's handler, which can be anywhere in a step. There the model may hold a
+snapshot's weights, or this rank may be one exchange ahead of the others, so that the checkpoint's barrier never ends.
+"""
+
+from collections.abc import Callable
+
+from lightning.pytorch import Trainer
+
+from lightning_gradkit.distributed.control import ControlGroup
+from lightning_gradkit.trainer.seams import wrap_seam
+from lightning_gradkit.utils.classes import is_a
+from lightning_gradkit.utils.patches import Patches
+
+
+def defer_requeue(trainer: Trainer, patches: Patches) -> None:
+    """Call it before Lightning registers its handlers, which it does after `setup`."""
+    environment = trainer._accelerator_connector.cluster_environment
+    if is_a(environment, "SLURMEnvironment") and getattr(environment, "auto_requeue", False):
+        _Requeue(trainer, patches)
+
+
+class _Requeue:
+    """Outside an epoch's training batches the handler runs at once, since a validation may outlast the job."""
+
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+        self._trainer, self._connector = trainer, trainer._signal_connector
+        self._handle = self._connector._slurm_sigusr_handler_fn
+        self._defers = self._is_waiting = self._is_due = self._came_early = False
+        patches.wrap(self._connector, "_slurm_sigusr_handler_fn", self._on_signal)
+        wrap_seam(patches, trainer, "epoch", self._epoch)
+        wrap_seam(patches, trainer, "epoch_end", self._end_epoch)
+        wrap_seam(patches, trainer, "advance", self._advance)
+        patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate)
+
+    def _on_signal(self, original: Callable[..., None], *args: object) -> None:
+        if self._came_early:  # this rank has joined the others before its own signal came
+            self._came_early = False
+        elif self._defers:
+            self._is_waiting = True
+        else:
+            original(*args)
+
+    def _epoch(self, original: Callable[[], None]) -> None:
+        self._defers = True
+        try:
+            original()
+            self._is_due = self._is_agreed()
+        finally:
+            self._defers = False
+
+    def _end_epoch(self, original: Callable[[], None]) -> None:
+        """From a checkpoint between the last batch and these hooks, Lightning would train on one batch too many."""
+        if self._is_waiting and not self._is_due:  # it came during the exchange
+            self._run()
+        original()
+        if self._is_due:
+            self._run()
+
+    def _advance(self, original: Callable[[object], None], fetcher: object) -> None:
+        if self._is_agreed():
+            self._run()
+        original(fetcher)
+
+    def _validate(self, original: Callable[[], object]) -> object:
+        if not self._defers:  # the sanity check
+            return original()
+        is_agreed, self._defers = self._is_agreed(), False
+        if is_agreed or self._is_waiting:
+            self._run()
+        outputs = original()
+        self._defers = True
+        return outputs
+
+    def _is_agreed(self) -> bool:
+        """All ranks save if one has had the signal. Lightning asks about SIGTERM in the same way."""
+        trainer = self._trainer
+        ranks = ControlGroup(trainer.world_size, trainer.global_rank, trainer.strategy.root_device)
+        if is_agreed := ranks.any(self._is_waiting):
+            self._came_early = not self._is_waiting
+        return is_agreed
+
+    def _run(self) -> None:
+        self._is_waiting = self._is_due = False
+        self._handle(self._trainer._accelerator_connector.cluster_environment.requeue_signal, None)  # type: ignore[attr-defined, arg-type]
