@@ -66,6 +66,7 @@ class DivergenceRollback(GradKitCallback):
             lr_scale=memory.lr_scale,
             rises=memory.course.rises,
             highest_rates=list(memory.restarts.highest),
+            **({"alarm_since": memory.alarm.since} if memory.alarm.stands else {}),
         )
 
     @override
@@ -73,11 +74,18 @@ class DivergenceRollback(GradKitCallback):
         self._check_state(state_dict)
         course = OwnCourse(rises=state_dict.get("rises", False))
         restarts = WarmRestarts(state_dict.get("highest_rates", ()))
-        self._memory = RollbackMemory(Alarm(state_dict["losses"]), state_dict["lr_scale"], course, restarts)
+        alarm, since = Alarm(state_dict["losses"]), state_dict.get("alarm_since")
+        self._memory = RollbackMemory(alarm, state_dict["lr_scale"], course, restarts, since)
         self._used = False
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
-        schema = {"losses": [NUMBER], "lr_scale": NUMBER, "rises?": bool, "highest_rates?": [NUMBER]}
+        schema = {
+            "losses": [NUMBER],
+            "lr_scale": NUMBER,
+            "rises?": bool,
+            "highest_rates?": [NUMBER],
+            "alarm_since?": int,
+        }
         check_state(state, schema, "The checkpoint's DivergenceRollback state")
 
     def _forget_run(self) -> None:

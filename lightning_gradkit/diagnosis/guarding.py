@@ -170,10 +170,7 @@ class GuardStage(RepairingStage):
             self._weights.note_update(step.record.step, step.optimizer)
 
     def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
-        if self._rollbacks != self._stats.counts["rollbacks"]:
-            self._rollbacks, self._damaged = self._stats.counts["rollbacks"], []
-            self._undo.forget_buffers()
-            self._memory.forgive(0)
+        self._follow_rollbacks()
         bad = [bool(record.skip_reason and record.skip_reason.is_bad_gradient) for record in records]
         if bad and all(bad):
             is_routine = all(record.skip_reason is SkipReason.OVERFLOW for record in records)
@@ -205,6 +202,7 @@ class GuardStage(RepairingStage):
             self._tools.missing.report(at_epoch_end=True)
 
     def before_checkpoint(self) -> None:
+        self._follow_rollbacks()
         # In mid-window, a bad batch is not judged yet. The checkpoint shares the buffers' memory.
         self._undo.restore_buffers(only_poisoned=True)
         self._stop_if_damaged(self._weights.damaged())
@@ -214,6 +212,12 @@ class GuardStage(RepairingStage):
             with suppress(RuntimeError):  # the error may have left the device unable to answer
                 self._weights.spare_checkpoints(self._trainer, error)
                 self._undo.restore_buffers(only_poisoned=True)
+
+    def _follow_rollbacks(self) -> None:
+        if self._rollbacks != self._stats.counts["rollbacks"]:
+            self._rollbacks, self._damaged = self._stats.counts["rollbacks"], []
+            self._undo.forget_buffers()
+            self._memory.forgive(0)
 
     @property
     def _diagnosis(self) -> Diagnosis | None:

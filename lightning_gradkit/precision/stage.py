@@ -1,6 +1,7 @@
 """The precision plugin's part in a run: move the scale between batches, log it, and stop at the floor."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.core.records import SkipReason, StepRecord
@@ -95,3 +96,6 @@ class PrecisionStage(Stage):
     def after_run(self, error: BaseException | None) -> None:
         if self._frozen is not None and error is None:
             self._frozen.report()
+        if error is not None:  # a checkpoint may be saved for it
+            with suppress(RuntimeError):  # the error may have left the device unable to answer
+                self.before_checkpoint()

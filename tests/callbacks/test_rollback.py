@@ -339,3 +339,29 @@ def test_a_copy_holds_no_snapshot_and_a_new_run_starts_afresh():
     assert copy.deepcopy(rollback).state_dict()["lr_scale"] == 0.5
     fit(model := Given(), rows(1), rollback)
     assert model.weight.item() == -1
+
+
+@pytest.mark.parametrize("guards", [False, True])
+def test_no_checkpoint_holds_a_nan_weight(guards):
+    def spoil(trainer, model, *_):
+        if trainer.global_step == 45:
+            model.first.weight.data[0, 0] = math.nan
+
+    saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=45)
+    callbacks = [LambdaCallback(on_train_batch_end=spoil), saver, *[kit.GradientGuard()] * guards]
+    with pytest.warns(kit.GradKitWarning, match="from step 45 to the weights of step 40"):
+        fit(Classifier(norm=True), blobs(50), DivergenceRollback(20), *callbacks, enable_checkpointing=True)
+    fit(wanted := Classifier(norm=True), blobs(50)[:40])
+    torch.testing.assert_close(torch.load("saved/step=45.ckpt")["state_dict"], wanted.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("step", "warnings"), [(60, 0), (75, 1)])
+@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint")
+def test_a_resume_from_a_standing_alarm_says_so(step, warnings):
+    def save(trainer, *_):
+        if trainer.global_step == step:
+            trainer.save_checkpoint("open.ckpt")
+
+    run(Classifier(), blobs(80), Burst(), LambdaCallback(on_train_batch_end=save))
+    _, said = run(Classifier(), blobs(step + 2), ckpt_path="open.ckpt")
+    assert sum("above its usual level since step 71" in text for text in said) == len(said) == warnings

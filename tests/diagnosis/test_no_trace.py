@@ -369,7 +369,8 @@ def test_nor_does_one_that_is_saved_for_the_error_that_follows(error):
 
 @pytest.mark.filterwarnings("ignore:.*was called without a model")  # OnExceptionCheckpoint looks for its file
 @pytest.mark.filterwarnings("ignore:.*there is no last checkpoint")
-def test_a_checkpoint_for_an_error_on_a_bad_batch_has_finite_buffers():
+@pytest.mark.parametrize("piece", ["guard", "plugin"])
+def test_a_checkpoint_for_an_error_on_a_bad_batch_has_finite_buffers(piece):
     class Checking(Regressor):
         def training_step(self, batch):
             loss = self.loss(batch)
@@ -377,9 +378,10 @@ def test_a_checkpoint_for_an_error_on_a_bad_batch_has_finite_buffers():
             return loss
 
     first, second = regression(2)
-    saver = OnExceptionCheckpoint("saved")
+    callbacks = [OnExceptionCheckpoint("saved"), *[GradientGuard()] * (piece == "guard")]
+    plugin = GradKitPrecision(init_scale=8) if piece == "plugin" else None
     with pytest.raises(AssertionError):
-        fit(Checking(norm=True), [first, poisoned(second)], GradientGuard(), saver, enable_checkpointing=True)
+        fit(Checking(norm=True), [first, poisoned(second)], *callbacks, plugins=plugin, enable_checkpointing=True)
     assert torch.load("saved/on_exception.ckpt")["state_dict"]["norm.running_mean"].isfinite().all()
 
 

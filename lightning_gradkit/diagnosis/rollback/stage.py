@@ -25,6 +25,10 @@ _REMEDY = (
     "Lower the learning rate or `lr_factor`, clip the gradients, or fix the data; "
     "`GradientGuard(drop_bad_samples=True)` keeps samples with NaN away from the weights."
 )
+_SUSPECT = (
+    "When this checkpoint was saved, the loss had been above its usual level since step {}, and DivergenceRollback "
+    "can't go back past a resume. If that was damage and not a change in the data, resume from an earlier checkpoint."
+)
 _OWN_COURSE = (
     "The loss has risen gently again after each rollback, so DivergenceRollback takes that for the model's own course, "
     "as with a queue, a target network or a KL term. From here on it undoes only steep rises, NaN and inf. If this "
@@ -48,6 +52,11 @@ class RollbackMemory:
     lr_scale: float = 1.0
     course: OwnCourse = field(default_factory=OwnCourse)
     restarts: WarmRestarts = field(default_factory=WarmRestarts)
+    # Where the alarm began that stood when the loaded checkpoint was saved.
+    suspect_since: int | None = None
+
+    def forget_suspicion(self) -> None:
+        self.suspect_since = None
 
     def lower_rate(self, factor: float) -> None:
         self.lr_scale *= factor
@@ -64,15 +73,20 @@ class RollbackStage(Stage):
         self._memory, self._alarm, self._snapshots, self._limits = memory, memory.alarm, snapshots, limits
         self._losses, self._trial, self._rate = StepLosses(context), Trial(context, snapshots), ScaledRate()
         self._restarts, self._pruning = memory.restarts, Pruning(self._backend.model)
+        if memory.suspect_since is not None and self._control.rank == 0:
+            warn(_SUSPECT.format(memory.suspect_since))
+        memory.forget_suspicion()
         self._alarm.restart(self._alarm.history)
         # Some weights hold inf by design, such as the forbidden transitions of a CRF.
         self._exempt = set(self._not_finite_here())
         self._check_due = self._snapshot_due = self._progress.global_step
         self._skipped: int | None = None
+        self._is_in_batch = False
         if not any(map(nn.parameter.is_lazy, self._backend.model.parameters())):
             self._take_snapshot()
 
     def before_forward(self, batch: MicroBatch) -> None:
+        self._is_in_batch = True
         if batch.opens_window:
             self._losses.open_window()
         if self._alarm.stands or self._skipped == self._progress.global_step - 1:  # a second skip would raise it
@@ -92,6 +106,7 @@ class RollbackStage(Stage):
         self._losses.end_step(step)
 
     def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
+        self._is_in_batch = False
         if not records:
             return
         now, skip_reason = self._progress.global_step, records[-1].skip_reason
@@ -109,6 +124,8 @@ class RollbackStage(Stage):
             if not math.isfinite(loss):
                 checks = True
                 self._mention_exempt()
+        if checks:
+            self._check_due = now + self._limits.every_n_steps
         if checks and (fault := self._not_finite()):
             self._roll_back(self._snapshots.newest_before(self._alarm.since), f"{fault} is not finite")
         elif (checks or self._alarm.stands) and not skip_reason and self._pruning.has_changed():
@@ -122,6 +139,13 @@ class RollbackStage(Stage):
 
     def after_epoch(self) -> None:
         self._check_due = self._progress.global_step  # callbacks prune between epochs
+
+    def before_checkpoint(self) -> None:
+        """A checkpoint with NaN would take the place of a good one. Replicas need no exchange to see that."""
+        if self._is_in_batch or not self._snapshots.kept:
+            return
+        if (self._backend.sharding or self._has_bad_weight()) and (fault := self._not_finite()):
+            self._roll_back(self._snapshots.newest_before(self._alarm.since), f"{fault} is not finite")
 
     def after_run(self, error: BaseException | None) -> None:
         self._rate.undo()
@@ -176,9 +200,11 @@ class RollbackStage(Stage):
         reshard(self._backend.model)
         return not_finite(self._backend.model, self._backend.optimizers)
 
+    def _has_bad_weight(self) -> bool:
+        return any(name not in self._exempt for name in not_finite(self._backend.model, ()))
+
     def _not_finite(self) -> str:
         """The first tensor with NaN or inf on any rank, or nothing."""
-        self._check_due = self._progress.global_step + self._limits.every_n_steps
         fault = next((name for name in self._not_finite_here() if name not in self._exempt), "")
         return next(filter(None, self._control.gather(fault))) if self._control.any(bool(fault)) else ""
 
