@@ -35,7 +35,17 @@ class Dense:
         return value.shape[0]
 
     def select(self, value: Any, rows: Rows) -> Any:
-        return value[as_index(rows)]
+        chosen = value[as_index(rows)]
+        if type(chosen) is Tensor and _is_label(type(value)):
+            chosen = chosen.as_subclass(type(value))
+            vars(chosen).update(vars(value))
+        return chosen
+
+
+def _is_label(kind: type[Tensor]) -> bool:
+    """Slicing strips such a subclass, though torchvision's transforms tell a mask or a box from an image by it."""
+    is_torchs = kind is Tensor or issubclass(kind, torch.nn.Parameter)
+    return not is_torchs and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 class Sparse(Dense):

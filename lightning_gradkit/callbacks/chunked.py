@@ -33,7 +33,7 @@ from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.utils.classes import is_a
 from lightning_gradkit.utils.messages import Notices, truncate_list
 from lightning_gradkit.utils.patches import Patches
-from lightning_gradkit.utils.validation import check_int
+from lightning_gradkit.utils.validation import as_list, check_int
 
 
 class ChunkedForward(GradKitCallback):
@@ -51,7 +51,7 @@ class ChunkedForward(GradKitCallback):
     _shapes_gradient = True
 
     def __init__(self, modules: str | Sequence[str], chunks: int | float) -> None:
-        names = list(modules) if isinstance(modules, (list, tuple)) else [modules]
+        names = as_list(modules)
         # YAML reads the name of a Sequential's child as a number.
         if not names or not all(type(name) in (str, int) and str(name).strip() for name in names):
             raise ValueError(

@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
+from lightning_gradkit.utils.validation import as_list
+
 GroupsArgument = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
 Patterns = dict[str, list[str]]
 
@@ -23,7 +25,7 @@ def parse_groups(argument: str, groups: GroupsArgument) -> Patterns | None:
         return None
 
     def patterns(value: object) -> list[str]:
-        values = list(value) if isinstance(value, (list, tuple)) else [value]
+        values = as_list(value)
         # YAML reads the name of a Sequential's child as a number.
         if not values or not all(type(v) in (str, int) and str(v).strip() for v in values):
             raise ValueError(

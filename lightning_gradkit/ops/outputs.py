@@ -15,7 +15,7 @@ def values_of(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Plain copies of the tensors that can carry a gradient. FSDP1's views of freed weights are left out."""
     floats = (local(each.detach()) for each in tensors if each.is_floating_point() or each.is_complex())
     dense = (part for each in floats for part in (each.unbind() if each.is_nested else [each.to_dense()]))
-    return [each.clone() for each in dense if each.untyped_storage().nbytes()]
+    return [each.as_subclass(Tensor).clone() for each in dense if each.untyped_storage().nbytes()]
 
 
 def rounding_step(module: nn.Module, outputs: Sequence[Tensor]) -> float:

@@ -36,6 +36,11 @@ def check_range(name: str, value: object, low: float, high: float, *, closed: bo
     return number
 
 
+def as_list(value: object) -> list[object]:
+    """One value or several. Hydra's lists are sequences of its own."""
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, (str, bytes)) else [value]
+
+
 def check_int(name: str, value: object, least: int = 1) -> int:
     number = _as_float(value)
     if not (number >= least and number.is_integer()):
