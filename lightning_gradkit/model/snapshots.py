@@ -115,14 +115,15 @@ class OptimizerSnapshot:
         self._optimizer = optimizer
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._weights = clone_all([local(parameter) for parameter in self._parameters])
-        copies = iter(
-            clone_all([v for state in optimizer.state.values() for v in state.values() if isinstance(v, Tensor)])
-        )
+        # Some keep a counter beside the parameters' dicts.
+        states = {key: own if isinstance(own, dict) else {None: own} for key, own in optimizer.state.items()}
+        copies = iter(clone_all([v for state in states.values() for v in state.values() if isinstance(v, Tensor)]))
         # LBFGS replaces the entries of its history lists and never writes into them.
-        self._state = {
-            parameter: {key: next(copies) if isinstance(v, Tensor) else copy.copy(v) for key, v in state.items()}
-            for parameter, state in optimizer.state.items()
+        copied = {
+            key: {name: next(copies) if isinstance(v, Tensor) else copy.copy(v) for name, v in state.items()}
+            for key, state in states.items()
         }
+        self._state = {key: state.get(None, state) for key, state in copied.items()}
 
     @torch.no_grad()
     def restore(self) -> None:

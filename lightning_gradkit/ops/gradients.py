@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_gradkit.ops.census import count_values
 from lightning_gradkit.ops.foreach import kinds, multiply_all_, multiply_each_
 from lightning_gradkit.ops.norms import tensor_norms, total_norm
+from lightning_gradkit.ops.quantised import is_quantised
 from lightning_gradkit.ops.shards import Sharding, all_reduce_, is_partial, placed_like, summed
 from lightning_gradkit.ops.tensors import as_real, as_stored, is_cpu, is_dtensor, local, main_device, stored_values
 from lightning_gradkit.ops.units import clip_all_units_
@@ -154,6 +155,8 @@ class Gradients:
     def norms_of(self, tensors: Sequence[Tensor | None], p: float = 2.0) -> Tensor:
         """The whole norms of tensors that are sharded as the parameters are."""
         plain = _all_dense([tensor for tensor in tensors if tensor is not None])
+        if not plain and any(p.grad is not None and is_quantised(local(p.grad)) for p in self.parameters):
+            raise TypeError("A gradient that is quantised can't be measured. Keep the gradients in floats.")
         norms = tensor_norms(tensors if plain else _whole_values(tensors), p, self.device)
         if self.sharding is None:
             return norms

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_gradkit.ops.quantised import is_quantised
 from lightning_gradkit.utils.devices import device_type
 from lightning_gradkit.utils.devices import wide_dtype as wide_dtype
 
@@ -45,8 +46,13 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def stored_values(tensor: Tensor) -> Tensor:
-    """The values that this rank holds: a shard's, or a sparse tensor's with repeated indices summed."""
+    """The values that this rank holds: a shard's, or a sparse tensor's with repeated indices summed.
+
+    A quantised tensor has none that can be read.
+    """
     tensor = local(tensor)
+    if is_quantised(tensor):
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     if tensor.layout is torch.strided:
         return tensor
     return tensor.coalesce().values() if tensor.is_sparse else tensor.values()

@@ -42,6 +42,8 @@ class MasterWeights:
         self._names: dict[str, Tensor] = {}
         # Those that may have been edited since their masters were last compared with them.
         self._unchecked: dict[Tensor, None] = {}
+        # The names of the state that an optimizer keeps in half precision even for an fp32 master.
+        self._half_by_choice: set[str] = set()
 
     def convert(self, model: nn.Module, device: torch.device | None = None) -> None:
         """Make the weights half. Their present values become the masters, also for a `fit` that comes later."""
@@ -169,9 +171,11 @@ class MasterWeights:
             group["params"][:] = [replacements.get(parameter, parameter) for parameter in group["params"]]
         for old in [key for key in optimizer.state if key in replacements]:
             state: dict[str, Any] = optimizer.state.pop(old)
-            for name, value in state.items():
-                if isinstance(value, Tensor) and value.dtype == self.dtype:  # Adagrad fills its state when built
-                    state[name] = value.float()
+            halves = {name for name, value in state.items() if isinstance(value, Tensor) and value.dtype == self.dtype}
+            if old.dtype != self.dtype:
+                self._half_by_choice |= halves
+            for name in halves - self._half_by_choice:  # Adagrad fills its state when built
+                state[name] = state[name].float()
             optimizer.state[replacements[old]] = state
 
 

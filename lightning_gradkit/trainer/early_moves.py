@@ -6,10 +6,12 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS, Optimizer
 
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.model.snapshots import OptimizerSnapshot
+from lightning_gradkit.ops.quantised import is_quantised
 from lightning_gradkit.ops.tensors import is_dtensor, local
 
 # An optimizer that is not torch's own is on trial for this many steps. Some begin to move early only in their second.
@@ -46,10 +48,10 @@ class _HostCopy:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._parameters = [p for p in parameters_of(optimizer) if not torch.nn.parameter.is_lazy(p)]
+        self._parameters = [p for p in parameters_of(optimizer) if not (is_lazy(p) or is_quantised(local(p)))]
         self._weights = [local(p.detach()).to("cpu", copy=True) for p in self._parameters]
         self._gradients = [p.grad if p.grad is None else _on_host(p.grad) for p in self._parameters]
-        self._state = {parameter: dict(state) for parameter, state in optimizer.state.items()}
+        self._state = {key: dict(own) if isinstance(own, dict) else own for key, own in optimizer.state.items()}
 
     def has_moved(self) -> bool:
         return not all(
@@ -107,6 +109,11 @@ class EarlyMoves:
 
     def note(self, optimizer: Optimizer) -> None:
         self._known.add(id(optimizer))
+
+    def note_skip(self, optimizer: Optimizer) -> None:
+        """A skipped step has shown nothing of how the optimizer goes on."""
+        if 0 < self._steps[id(optimizer)] <= TRIAL_STEPS:
+            self._steps[id(optimizer)] -= 1
 
     def before_step(self, optimizer: Optimizer, *, is_scaled: bool) -> BeforeStep | None:
         """With a loss scaler, the plugin runs the closure itself, and only then calls the optimizer."""

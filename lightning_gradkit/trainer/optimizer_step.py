@@ -187,6 +187,7 @@ class OptimizerSteps:
                 f"{type(step.optimizer).__name__} had already moved the weights when step {step.record.step} turned "
                 f"out bad ({step.skip_reason.value}), so it can't be skipped. Restart from the last checkpoint."
             )
+        self._early_moves.note_skip(step.optimizer)
         if self._backend.scaling is not None:
             self._backend.scaling.end_without_step(step.optimizer, update=step.skip_reason.is_bad_gradient)
 
@@ -204,5 +205,9 @@ class OptimizerSteps:
 
 
 def _put_back(call: _Call) -> bool:
-    """Whether the weights are now as they were before the step."""
-    return not call.has_moved or (call.before is not None and call.before.restore())
+    """Whether the weights are now as they were before the step.
+
+    Also if they have not moved, since a sharpness-aware optimizer's next move would go by the bad gradient.
+    """
+    is_restored = call.before is not None and call.before.restore()
+    return is_restored or not call.has_moved

@@ -1,6 +1,6 @@
 """The few earlier states of a run that it can go back to."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -8,14 +8,8 @@ from torch import Tensor
 
 from lightning_gradkit.diagnosis.rollback.intent import flipped_switches
 from lightning_gradkit.diagnosis.rollback.stores import HostCopier, Store
-from lightning_gradkit.model.training_state import (
-    BUFFERS,
-    OptimizerOutline,
-    Outline,
-    load_model,
-    model_tensors,
-    reshard,
-)
+from lightning_gradkit.model.outlines import OptimizerOutline, Outline
+from lightning_gradkit.model.training_state import BUFFERS, load_model, model_tensors, reshard
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.internals import averaged_models
 from lightning_gradkit.utils.messages import announce
@@ -79,7 +73,7 @@ class Snapshots:
             tensors = self._store.load(snapshot.step)
         return tensors if any(each is snapshot for each in self.kept) else None
 
-    def restore(self, snapshot: Snapshot) -> bool:
+    def restore(self, snapshot: Snapshot, learned: Collection[str]) -> bool:
         """Go back to it, and forget those that are newer. Returns whether that was possible."""
         if (tensors := self.read(snapshot)) is None:
             return False
@@ -87,7 +81,7 @@ class Snapshots:
         self.put_weights(tensors)
         for prefix, average in self._averages.items():
             load_model(average, tensors, prefix)
-        snapshot.optimizers.load(tensors)
+        snapshot.optimizers.load(tensors, learned)
         if state := snapshot.precision.borrowed(tensors):
             self._plugin.load_state_dict(state)
         for newer in [each for each in self.kept if each.step > snapshot.step]:

@@ -13,6 +13,7 @@ from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.diagnosis.rollback.alarm import Alarm
 from lightning_gradkit.diagnosis.rollback.intent import OwnCourse, Pruning, WarmRestarts
+from lightning_gradkit.diagnosis.rollback.learned import LearnedSettings
 from lightning_gradkit.diagnosis.rollback.losses import StepLosses
 from lightning_gradkit.diagnosis.rollback.rates import ScaledRate
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
@@ -81,7 +82,7 @@ class RollbackStage(Stage):
         self._exempt = set(self._not_finite_here())
         self._check_due = self._snapshot_due = self._progress.global_step
         self._skipped: int | None = None
-        self._is_in_batch = False
+        self._is_in_batch, self._learned = False, LearnedSettings()
         if not any(map(nn.parameter.is_lazy, self._backend.model.parameters())):
             self._take_snapshot()
 
@@ -100,8 +101,10 @@ class RollbackStage(Stage):
 
     def finalize(self, step: Step) -> None:
         self._rate.before_update(step.optimizer, self._memory.lr_scale)
+        self._learned.before_update(step.optimizer)
 
     def after_step(self, step: Step) -> None:
+        self._learned.after_update()
         self._rate.undo()
         self._losses.end_step(step)
 
@@ -210,7 +213,7 @@ class RollbackStage(Stage):
 
     def _roll_back(self, snapshot: Snapshot | None, cause: str) -> None:
         now, limits = self._progress.global_step, self._limits
-        while snapshot is not None and not self._snapshots.restore(snapshot):
+        while snapshot is not None and not self._snapshots.restore(snapshot, self._learned.keys):
             snapshot = self._snapshots.newest_before(snapshot.step)
         if snapshot is None:
             raise RuntimeError(
