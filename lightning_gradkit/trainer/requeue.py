@@ -4,6 +4,8 @@ Lightning saves its checkpoint inside the signal's handler, which can be anywher
 snapshot's weights, or this rank may be one exchange ahead of the others, so that the checkpoint's barrier never ends.
 """
 
+import math
+import time
 from collections.abc import Callable
 
 from lightning.pytorch import Trainer
@@ -11,7 +13,11 @@ from lightning.pytorch import Trainer
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.classes import is_a
+from lightning_gradkit.utils.messages import log
 from lightning_gradkit.utils.patches import Patches
+
+# A rank that has joined the others without a signal of its own takes one within this time for the same.
+LATEST_SECONDS = 10
 
 
 def defer_requeue(trainer: Trainer, patches: Patches) -> None:
@@ -25,19 +31,22 @@ class _Requeue:
     """Outside an epoch's training batches the handler runs at once, since a validation may outlast the job."""
 
     def __init__(self, trainer: Trainer, patches: Patches) -> None:
-        self._trainer, self._connector = trainer, trainer._signal_connector
-        self._handle = self._connector._slurm_sigusr_handler_fn
-        self._defers = self._is_waiting = self._is_due = self._came_early = False
-        patches.wrap(self._connector, "_slurm_sigusr_handler_fn", self._on_signal)
+        self._trainer, validation = trainer, trainer.fit_loop.epoch_loop.val_loop
+        self._handle = trainer._signal_connector._slurm_sigusr_handler_fn
+        self._defers = self._is_waiting = self._is_due = False
+        self._joined_at = -math.inf
+        patches.wrap(trainer._signal_connector, "_slurm_sigusr_handler_fn", self._on_signal)
         wrap_seam(patches, trainer, "epoch", self._epoch)
-        wrap_seam(patches, trainer, "epoch_end", self._end_epoch)
         wrap_seam(patches, trainer, "advance", self._advance)
-        patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate)
+        patches.wrap(validation, "run", self._validate)
+        # From a checkpoint just before these, Lightning would train on one batch too many, or skip the validation.
+        wrap_seam(patches, trainer, "epoch_end", self._then_run)
+        patches.wrap(validation.batch_progress, "increment_started", self._then_run)
 
     def _on_signal(self, original: Callable[..., None], *args: object) -> None:
-        if self._came_early:  # this rank has joined the others before its own signal came
-            self._came_early = False
-        elif self._defers:
+        if time.monotonic() - self._joined_at < LATEST_SECONDS:
+            self._joined_at = -math.inf
+        elif self._defers or self._is_due:
             self._is_waiting = True
         else:
             original(*args)
@@ -46,17 +55,15 @@ class _Requeue:
         self._defers = True
         try:
             original()
-            self._is_due = self._is_agreed()
+            self._stop_deferring()
+        except BaseException as error:
+            if self._is_waiting and is_a(error, "SIGTERMException"):  # that comes between batches too
+                self._run()
+            elif self._is_waiting:
+                log.warning("The job is not requeued, since an error has come before the end of the signal's batch.")
+            raise
         finally:
             self._defers = False
-
-    def _end_epoch(self, original: Callable[[], None]) -> None:
-        """From a checkpoint between the last batch and these hooks, Lightning would train on one batch too many."""
-        if self._is_waiting and not self._is_due:  # it came during the exchange
-            self._run()
-        original()
-        if self._is_due:
-            self._run()
 
     def _advance(self, original: Callable[[object], None], fetcher: object) -> None:
         if self._is_agreed():
@@ -66,19 +73,27 @@ class _Requeue:
     def _validate(self, original: Callable[[], object]) -> object:
         if not self._defers:  # the sanity check
             return original()
-        is_agreed, self._defers = self._is_agreed(), False
-        if is_agreed or self._is_waiting:
-            self._run()
+        self._stop_deferring()
         outputs = original()
         self._defers = True
         return outputs
+
+    def _stop_deferring(self) -> None:
+        self._is_due, self._defers = self._is_agreed(), False
+        if self._is_waiting and not self._is_due:  # it came during the exchange, so the others answer theirs at once
+            self._run()
+
+    def _then_run(self, original: Callable[[], None]) -> None:
+        original()
+        if self._is_due:
+            self._run()
 
     def _is_agreed(self) -> bool:
         """All ranks save if one has had the signal. Lightning asks about SIGTERM in the same way."""
         trainer = self._trainer
         ranks = ControlGroup(trainer.world_size, trainer.global_rank, trainer.strategy.root_device)
-        if is_agreed := ranks.any(self._is_waiting):
-            self._came_early = not self._is_waiting
+        if (is_agreed := ranks.any(self._is_waiting or self._is_due)) and not (self._is_waiting or self._is_due):
+            self._joined_at = time.monotonic()
         return is_agreed
 
     def _run(self) -> None:

@@ -99,6 +99,33 @@ def test_all_ranks_save_once_and_together_wherever_each_gets_it(second):
     assert_saved(3, wanted)
 
 
+@pytest.mark.parametrize(("index", "interval"), [(2, 3), (4, 5)])
+def test_the_validation_that_was_due_runs_after_the_resume(index, interval):
+    def run(_):
+        for model, path in (Preempted("forward", index), None), (Preempted(), "hpc"):
+            options = {"val": loader(regression(2)), "val_check_interval": interval, "plugins": SLURMEnvironment()}
+            fit(model, regression(5), kit.GradientGuard(), ckpt_path=path, **options)
+        return hasattr(model, "saved_in_validation")
+
+    assert under_slurm(1, run) == [(True, 1)]
+
+
+def test_it_is_answered_if_sigterm_follows_in_the_same_batch():
+    class Terminated(Preempted):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 2:
+                signal.raise_signal(signal.SIGTERM)
+
+    def run(_):
+        with pytest.raises(SystemExit):
+            fit(model := Terminated("forward"), regression(5), kit.GradientGuard(), plugins=SLURMEnvironment())
+        return weights(model)
+
+    ((trained, requeues),) = under_slurm(1, run)
+    assert requeues == 1
+    assert_saved(3, trained)
+
+
 @pytest.mark.parametrize("where", ["forward", "validation"])
 def test_it_does_not_wait_for_a_validation(where):
     def run(_):
