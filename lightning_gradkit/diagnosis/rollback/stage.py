@@ -82,13 +82,15 @@ class RollbackStage(Stage):
         self._exempt = set(self._not_finite_here())
         self._check_due = self._snapshot_due = self._progress.global_step
         self._skipped: int | None = None
-        self._is_in_batch, self._learned = False, LearnedSettings()
+        self._learned = LearnedSettings()
+        self._is_in_batch = self._is_window_open = self._is_window_stale = False
         if not any(map(nn.parameter.is_lazy, self._backend.model.parameters())):
             self._take_snapshot()
 
     def before_forward(self, batch: MicroBatch) -> None:
         self._is_in_batch = True
         if batch.opens_window:
+            self._is_window_stale = False
             self._losses.open_window()
         if self._alarm.stands or self._skipped == self._progress.global_step - 1:  # a second skip would raise it
             self._trial.hold(batch)
@@ -98,6 +100,10 @@ class RollbackStage(Stage):
 
     def begin_step(self, step: Step) -> None:
         self._rate.before_closure(step.optimizer, self._memory.lr_scale)
+
+    def check(self, step: Step) -> None:
+        if self._is_window_stale:  # it holds gradients of the weights from before a rollback
+            step.skip(SkipReason.NONFINITE)
 
     def finalize(self, step: Step) -> None:
         self._rate.before_update(step.optimizer, self._memory.lr_scale)
@@ -109,7 +115,7 @@ class RollbackStage(Stage):
         self._losses.end_step(step)
 
     def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
-        self._is_in_batch = False
+        self._is_in_batch, self._is_window_open = False, not records
         if not records:
             return
         now, skip_reason = self._progress.global_step, records[-1].skip_reason
@@ -144,11 +150,10 @@ class RollbackStage(Stage):
         self._check_due = self._progress.global_step  # callbacks prune between epochs
 
     def before_checkpoint(self) -> None:
-        """A checkpoint with NaN would take the place of a good one. Replicas need no exchange to see that."""
-        if self._is_in_batch or not self._snapshots.kept:
-            return
-        if (self._backend.sharding or self._has_bad_weight()) and (fault := self._not_finite()):
+        """A checkpoint with NaN would take the place of a good one."""
+        if not self._is_in_batch and self._snapshots.kept and (fault := self._not_finite()):
             self._roll_back(self._snapshots.newest_before(self._alarm.since), f"{fault} is not finite")
+            self._is_window_stale = self._is_window_open
 
     def after_run(self, error: BaseException | None) -> None:
         self._rate.undo()
@@ -202,9 +207,6 @@ class RollbackStage(Stage):
     def _not_finite_here(self) -> list[str]:
         reshard(self._backend.model)
         return not_finite(self._backend.model, self._backend.optimizers)
-
-    def _has_bad_weight(self) -> bool:
-        return any(name not in self._exempt for name in not_finite(self._backend.model, ()))
 
     def _not_finite(self) -> str:
         """The first tensor with NaN or inf on any rank, or nothing."""
