@@ -1,10 +1,11 @@
 """Extending autocast to the operators that refuse half and fp32 tensors together.
 
 Lightning's true half modes make new tensors and buffers half, so code that runs there never mixes the two. Ours keep
-those in fp32. Each kernel here acts only where torch would raise, and other operators pay nothing.
+those in fp32. Each kernel here casts only where torch would raise, and other operators pay nothing. As with torch's own
+kernels, autocast is off inside, so `tensordot` of two fp32 tensors on a CPU stays fp32.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_gradkit.ops.tensors import HALF_DTYPES
 from lightning_gradkit.utils.patches import Patches
 
 # These have an in-place form too, whose name ends in an underscore.
@@ -20,7 +22,7 @@ _WRITING = (
     "scatter_reduce.two", "lerp.Scalar", "lerp.Tensor", "addmm", "addmv", "baddbmm",
 )  # fmt: skip
 _READING = (
-    "mv", "dot", "vdot", "inner", "tensordot", "bilinear", "linalg_cross", "linalg_multi_dot", "_sparse_mm",
+    "mv", "dot", "vdot", "tensordot", "bilinear", "linalg_cross", "linalg_multi_dot", "_sparse_mm",
     "isclose", "allclose", "meshgrid", "meshgrid.indexing",
 )  # fmt: skip
 # A CPU takes half input with fp32 weights, but not the reverse.
@@ -52,14 +54,14 @@ def _in_place(name: str) -> str:
 
 
 def _kernel(device_type: str, operator: Any, target: Target, /, *args: Any, **kwargs: Any) -> Any:
-    dtypes = _dtypes(args)
+    # torch takes a scalar weight in any dtype, and rounding it would turn 0.999 into 1.
+    count = 2 if operator.__name__.startswith("lerp") and not getattr(args[2], "ndim", 0) else len(args)
+    dtypes = [each.dtype for each in tree_leaves(args[:count]) if _may_mix(each)]
     if len(set(dtypes)) == 2 and torch.float32 in dtypes and (dtype := target(dtypes[0])) is not None:
-        args = tree_map_only(Tensor, lambda each: each.to(dtype) if _dtypes([each]) else each, args)
+        args = (*tree_map_only(_may_mix, lambda each: each.to(dtype), args[:count]), *args[count:])
     with torch.autocast(device_type, enabled=False):
         return operator(*args, **kwargs)
 
 
-def _dtypes(args: Sequence[Any]) -> list[torch.dtype]:
-    """Those of the half and fp32 tensors. torch converts a scalar itself, and `lerp` needs its weight unrounded."""
-    kinds = (torch.float16, torch.bfloat16, torch.float32)
-    return [each.dtype for each in tree_leaves(args) if isinstance(each, Tensor) and each.dim() and each.dtype in kinds]
+def _may_mix(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (*HALF_DTYPES, torch.float32)

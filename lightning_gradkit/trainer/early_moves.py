@@ -25,8 +25,12 @@ class BeforeStep(Protocol):
     def restore(self) -> bool:
         """Put back what can be. Returns whether that includes the weights."""
 
+    def forget(self) -> None:
+        """The weights have not moved, but the optimizer must not find the step's traces in its next one."""
+        return
 
-class _Versions:
+
+class _Versions(BeforeStep):
     """Costs next to nothing, and restores nothing. It does not see a write through `.data`."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -43,7 +47,7 @@ class _Versions:
         return False
 
 
-class _HostCopy:
+class _HostCopy(BeforeStep):
     """The weights and their gradients, where they take none of the accelerator's memory."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -63,12 +67,19 @@ class _HostCopy:
         for parameter, weight in zip(self._parameters, self._weights, strict=True):
             local(parameter).copy_(weight)
         _restore_gradients(self._parameters, self._gradients)
-        self._optimizer.state.clear()
-        self._optimizer.state.update(self._state)
+        self.forget()
         return True
 
+    def forget(self) -> None:
+        """A sharpness-aware optimizer stands still only if it finds no gradient, and would next move by the bad one."""
+        for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
+            if gradient is None:
+                parameter.grad = None
+        self._optimizer.state.clear()
+        self._optimizer.state.update(self._state)
 
-class _FullCopy:
+
+class _FullCopy(BeforeStep):
     """Weights, state and gradients. A sharpness-aware optimizer's next move goes by the gradient that it finds."""
 
     def __init__(self, optimizer: Optimizer) -> None:

@@ -205,9 +205,7 @@ class OptimizerSteps:
 
 
 def _put_back(call: _Call) -> bool:
-    """Whether the weights are now as they were before the step.
-
-    Also if they have not moved, since a sharpness-aware optimizer's next move would go by the bad gradient.
-    """
-    is_restored = call.before is not None and call.before.restore()
-    return is_restored or not call.has_moved
+    """Whether the weights are now as they were before the step."""
+    if call.before is not None and not call.has_moved:
+        call.before.forget()
+    return not call.has_moved or (call.before is not None and call.before.restore())

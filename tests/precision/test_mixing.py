@@ -24,6 +24,7 @@ def assigned(target, source):
 STEPS = {
     "into zeros": lambda h: assigned(torch.zeros(4, 4), h),
     "into hidden": lambda h: assigned(h.clone(), ramp(4, 4)),
+    "a scalar into zeros": lambda h: torch.zeros(4).index_put_((ROWS[:1],), h.sum() / 4),
     "index_add": lambda h: torch.zeros(4, 4).index_add(0, ROWS, h, alpha=2),
     "index_add_": lambda h: torch.zeros(4, 4).index_add_(0, ROWS, h),
     "index_copy_": lambda h: torch.zeros(4, 4).index_copy_(0, torch.tensor([3, 2, 1, 0]), h),
@@ -36,6 +37,7 @@ STEPS = {
     "mv": lambda h: torch.mv(h, ramp(4)),
     "dot": lambda h: torch.dot(ramp(4), h[0]),
     "tensordot": lambda h: torch.tensordot(h, ramp(4, 4), 1),
+    "inner": lambda h: torch.inner(h, ramp(4, 4)),
     "cross": lambda h: torch.linalg.cross(h[:, :3], ramp(4, 3).flip(1)),
     "sparse": lambda h: torch.sparse.mm(ramp(4, 4).to_sparse(), h),
     "embedding_bag": lambda h: F.embedding_bag(CELLS, h, mode="sum", per_sample_weights=ramp(4, 4)),

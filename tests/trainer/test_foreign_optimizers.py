@@ -1,11 +1,14 @@
 """Optimizers that keep their state in other ways than torch's, as those of timm and pytorch-optimizer do."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import lightning_gradkit as kit
 from tests.healing import Damage
 from tests.helpers import Regressor, fit, pack_warnings, poisoned, regression, weights
+from tests.ranks import all_weights, on_ranks, parallel
 
 
 class Counting(torch.optim.Optimizer):
@@ -25,7 +28,7 @@ class Counting(torch.optim.Optimizer):
             holder["step"].add_(1)
         else:
             holder["step"] = holder.get("step", 0) + 1
-        for parameter in group["params"]:
+        for parameter in (each for each in group["params"] if each.grad is not None):
             parameter.data -= group["lr"] / holder["step"] * parameter.grad
 
 
@@ -85,3 +88,14 @@ def test_momentum_that_it_keeps_in_bf16_stays_so_beside_master_weights():
     fit(stock, regression(3))
     assert {state["momentum"].dtype for state in trainer.optimizers[0].state.values()} == {torch.bfloat16}
     torch.testing.assert_close(weights(model), weights(stock), atol=0.004, rtol=0)
+
+
+def test_a_skip_in_its_first_steps_under_fsdp1_with_accumulation():
+    def run(rank, kind):
+        batches, model = regression(6, seed=rank), Regressor().using(lambda p: Counting(p, "the group"))
+        batches[2] = poisoned(batches[2])
+        with pack_warnings():
+            return all_weights(fit(model, batches, kit.GradientGuard(), accumulate_grad_batches=2, **parallel(kind)))
+
+    found, wanted = (on_ranks(2, partial(run, kind=kind))[0] for kind in ("fsdp1", "ddp"))
+    torch.testing.assert_close(found, wanted, atol=1e-6, rtol=0)
