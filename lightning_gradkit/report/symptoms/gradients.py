@@ -73,7 +73,8 @@ def vanishing_gradients(run: Run, suffix: str, history: History) -> Iterator[Fin
             f"Gradients are vanishing in {truncate_list(weak)}: they are over {1 / VANISHING:,.0f} times smaller "
             f"than in {strongest}.",
             "Check the initialization of the layers after them, look for saturated sigmoid or tanh units, and add "
-            "residual connections or normalization.",
+            "residual connections or normalization. A branch that can't affect the loss, as behind a softmax over one "
+            "value, looks the same and does no harm.",
         )
 
 
