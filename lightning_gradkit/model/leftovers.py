@@ -90,6 +90,11 @@ class Leftovers:
         )
         return None if self._changed(_is_flag) else next(hooked, None)
 
+    def lowered(self) -> str | None:
+        """A whole number that has fallen as no counter does, and so may be a setting that was to be put back."""
+        pairs = ((key, starts.get(key), value) for holder, starts in self._holders[:1] for key, value in holder.items())
+        return next((key for key, then, now in pairs if type(then) is type(now) is int and now < then - 1), None)
+
     def _changed(self, is_wanted: Callable[[object, object], bool]) -> list[str]:
         return [
             str(key)

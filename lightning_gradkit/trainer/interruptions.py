@@ -38,6 +38,11 @@ class Interruptions:
                 f"`training_step` was cut short after it had put a forward hook on a {type(hooked).__name__}. The hook "
                 "stays there. If the step would have removed it, do that in a `finally` block."
             )
+        if (name := self._leftovers.lowered()) is not None:
+            warn(
+                f"`training_step` was cut short after it had lowered `self.{name}`, which stays so. If the step would "
+                "have put it back, do that in a `finally` block."
+            )
         doubt = self._leftovers.clear()
         # In manual optimisation, `toggle_optimizer` freezes layers in every step, and counters are common.
         if doubt and (doubt.is_left_off or self._trainer.lightning_module.automatic_optimization):

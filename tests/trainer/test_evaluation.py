@@ -122,7 +122,7 @@ def test_a_failed_step_leaves_nothing_in_its_batch_and_what_it_leaves_in_the_mod
     with pack_warnings() as texts:
         found = run(Collecting(2), kit.OOMSplit())
     torch.testing.assert_close(found, run(Collecting()))
-    assert texts[0].endswith("The failed attempt had changed `self.begun`. Do that at the end of the step.")
+    assert "had changed `self.begun`. If" in texts[1]
 
 
 @pytest.mark.parametrize("loop", ["fit", "validate"])

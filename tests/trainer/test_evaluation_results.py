@@ -281,7 +281,46 @@ def test_a_failed_attempt_leaves_no_trace_in_a_plain_dict_of_metrics_and_other_t
     with pack_warnings() as said:
         make_trainer(kit.OOMSplit()).validate(model, batches(8))
     assert model.metrics["rows"].compute() == 16
-    assert "had changed `self.meter`, `self.seen`" in said[0]
+    assert sum("had changed `self.meter`, `self.seen`" in text for text in said) == 1
+
+
+class Forecaster(pl.LightningModule):
+    """As neuralforecast's recurrent models, it lowers its horizon inside a step. It also writes into its batch."""
+
+    def __init__(self, fits):
+        super().__init__()
+        self.fits, self.horizon, self.seen = fits, 4, []
+        self.weight = nn.Parameter(torch.ones(()))
+
+    def predict_step(self, batch):
+        windows, self.horizon = batch.mul_(2)[:, : self.horizon], 1
+        if len(batch) > self.fits:
+            raise out_of_memory()
+        self.horizon = 4
+        self.seen += windows.tolist()
+        return windows
+
+    def training_step(self, batch):
+        return self.weight * self.predict_step(batch.clone()).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@pytest.mark.parametrize(("rows", "fits"), SPLITS)
+def test_a_setting_that_the_failed_attempt_had_not_put_back_reaches_no_chunk(rows, fits):
+    data = torch.arange(3 * rows * 6.0).view(3, rows, 6)
+    with pack_warnings() as said:
+        found = make_trainer(kit.OOMSplit()).predict(model := Forecaster(fits), loader(list(data.clone())))
+    assert torch.stack(found).equal(2 * data[..., :4])
+    assert model.seen == torch.cat(found).tolist()
+    assert not any("had changed" in text for text in said)
+
+
+def test_in_training_such_a_setting_is_named():
+    with pack_warnings() as said:
+        make_trainer(kit.OOMSkip()).fit(Forecaster(2), loader([torch.ones(4, 6)]))
+    assert sum("had lowered `self.horizon`" in text for text in said) == 1
 
 
 def test_an_error_in_a_chunk_is_put_down_to_the_split(caplog):

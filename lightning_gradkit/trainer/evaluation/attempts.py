@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
 
 from lightning_gradkit.batches.splitting import Splitter
 from lightning_gradkit.batches.trees import Tree, cloned, spare_copy, tensors_in
@@ -59,8 +60,9 @@ class Attempts:
     def __init__(self, module: nn.Module, logs: DeferredLogs, room: Room) -> None:
         self._module, self._logs, self._room = module, logs, room
         self._state = ModuleState(module, self._room)
-        # Those without weights may be there to collect results.
-        self._helpers = [each for each in module.children() if next(each.parameters(), None) is None]
+        # Those without weights may be there to collect results. Metrics are part of the state.
+        others = (each for each in module.children() if not isinstance(each, (Metric, MetricCollection)))
+        self._helpers = [each for each in others if next(each.parameters(), None) is None]
         self._latest: Before | None = None
         self._overwrites: Overwrites | None = None
         self.leftovers: list[str] = []
@@ -101,6 +103,14 @@ class Attempts:
         self._latest = None
         before.attributes.restore()
         before.state.restore()
+
+    def undo_if_temporary(self, before: Before, left: list[str]) -> bool:
+        """Whether the chunks have set back what a failure had `left` changed, and so began with it wrong."""
+        if set(left) <= set(before.attributes.changed()):
+            return False
+        self.undo(before)
+        self.leftovers = [name for name in self.leftovers if name not in left]
+        return True
 
     def undo_failure(self, before: Before) -> None:
         """Attributes stay, as they do in training: the step may have noted the failure itself in one."""

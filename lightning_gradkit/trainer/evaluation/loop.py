@@ -199,6 +199,11 @@ class Evaluation:
         where = f"in `{self._name}` (batch {self._batch_index}) on rank {self._trainer.global_rank}"
         tensors = truncate_list(shapes(whole.data), 4) or "no tensors in the batch"
         message = f"Out of memory {where}, with {tensors}: {outcome}."
-        if names := [f"`self.{name}`" for name in self._attempts.leftovers]:
-            message += f" The failed attempt had changed {truncate_list(names, 4)}. Do that at the end of the step."
         announce(message, self._events[dropped])
+        if names := [f"`self.{name}`" for name in self._attempts.leftovers]:
+            self._notices.warn_once(
+                "leftovers",
+                f"An attempt at `{self._name}` that ran out of memory had changed {truncate_list(names, 4)}. If "
+                "the step reads that before it sets it, or adds to it, the results are wrong: change it at the end of "
+                "the step, or put it back in a `finally` block.",
+            )
