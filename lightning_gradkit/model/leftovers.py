@@ -1,7 +1,7 @@
 """What a `training_step` that an error cut short leaves in a model, and would have tidied up itself."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum
 from itertools import islice
 from operator import attrgetter
@@ -90,10 +90,13 @@ class Leftovers:
         )
         return None if self._changed(_is_flag) else next(hooked, None)
 
-    def lowered(self) -> str | None:
-        """A whole number that has fallen as no counter does, and so may be a setting that was to be put back."""
-        pairs = ((key, starts.get(key), value) for holder, starts in self._holders[:1] for key, value in holder.items())
-        return next((key for key, then, now in pairs if type(then) is type(now) is int and now < then - 1), None)
+    def lowered(self, settings: Mapping[str, int]) -> str | None:
+        """One of these attributes of the model, which still had its given value, and has fallen as no counter does."""
+        for holder, starts in self._holders[:1]:
+            for name, value in settings.items():
+                if starts.get(name) is value and type(now := holder.get(name)) is int and now < value - 1:
+                    return name
+        return None
 
     def _changed(self, is_wanted: Callable[[object, object], bool]) -> list[str]:
         return [

@@ -23,6 +23,8 @@ class Interruptions:
         self._tree, self._places = ModuleTree(trainer.lightning_module), Places([])
         self._leftovers: Leftovers | None = None
         self._is_watching = False
+        # What a step takes from its batch, such as its length, is not there yet.
+        self._settings = {name: value for name, value in vars(trainer.lightning_module).items() if type(value) is int}
 
     def watch(self) -> None:
         if not self._is_watching:
@@ -38,7 +40,7 @@ class Interruptions:
                 f"`training_step` was cut short after it had put a forward hook on a {type(hooked).__name__}. The hook "
                 "stays there. If the step would have removed it, do that in a `finally` block."
             )
-        if (name := self._leftovers.lowered()) is not None:
+        if (name := self._leftovers.lowered(self._settings)) is not None:
             warn(
                 f"`training_step` was cut short after it had lowered `self.{name}`, which stays so. If the step would "
                 "have put it back, do that in a `finally` block."

@@ -89,7 +89,7 @@ class Faulty(Network):
 
     def arm(self, rng, chance, least_rows):
         self.rng, self.chance, self.least_rows = rng, chance, least_rows
-        self.fault, self.failures, self.counted, self.most_operators = None, 0, [], 150
+        self.fault, self.failures, self.counted, self.most_operators = None, 0, [], None
 
     def configure_model(self):
         if self.shard is not None:
@@ -112,7 +112,7 @@ class Faulty(Network):
         if self.fault is not None and not self.fault.fired:
             self.most_operators = max(self.fault.count, 40)
         strikes = self.rng.random() < self.chance and len(batch["tokens"]) >= self.least_rows
-        number = self.rng.randint(1, self.most_operators) if strikes else None
+        number = self.rng.randint(1, self.most_operators or 150) if strikes else None
         self.fault = number and FailAt(number)
         with self.striking():
             loss = self.loss(batch)

@@ -301,6 +301,7 @@ class Forecaster(pl.LightningModule):
         return windows
 
     def training_step(self, batch):
+        self.rows = len(batch)
         return self.weight * self.predict_step(batch.clone()).mean()
 
     def configure_optimizers(self):
@@ -319,8 +320,8 @@ def test_a_setting_that_the_failed_attempt_had_not_put_back_reaches_no_chunk(row
 
 def test_in_training_such_a_setting_is_named():
     with pack_warnings() as said:
-        make_trainer(kit.OOMSkip()).fit(Forecaster(2), loader([torch.ones(4, 6)]))
-    assert sum("had lowered `self.horizon`" in text for text in said) == 1
+        make_trainer(kit.OOMSkip()).fit(Forecaster(2), loader([torch.ones(8, 6), torch.ones(4, 6)]))
+    assert ["`self.horizon`" in text for text in said if "had lowered" in text] == [True]
 
 
 def test_an_error_in_a_chunk_is_put_down_to_the_split(caplog):
