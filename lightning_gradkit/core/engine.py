@@ -7,7 +7,7 @@ The engine does not own the loop. A loop calls, for each batch:
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import torch
 from torch import Tensor
@@ -61,6 +61,7 @@ class Engine:
         modifies_training: bool,
     ) -> None:
         self._backend, self._state, self._hooks = backend, state, Hooks(stages)
+        self._stages = stages
         self._accumulator, self._runner, self._sync, self._drops = accumulator, runner, sync, drops
         self._timer, self._recorder = timer, Recorder(backend, state.stats, stages)
         self.modifies_training = modifies_training
@@ -222,25 +223,33 @@ class Engine:
         """Bring the run's statistics up to date. This waits for the device."""
         self._recorder.flush()
 
+    def before_save(self) -> None:
+        for hook in self._hooks.before_save:
+            hook()
+
     def before_checkpoint(self) -> None:
         self.flush()
         self._state.keep_window(self._accumulator.state_dict())
-        for hook in self._hooks.before_checkpoint:
+        for hook in (*self._hooks.mend_buffers, *self._hooks.before_checkpoint):
             hook()
 
     def end_run(self, error: BaseException | None) -> None:
         self.batch = None
-        try:
+        if error is None:
             self.flush()
-        except RuntimeError:
-            # The error that ends the run may have left the device unable to answer.
-            if error is None:
-                raise
+        else:
+            for each in (self.flush, *self._hooks.mend_buffers):  # a checkpoint may be saved for the error
+                with suppress(RuntimeError):  # which may have left the device unable to answer
+                    each()
         self._state.keep_window(self._accumulator.state_dict())
         self._state.lose_open_batches()
         self._recorder.write(with_counters=False)
         for hook in self._hooks.after_run:
             hook(error)
+
+    def has_bad_weights(self) -> bool:
+        """After an error has ended the run. Under sharding, every rank must call this."""
+        return any(stage.has_bad_weights() for stage in self._stages)
 
     def _complete(self, step: Step) -> None:
         """Make `.grad` the true gradient."""

@@ -59,9 +59,20 @@ class Stage:
 
     def after_epoch(self) -> None: ...
 
-    def before_checkpoint(self) -> None: ...
+    def before_save(self) -> None:
+        """All ranks are about to save a checkpoint."""
+
+    def mend_buffers(self) -> None:
+        """The model is about to be read, perhaps in mid-window, where a bad batch is not judged yet."""
+
+    def before_checkpoint(self) -> None:
+        """A checkpoint is put together. Unless the model is sharded, that may be on this rank alone."""
 
     def after_run(self, error: BaseException | None) -> None: ...
+
+    def has_bad_weights(self) -> bool:
+        """Whether the checkpoint for the error that has ended the run must not be saved."""
+        return False
 
 
 HOOKS = tuple(name for name, member in vars(Stage).items() if callable(member))

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,7 +69,6 @@ class GuardStage(RepairingStage):
 
     def __init__(self, context: RunContext, memory: GuardMemory, limits: Limits, tools: Tools) -> None:
         self._backend, self._stats, self._control = context.backend, context.stats, context.control
-        self._trainer = context.trainer
         self._memory, self._limits, self._tools, self._undo = memory, limits, tools, tools.undo
         self.repairs = tools.bad_samples is not None
         self.counters = ("skipped_steps", "bad_samples") if self.repairs else ("skipped_steps",)
@@ -201,17 +200,15 @@ class GuardStage(RepairingStage):
         if self._tools.missing:
             self._tools.missing.report(at_epoch_end=True)
 
-    def before_checkpoint(self) -> None:
+    def mend_buffers(self) -> None:
         self._follow_rollbacks()
-        # In mid-window, a bad batch is not judged yet. The checkpoint shares the buffers' memory.
         self._undo.restore_buffers(only_poisoned=True)
+
+    def before_checkpoint(self) -> None:
         self._stop_if_damaged(self._weights.damaged())
 
-    def after_run(self, error: BaseException | None) -> None:
-        if error is not None:
-            with suppress(RuntimeError):  # the error may have left the device unable to answer
-                self._weights.spare_checkpoints(self._trainer, error)
-                self._undo.restore_buffers(only_poisoned=True)
+    def has_bad_weights(self) -> bool:
+        return self._weights.has_stopped or bool(self._weights.damaged())
 
     def _follow_rollbacks(self) -> None:
         if self._rollbacks != self._stats.counts["rollbacks"]:

@@ -2,15 +2,13 @@
 
 import math
 
-from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.ops.norms import tensor_norms
-from lightning_gradkit.ops.tensors import stored_values
+from lightning_gradkit.ops.tensors import float_parts
 from lightning_gradkit.trainer.backend import TrainerBackend
-from lightning_gradkit.trainer.exception_checkpoints import savers_on_exception, withhold
-from lightning_gradkit.utils.messages import log, truncate_list
+from lightning_gradkit.utils.messages import truncate_list
 
 
 class WeightCheck:
@@ -24,7 +22,7 @@ class WeightCheck:
         self._is_sharded = bool(backend.sharding)
         self._from_the_start = set(self._not_finite())
         self._last_update: tuple[int, str] | None = None
-        self._has_stopped = False
+        self.has_stopped = False
 
     def note_update(self, step: int, optimizer: object) -> None:
         self._last_update = step, type(optimizer).__name__
@@ -42,16 +40,8 @@ class WeightCheck:
     def on_any_rank(self, names: list[str]) -> list[str]:
         return list(dict.fromkeys(name for each in self._control.gather(names) for name in each))
 
-    def spare_checkpoints(self, trainer: Trainer, error: BaseException) -> None:
-        """One that is saved for the error would put NaN in the place of `last.ckpt`. The other ranks may be gone."""
-        savers = savers_on_exception(trainer)
-        if savers and (self._has_stopped or (not self._is_sharded and self.damaged())):
-            for saver in savers:
-                withhold(saver, error)
-            log.warning("GradientGuard lets no checkpoint be saved for this error, since a weight holds NaN or inf.")
-
     def error(self, names: list[str]) -> RuntimeError:
-        self._has_stopped = True
+        self.has_stopped = True
         cause = "No optimizer has stepped yet, so look for code that edits the weights."
         if self._last_update is not None:
             step, optimizer = self._last_update
@@ -66,10 +56,11 @@ class WeightCheck:
         )
 
     def _not_finite(self) -> dict[str, float]:
-        named = {
-            name: stored_values(p.detach())
-            for name, p in self._parameters.by_name.items()
-            if p.requires_grad and not nn.parameter.is_lazy(p) and not p.is_meta and p.element_size() > 1
-        }
-        norms = tensor_norms(list(named.values()), math.inf, self._device).tolist()
-        return {name: norm for name, norm in zip(named, norms, strict=True) if not math.isfinite(norm)}
+        named = [
+            (name, part)
+            for name, parameter in self._parameters.by_name.items()
+            if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+            for part in float_parts(parameter)
+        ]
+        norms = tensor_norms([part for _, part in named], math.inf, self._device).tolist()
+        return {name: norm for (name, _), norm in zip(named, norms, strict=True) if not math.isfinite(norm)}

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from lightning_gradkit.ops.norms import tensor_norms
 from lightning_gradkit.ops.quantised import parts
-from lightning_gradkit.ops.tensors import as_real, local, main_device, stored_values
+from lightning_gradkit.ops.tensors import float_parts, local, main_device
 from lightning_gradkit.utils.classes import is_a
 
 WEIGHTS, BUFFERS = "weights/", "buffers/"
@@ -65,9 +65,7 @@ def not_finite(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[str]:
             if parameter in names and isinstance(state, Mapping):
                 moments = {k: v for k, v in state.items() if isinstance(v, Tensor) and v.shape == parameter.shape}
                 named += [(f"the optimizer's `{key}` of `{names[parameter]}`", v) for key, v in moments.items()]
-    named = [(name, part) for name, tensor in named for part in parts(name, local(tensor)).values()]
-    values = [(name, as_real(stored_values(tensor.detach()))) for name, tensor in named if not tensor.is_meta]
-    values = [(name, t) for name, t in values if t.is_floating_point() and t.element_size() > 1]
+    values = [(name, part) for name, tensor in named for part in float_parts(tensor)]
     tensors = [tensor for _, tensor in values]
     largest = tensor_norms(tensors, float("inf"), main_device(tensors))
     return [name for (name, _), is_finite in zip(values, largest.isfinite().tolist(), strict=True) if not is_finite]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gradkit.ops.quantised import is_quantised
+from lightning_gradkit.ops.quantised import is_quantised, parts
 from lightning_gradkit.utils.devices import device_type
 from lightning_gradkit.utils.devices import wide_dtype as wide_dtype
 
@@ -56,6 +56,12 @@ def stored_values(tensor: Tensor) -> Tensor:
     if tensor.layout is torch.strided:
         return tensor
     return tensor.coalesce().values() if tensor.is_sparse else tensor.values()
+
+
+def float_parts(tensor: Tensor) -> list[Tensor]:
+    """Where this rank's share of a tensor can hold NaN: in its values, or in a quantised tensor's scales."""
+    stored = (as_real(stored_values(part.detach())) for part in parts("", local(tensor)).values() if not part.is_meta)
+    return [part for part in stored if part.is_floating_point() and part.element_size() > 1]
 
 
 def as_stored(tensor: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """The precision plugin's part in a run: move the scale between batches, log it, and stop at the floor."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.core.records import SkipReason, StepRecord
@@ -89,13 +88,10 @@ class PrecisionStage(Stage):
         if self._undo is not None:
             self._undo.end_epoch()
 
-    def before_checkpoint(self) -> None:
+    def mend_buffers(self) -> None:
         if self._undo is not None:
             self._undo.restore_buffers(only_poisoned=True)
 
     def after_run(self, error: BaseException | None) -> None:
         if self._frozen is not None and error is None:
             self._frozen.report()
-        if error is not None:  # a checkpoint may be saved for it
-            with suppress(RuntimeError):  # the error may have left the device unable to answer
-                self.before_checkpoint()

@@ -9,6 +9,7 @@ from lightning_gradkit.core.engine import Engine
 from lightning_gradkit.core.state import CHECKPOINT_KEY, RunState
 from lightning_gradkit.trainer.deepspeed.run import start_run as start_deepspeed_run
 from lightning_gradkit.trainer.deepspeed.support import is_deepspeed
+from lightning_gradkit.trainer.exception_checkpoints import ExceptionCheckpoints
 from lightning_gradkit.trainer.internals import callbacks_of, close_on_exception
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.trainer.requeue import defer_requeue
@@ -46,6 +47,7 @@ class Attachment:
         earlier = (piece._run_state for piece in pieces if piece._run_state is not None and trainer.global_step)
         self._state = next(earlier, None) or RunState()
         self._engine: Engine | None = None
+        self._failed: Engine | None = None
         self.patches, self._run_patches = Patches(), Patches()
         try:
             self._attach()
@@ -83,8 +85,18 @@ class Attachment:
         wrap_seam(patches, trainer, "train_start", self._train_start)
         wrap_seam(patches, trainer, "epoch", self._epoch)
         wrap_seam(patches, trainer, "checkpoint", self._dump_checkpoint)
+        patches.wrap(trainer, "save_checkpoint", self._save_checkpoint)
         defer_requeue(trainer, patches)
         close_on_exception(trainer, self.close, patches)
+        ExceptionCheckpoints(trainer, self.close, self._has_bad_weights, patches)
+
+    def _has_bad_weights(self) -> bool:
+        return self._failed is not None and self._failed.has_bad_weights()
+
+    def _save_checkpoint(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        if self._engine is not None:
+            self._engine.before_save()
+        return original(*args, **kwargs)
 
     def _before_checkpoint(self) -> None:
         if self._engine is not None:
@@ -135,6 +147,7 @@ class Attachment:
         return self._engine
 
     def _end_run(self, error: BaseException | None) -> None:
+        self._failed = None if error is None else self._engine
         try:
             if self._engine is not None:
                 self._engine.end_run(error)

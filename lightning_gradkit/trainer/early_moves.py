@@ -67,7 +67,7 @@ class _HostCopy(BeforeStep):
         for parameter, weight in zip(self._parameters, self._weights, strict=True):
             local(parameter).copy_(weight)
         _restore_gradients(self._parameters, self._gradients)
-        self.forget()
+        self._restore_state()
         return True
 
     def forget(self) -> None:
@@ -75,6 +75,9 @@ class _HostCopy(BeforeStep):
         for parameter, gradient in zip(self._parameters, self._gradients, strict=True):
             if gradient is None:
                 parameter.grad = None
+        self._restore_state()
+
+    def _restore_state(self) -> None:
         self._optimizer.state.clear()
         self._optimizer.state.update(self._state)
 

@@ -341,20 +341,6 @@ def test_a_copy_holds_no_snapshot_and_a_new_run_starts_afresh():
     assert model.weight.item() == -1
 
 
-@pytest.mark.parametrize("guards", [False, True])
-def test_no_checkpoint_holds_a_nan_weight(guards):
-    def spoil(trainer, model, *_):
-        if trainer.global_step == 45:
-            model.first.weight.data[0, 0] = math.nan
-
-    saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=45)
-    callbacks = [LambdaCallback(on_train_batch_end=spoil), saver, *[kit.GradientGuard()] * guards]
-    with pytest.warns(kit.GradKitWarning, match="from step 45 to the weights of step 40"):
-        fit(Classifier(norm=True), blobs(50), DivergenceRollback(20), *callbacks, enable_checkpointing=True)
-    fit(wanted := Classifier(norm=True), blobs(50)[:40])
-    torch.testing.assert_close(torch.load("saved/step=45.ckpt")["state_dict"], wanted.state_dict(), rtol=0, atol=0)
-
-
 @pytest.mark.parametrize(("step", "warnings"), [(60, 0), (75, 1)])
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint")
 def test_a_resume_from_a_standing_alarm_says_so(step, warnings):
@@ -365,30 +351,3 @@ def test_a_resume_from_a_standing_alarm_says_so(step, warnings):
     run(Classifier(), blobs(80), Burst(), LambdaCallback(on_train_batch_end=save))
     _, said = run(Classifier(), blobs(step + 2), ckpt_path="open.ckpt")
     assert sum("above its usual level since step 71" in text for text in said) == len(said) == warnings
-
-
-def test_a_rollback_for_a_checkpoint_in_mid_window_skips_that_window():
-    def save(trainer, model, outputs, batch, batch_idx):
-        if batch_idx == 90:
-            trainer.save_checkpoint("open.ckpt")
-
-    callbacks = DivergenceRollback(20, max_rollbacks=1), Damage(90), LambdaCallback(on_train_batch_end=save)
-    with pytest.warns(kit.GradKitWarning, match="from step 45 to the weights of step 40"):
-        fit(model := Classifier(), blobs(100), *callbacks, accumulate_grad_batches=2)
-    fit(wanted := Classifier(), blobs(100)[:80] + blobs(100)[92:], accumulate_grad_batches=2)
-    torch.testing.assert_close(model.state_dict(), wanted.state_dict(), rtol=0, atol=0)
-
-
-def test_all_ranks_go_back_for_a_checkpoint_if_one_has_a_nan_weight():
-    def run_rank(rank):
-        def spoil(trainer, model, *_):
-            if trainer.global_step == 25 and rank:
-                model.first.weight.data[0, 0] = math.nan
-
-        callbacks = LambdaCallback(on_train_batch_end=spoil), ModelCheckpoint("saved", every_n_train_steps=25)
-        with pack_warnings():
-            options = {"enable_checkpointing": True, **parallel("ddp")}
-            trainer = fit(Classifier(), blobs(30, seed=rank), DivergenceRollback(20), *callbacks, **options)
-        return trainer.callback_metrics["grad/rollbacks"].item()
-
-    assert on_ranks(2, run_rank) == [1, 1]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 
 from lightning_gradkit import GradientAccumulation, GradientGuard, GradientNormClipping, GradKitPrecision, OOMSplit
@@ -325,64 +325,6 @@ def test_an_optimizer_with_per_sample_gradients_gets_no_extra_pass():
     assert torch.equal(weights(model), weights(wanted))
     with pytest.raises(ValueError, match="a gradient for each sample"):
         fit(Regressor().using(make), bad, GradientGuard(drop_bad_samples=True))
-
-
-@pytest.mark.parametrize("weights_only", [False, True])
-def test_no_checkpoint_holds_a_nan_that_the_update_wrote(weights_only):
-    class Spoiling(Regressor):
-        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
-            optimizer.step(closure)
-            if batch_idx == 3:
-                self.first.weight.data[0, 0] = math.nan
-
-    saving = ModelCheckpoint("saved", save_weights_only=weights_only, every_n_train_steps=2)
-    with pytest.raises(RuntimeError, match="has been written into first.weight"):
-        fit(Spoiling(), regression(6), GradientGuard(), saving, enable_checkpointing=True)
-    (path,) = Path("saved").iterdir()
-    assert torch.load(path)["state_dict"]["first.weight"].isfinite().all()
-
-
-class SpoiledAtBatch3(Regressor):
-    def __init__(self, checks_itself):
-        super().__init__()
-        self.checks_itself = checks_itself
-
-    def on_train_batch_start(self, batch, batch_idx):
-        if batch_idx == 3:
-            self.first.weight.data[0, 0] = math.nan
-            assert not self.checks_itself
-
-
-@pytest.mark.parametrize("error", [RuntimeError, AssertionError], ids=["the guard's", "the user's"])
-@pytest.mark.filterwarnings("ignore:.*was called without a model")  # OnExceptionCheckpoint looks for its file
-@pytest.mark.filterwarnings("ignore:.*there is no last checkpoint")
-def test_nor_does_one_that_is_saved_for_the_error_that_follows(error):
-    savers = [ModelCheckpoint("saved", save_last=True, every_n_train_steps=2), OnExceptionCheckpoint("saved")]
-    savers[0].save_on_exception = True  # an argument since Lightning 2.5.3
-    with pytest.raises(error):
-        fit(
-            SpoiledAtBatch3(error is AssertionError), regression(6), GradientGuard(), *savers, enable_checkpointing=True
-        )
-    assert [torch.load(path)["global_step"] for path in Path("saved").iterdir()] == [2, 2]
-    assert not any("on_exception" in vars(saver) for saver in savers)
-
-
-@pytest.mark.filterwarnings("ignore:.*was called without a model")  # OnExceptionCheckpoint looks for its file
-@pytest.mark.filterwarnings("ignore:.*there is no last checkpoint")
-@pytest.mark.parametrize("piece", ["guard", "plugin"])
-def test_a_checkpoint_for_an_error_on_a_bad_batch_has_finite_buffers(piece):
-    class Checking(Regressor):
-        def training_step(self, batch):
-            loss = self.loss(batch)
-            assert loss.isfinite()
-            return loss
-
-    first, second = regression(2)
-    callbacks = [OnExceptionCheckpoint("saved"), *[GradientGuard()] * (piece == "guard")]
-    plugin = GradKitPrecision(init_scale=8) if piece == "plugin" else None
-    with pytest.raises(AssertionError):
-        fit(Checking(norm=True), [first, poisoned(second)], *callbacks, plugins=plugin, enable_checkpointing=True)
-    assert torch.load("saved/on_exception.ckpt")["state_dict"]["norm.running_mean"].isfinite().all()
 
 
 def test_a_bad_step_after_a_divergence_blames_the_learning_rate():

@@ -148,6 +148,17 @@ def test_they_go_back_in_a_rollback(dirpath):
     assert model.trained() == stock.trained()
 
 
+def test_the_guard_finds_nan_in_the_scale_of_a_trained_one():
+    class Spoiling(Quantised):
+        def on_train_batch_end(self, *_):
+            self.frozen.scale.fill_(torch.nan)
+
+    model = Spoiling()
+    model.frozen.requires_grad_()
+    with pytest.raises(RuntimeError, match="has been written into frozen"):
+        fit(model, regression(1), kit.GradientGuard(missing_gradients="ignore"))
+
+
 def test_a_quantised_gradient_is_refused_and_not_taken_for_zero():
     class Compressing(Regressor):
         def on_before_optimizer_step(self, optimizer):

@@ -149,7 +149,7 @@ class RollbackStage(Stage):
     def after_epoch(self) -> None:
         self._check_due = self._progress.global_step  # callbacks prune between epochs
 
-    def before_checkpoint(self) -> None:
+    def before_save(self) -> None:
         """A checkpoint with NaN would take the place of a good one."""
         if not self._is_in_batch and self._snapshots.kept and (fault := self._not_finite()):
             self._roll_back(self._snapshots.newest_before(self._alarm.since), f"{fault} is not finite")
@@ -159,6 +159,9 @@ class RollbackStage(Stage):
         self._rate.undo()
         self._trial.clear()
         self._snapshots.close()
+
+    def has_bad_weights(self) -> bool:
+        return bool(self._not_finite() if self._backend.sharding else self._fault_here())
 
     def _is_lone_skip(self, record: StepRecord, step: int) -> bool:
         """Such a step has changed nothing. An alarm for each would keep a run with bad data from taking snapshots."""
@@ -208,9 +211,12 @@ class RollbackStage(Stage):
         reshard(self._backend.model)
         return not_finite(self._backend.model, self._backend.optimizers)
 
+    def _fault_here(self) -> str:
+        return next((name for name in self._not_finite_here() if name not in self._exempt), "")
+
     def _not_finite(self) -> str:
         """The first tensor with NaN or inf on any rank, or nothing."""
-        fault = next((name for name in self._not_finite_here() if name not in self._exempt), "")
+        fault = self._fault_here()
         return next(filter(None, self._control.gather(fault))) if self._control.any(bool(fault)) else ""
 
     def _roll_back(self, snapshot: Snapshot | None, cause: str) -> None:
