@@ -7,6 +7,8 @@ snapshot's weights, or this rank may be one exchange ahead of the others, so tha
 import math
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -24,15 +26,16 @@ def defer_requeue(trainer: Trainer, patches: Patches) -> None:
     """Call it before Lightning registers its handlers, which it does after `setup`."""
     environment = trainer._accelerator_connector.cluster_environment
     if is_a(environment, "SLURMEnvironment") and getattr(environment, "auto_requeue", False):
-        _Requeue(trainer, patches)
+        ranks = ControlGroup(trainer.world_size, trainer.global_rank, trainer.strategy.root_device)
+        _Requeue(trainer, ranks, getattr(environment, "requeue_signal", None), patches)
 
 
 class _Requeue:
     """Outside an epoch's training batches the handler runs at once, since a validation may outlast the job."""
 
-    def __init__(self, trainer: Trainer, patches: Patches) -> None:
-        self._trainer, validation = trainer, trainer.fit_loop.epoch_loop.val_loop
-        self._handle = trainer._signal_connector._slurm_sigusr_handler_fn
+    def __init__(self, trainer: Trainer, ranks: ControlGroup, signal: Any, patches: Patches) -> None:
+        self._ranks, validation = ranks, trainer.fit_loop.epoch_loop.val_loop
+        self._handle = partial(trainer._signal_connector._slurm_sigusr_handler_fn, signal, None)  # type: ignore[arg-type]
         self._defers = self._is_waiting = self._is_due = False
         self._joined_at = -math.inf
         patches.wrap(trainer._signal_connector, "_slurm_sigusr_handler_fn", self._on_signal)
@@ -90,12 +93,11 @@ class _Requeue:
 
     def _is_agreed(self) -> bool:
         """All ranks save if one has had the signal. Lightning asks about SIGTERM in the same way."""
-        trainer = self._trainer
-        ranks = ControlGroup(trainer.world_size, trainer.global_rank, trainer.strategy.root_device)
-        if (is_agreed := ranks.any(self._is_waiting or self._is_due)) and not (self._is_waiting or self._is_due):
+        has_signal = self._is_waiting or self._is_due
+        if (is_agreed := self._ranks.any(has_signal)) and not has_signal:
             self._joined_at = time.monotonic()
         return is_agreed
 
     def _run(self) -> None:
         self._is_waiting = self._is_due = False
-        self._handle(self._trainer._accelerator_connector.cluster_environment.requeue_signal, None)  # type: ignore[attr-defined, arg-type]
+        self._handle()
