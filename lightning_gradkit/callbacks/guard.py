@@ -110,6 +110,7 @@ class GradientGuard(GradKitCallback):
             patches.set(self, "_indices", DatasetIndices(trainer, patches))
 
     def _request(self, plan: Plan, trainer: Trainer) -> Plan:
+        plan = replace(plan, is_guarded=True)
         if not self.drop_bad_samples:
             return plan
         waits = strategies.why_backward_is_needed(trainer.strategy)

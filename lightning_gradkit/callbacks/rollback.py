@@ -16,6 +16,7 @@ from lightning_gradkit.diagnosis.rollback.stage import Limits, RollbackMemory, R
 from lightning_gradkit.diagnosis.rollback.stores import DiskStore, MemoryStore
 from lightning_gradkit.trainer import data, strategies
 from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.numeric_errors import NumericErrors
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.utils.classes import is_a
 from lightning_gradkit.utils.patches import Patches
@@ -102,6 +103,8 @@ class DivergenceRollback(GradKitCallback):
     def _build_stage(self, context: RunContext) -> Stage:
         store = MemoryStore() if self.dirpath is None else DiskStore(self.dirpath, context.control.rank)
         context.patches.callback(store.close)
+        if not context.is_guarded:  # NaN weights make `torch.distributions` raise before any loss shows them
+            NumericErrors(context.trainer, context.backend.interruptions, context.patches)
         limits = Limits(self.every_n_steps, self.max_rollbacks, self.lr_factor)
         return RollbackStage(context, self._memory, Snapshots(context, store, self.keep), limits)
 

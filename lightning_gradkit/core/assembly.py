@@ -63,6 +63,7 @@ class Plan:
     summed: bool | None = None
     # The windows of a run without `GradientAccumulation`.
     default_policy: type[WindowPolicy] = WindowPolicy
+    is_guarded: bool = False
     # Whether a window may be run a second time, without its bad samples.
     reruns: bool = False
     # Ways to make a whole batch need less memory, tried before it is split. Each says whether it has changed anything.

@@ -10,9 +10,7 @@ from lightning_gradkit.precision.frozen import FrozenWeights
 from lightning_gradkit.precision.gradients import GradientForm
 from lightning_gradkit.precision.scaler import LossScaler
 from lightning_gradkit.trainer.context import RunContext
-from lightning_gradkit.trainer.internals import callbacks_of
 from lightning_gradkit.trainer.undo import WindowUndo
-from lightning_gradkit.utils.classes import is_a
 
 
 class PrecisionStage(Stage):
@@ -29,11 +27,9 @@ class PrecisionStage(Stage):
         self._is_automatic = context.backend.model.automatic_optimization
         self._at_floor: dict[str, int] = {}
         self.counters = () if scaler is None else ("skipped_steps",)
-        is_guarded = any(is_a(callback, "GradientGuard") for callback in callbacks_of(context.trainer))
         # An overflow in forward leaves NaN in BatchNorm's statistics. A guard would put them back.
-        self._undo = (
-            None if scaler is None or is_guarded else WindowUndo(context.trainer, context.patches, context.backend.room)
-        )
+        undoes = scaler is not None and not context.is_guarded
+        self._undo = WindowUndo(context.trainer, context.patches, context.backend.room) if undoes else None
         tracks = (getattr(module, "track_running_stats", False) for module in context.backend.model.modules())
         self._must_know = self._undo is not None and any(tracks)
 

@@ -25,6 +25,7 @@ class RunContext:
         ban: Catches collective calls in code that one rank runs alone.
         patches: Undone when the run ends.
         is_monitored: Whether a callback or a scheduler monitors one of the pack's tags.
+        is_guarded: Whether a guard takes part, listed by itself or in `GradKit`.
         recovers: Whether a piece recovers from a lack of memory.
     """
 
@@ -36,4 +37,5 @@ class RunContext:
     ban: CollectiveBan
     patches: Patches
     is_monitored: bool
+    is_guarded: bool
     recovers: bool

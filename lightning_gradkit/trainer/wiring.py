@@ -46,6 +46,7 @@ def make_context(
         CollectiveBan(trainer.world_size),
         patches,
         is_monitored=any(str(getattr(each, "monitor", None)).startswith(_TAG_PREFIXES) for each in watchers),
+        is_guarded=plan.is_guarded,
         recovers=plan.recovery is not None,
     )
 

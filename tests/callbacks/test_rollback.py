@@ -351,3 +351,16 @@ def test_a_resume_from_a_standing_alarm_says_so(step, warnings):
     run(Classifier(), blobs(80), Burst(), LambdaCallback(on_train_batch_end=save))
     _, said = run(Classifier(), blobs(step + 2), ckpt_path="open.ckpt")
     assert sum("above its usual level since step 71" in text for text in said) == len(said) == warnings
+
+
+class Policy(Classifier):
+    def loss(self, batch):
+        return -torch.distributions.Categorical(logits=self(batch[0])).log_prob(batch[1]).mean()
+
+
+@pytest.mark.parametrize("others", [(), (kit.GradientGuard,), (kit.GradKit,)])
+def test_a_nan_weight_that_makes_a_library_raise_is_rolled_back(others):
+    events, _ = run(model := Policy(), blobs(30), Damage(25), *(each() for each in others))
+    fit(wanted := Policy(), blobs(30)[:20] + blobs(30)[26:])
+    assert events == [(26, 20)]
+    torch.testing.assert_close(model.state_dict(), wanted.state_dict(), rtol=0, atol=0)
