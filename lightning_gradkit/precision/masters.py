@@ -120,13 +120,10 @@ class MasterWeights:
         return {name: self._masters[p].detach() for name, p in halves.items() if p in self._masters}
 
     def load_state_dict(self, masters: Mapping[str, Tensor]) -> None:
-        for name, parameter in self._names.items():
-            if name not in masters or is_lazy(parameter) or masters[name].shape != parameter.shape:
-                continue
+        for parameter, master in _paired(self._names.items(), masters):
             if parameter.dtype == self.dtype:
-                self._masters[parameter] = masters[name].to(parameter.device, copy=True)
-            elif parameter.dtype is torch.float32:  # a layer that was half on the device that saved it
-                parameter.detach().copy_(masters[name])
+                self._masters[parameter] = master.to(parameter.device, copy=True)
+        unround(self._names.items(), masters)  # a layer may have been half on the device that saved it
 
     def _master(self, parameter: Tensor) -> Tensor:
         if parameter not in self._masters or self._masters[parameter].shape != parameter.shape:
@@ -177,6 +174,23 @@ class MasterWeights:
             for name in halves - self._half_by_choice:  # Adagrad fills its state when built
                 state[name] = state[name].float()
             optimizer.state[replacements[old]] = state
+
+
+@torch.no_grad()
+def unround(parameters: Iterable[tuple[str, Tensor]], masters: Mapping[str, Tensor]) -> None:
+    """Give fp32 parameters that were loaded from half weights their masters' values, except where they were edited."""
+    for parameter, stored in _paired(parameters, masters):
+        if parameter.dtype is torch.float32 and is_plain(parameter):
+            master = stored.to(parameter.device)
+            is_rounded = (parameter == master.half()) | (parameter == master.bfloat16())
+            parameter.copy_(master.where(is_rounded, parameter))
+
+
+def _paired(parameters: Iterable[tuple[str, Tensor]], masters: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    for name, parameter in parameters:
+        master = masters.get(plain_name(name))
+        if master is not None and not is_lazy(parameter) and master.shape == parameter.shape:
+            yield parameter, master
 
 
 def _adopt_pack(halves: Pack, masters: Pack) -> None:

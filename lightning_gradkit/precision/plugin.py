@@ -21,7 +21,7 @@ from lightning_gradkit.ops.tensors import is_dtensor
 from lightning_gradkit.precision.errors import explain_dtype_error
 from lightning_gradkit.precision.frozen import FrozenWeights
 from lightning_gradkit.precision.gradients import GradientForm
-from lightning_gradkit.precision.masters import MasterWeights
+from lightning_gradkit.precision.masters import MasterWeights, unround
 from lightning_gradkit.precision.mixing import allow_mixing
 from lightning_gradkit.precision.recurrent import keep_in_bf16
 from lightning_gradkit.precision.scaler import LossScaler
@@ -239,6 +239,8 @@ class GradKitPrecision(Piece, Precision):
             self.scaler.strikes = state_dict["strikes"]
         if self._masters is not None:
             self._masters.load_state_dict(state_dict.get("masters", {}))
+        elif self._module is not None:
+            unround(self._module.named_parameters(), state_dict.get("masters", {}))
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -64,6 +64,19 @@ def test_resume_is_bit_identical(precision):
     torch.testing.assert_close(run(4, "a.ckpt"), whole, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("saved", ["16-true", "bf16-true"])
+@pytest.mark.parametrize("resumed", ["bf16-mixed", "32-true"])
+def test_a_resume_with_fp32_weights_starts_from_the_masters_and_keeps_a_later_edit(saved, resumed):
+    trainer = fit(first := Regressor(), regression(3), plugins=GradKitPrecision(saved, init_scale=8))
+    first.first.weight.data[0, 0] = 7
+    trainer.save_checkpoint("run.ckpt")
+    wanted = torch.load("run.ckpt")["GradKitPrecision"]["masters"]
+    assert not torch.equal(wanted["last.weight"], first.last.weight.float())
+    wanted["first.weight"][0, 0] = 7
+    fit(model := Regressor(), regression(3), plugins=GradKitPrecision(resumed), ckpt_path="run.ckpt")
+    torch.testing.assert_close(dict(model.state_dict()), wanted, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("precision", ["16-true", "bf16-true"])
 def test_masters_under_ddp_start_from_rank_zero(precision):
     data = [regression(6, seed=rank) for rank in range(2)]
