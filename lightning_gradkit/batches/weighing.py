@@ -113,7 +113,7 @@ class Weigher:
         self._checks_due = is_explicit and not counting.summed and not counting.reads_loss
         self._weighed = 0
         self._by_samples = self._may_share_count = False
-        self._inspection_due = accumulates
+        self._inspection_due = self._accumulates = accumulates
         self._pooled_slot: int | None = None
         # One of each for every backward pass of a batch, since manual optimisation may have several losses.
         self._denominators: dict[int, DenominatorReader] = defaultdict(DenominatorReader)
@@ -139,6 +139,16 @@ class Weigher:
             "micro-batches and chunks are weighted by their samples, which is exact only for a mean over samples. "
             "To say what the loss counts, give GradientAccumulation a `weight_by`.",
         )
+
+    def note_unseen_loss(self) -> None:
+        """A manual step has a gradient that did not come from `manual_backward`."""
+        if self._accumulates and self.counting.reads_loss:
+            self._notices.warn_once(
+                "unseen_loss",
+                "A step's gradient did not come from `self.manual_backward`, so its loss can't be read, and its batch "
+                "is weighted by its samples. That is exact only for a mean over samples. To say what the loss counts, "
+                "give GradientAccumulation a `weight_by`, such as 'samples' or 'tokens'.",
+            )
 
     def note_collective(self, *, has_made_one: bool, has_loss: bool) -> None:
         """Whether the latest `training_step` talked to other ranks, and whether it gave a loss with a graph."""

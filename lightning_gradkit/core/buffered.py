@@ -155,6 +155,8 @@ class BufferedAccumulator(Accumulator):
         window = self._windows.get(step.optimizer_index) or _Window()
         if self._count:
             self._add_to(window, step)
+        if not self._passes and any(parameter.grad is not None for parameter in step.gradients.parameters):
+            self._weigher.note_unseen_loss()
         self._windows[step.optimizer_index] = window
         window.calls += 1
         window.size += self._size

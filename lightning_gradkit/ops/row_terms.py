@@ -29,6 +29,8 @@ class RowLoop:
         self._first: tuple[int, int] | None = None
         self._op, self._checks_left = "", 0
         self._first_counts: list[float] = []
+        # Whether each loss so far was divided by the sum of its rows' own factors. One alone may be so by chance.
+        self._is_weighted_mean = True
 
     def joined(self, found: list[Found], samples: int) -> list[Term]:
         """The terms, with one in place of all the rows'."""
@@ -39,7 +41,33 @@ class RowLoop:
             self._decide(found, samples)
         elif self._first:
             self._check(self._watched(terms), samples, *self._first)
-        return _joined(found, samples) if self.is_loop else terms
+        return self._joined(found, samples) if self.is_loop else terms
+
+    def _joined(self, found: list[Found], samples: int) -> list[Term]:
+        rows = found
+        if len(found) % samples or samples == 1:
+            rows = [each for each in found if not takes_all_rows(each.value, samples)] or (
+                found if samples == 1 else []
+            )
+        others = [each.term for each in found if not any(each is row for row in rows)]
+        return [self._weighted(rows, samples) or _whole(rows, samples), *others] if rows else others
+
+    def _weighted(self, rows: list[Found], samples: int) -> Term | None:
+        """For rows with Python numbers as weights, as in `sum(loss * n for ...) / sum(lengths)`."""
+        scale, outer = rows[0].scale, rows[0].scale.outer
+        if outer is None or outer.divisors or not outer.factor:
+            return None
+        firsts = rows if len(rows) % samples else rows[:: len(rows) // samples]  # a row may have several terms
+        weights = [row.scale.factor / outer.factor for row in firsts]
+        shared = [each for each in scale.constants if all(each in row.scale.constants for row in firsts)]
+        total = next((each for each in shared if math.isclose(each, sum(weights))), None)
+        self._is_weighted_mean &= total is not None
+        if self._is_weighted_mean and total not in (None, samples, len(firsts)):
+            others = (outer.constant or total) / total if total in outer.constants else outer.constant or 1.0
+            return Term("Rows", Kind.SHAPE, outer.factor / others, total)
+        is_over_rows = any(not each % count for each in shared for count in (samples, len(firsts)))
+        is_alike = len({row.term.op for row in firsts}) == 1
+        return scale.unknown() if is_alike and len(set(weights)) > 1 and not is_over_rows else None
 
     def _decide(self, found: list[Found], samples: int) -> None:
         terms = [each.term for each in found]
@@ -92,14 +120,6 @@ def _has_own_constant(row: Found, samples: int) -> bool:
 def _own_counts(terms: list[Term]) -> list[float]:
     divisors = iter(read([divisor.reshape(()) for term in terms for divisor in term.divisors]))
     return [term.size * math.prod(abs(next(divisors)) for _ in term.divisors) for term in terms]
-
-
-def _joined(found: list[Found], samples: int) -> list[Term]:
-    rows = found
-    if len(found) % samples or samples == 1:
-        rows = [each for each in found if not takes_all_rows(each.value, samples)] or (found if samples == 1 else [])
-    others = [each.term for each in found if not any(each is row for row in rows)]
-    return [_whole(rows, samples), *others] if rows else others
 
 
 def _whole(rows: list[Found], samples: int) -> Term:

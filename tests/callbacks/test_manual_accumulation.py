@@ -12,6 +12,7 @@ from tests.helpers import (
     Applied,
     Given,
     MemoryLogger,
+    Regressor,
     Tagger,
     assert_same_training,
     fit,
@@ -167,3 +168,21 @@ def test_manual_optimisation_under_fsdp1_is_refused():
         return str(raised.value)
 
     assert all("FSDP2" in message for message in on_ranks(2, run))
+
+
+@pytest.mark.parametrize(("weight_by", "warnings"), [("auto", 1), ("samples", 0)])
+def test_a_gradient_that_bypasses_manual_backward_is_weighted_by_samples_and_auto_says_so(weight_by, warnings):
+    class Assigning(Regressor):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            parameters = list(self.parameters())
+            for parameter, gradient in zip(parameters, torch.autograd.grad(self.loss(batch), parameters), strict=True):
+                parameter.grad = gradient
+            self.optimizers().step()
+
+    batches = [*regression(1, size=8), *regression(1, size=3, seed=1)]
+    with pack_warnings() as said:
+        fit(model := Assigning(), batches, GradientAccumulation(2, weight_by))
+    assert_same_training(weights(model), plain_torch(Regressor(), [batches]), Regressor())
+    assert sum("did not come from `self.manual_backward`" in text for text in said) == len(said) == warnings

@@ -199,3 +199,39 @@ def test_rows_that_are_each_divided_by_a_python_number_count_as_rows(loss_of, si
 def test_summed_rows_over_python_tokens_and_one_rank_count_as_tokens(sizes):
     _, weighted, whole = read_all(lambda b: sum(row.sum() for row in b.errors * b.mask) / int(b.mask.sum()) / 1, sizes)
     torch.testing.assert_close(weighted, whole)
+
+
+def row_means(b):
+    return list(zip(b.each_row(), b.mask.sum(1).tolist(), strict=True))
+
+
+WEIGHTED = {
+    "over the sum": lambda rows, total: sum(loss * n for loss, n in rows) / total,
+    "each over the sum": lambda rows, total: sum(loss * n / total for loss, n in rows),
+    "stacked and scaled": lambda rows, total: 3 * torch.stack([n * loss for loss, n in rows]).sum() / total / 2,
+    "two terms a row": lambda rows, total: sum((loss + 0.1 * loss.clone()) * n for loss, n in rows) / total,
+}
+
+
+@pytest.mark.parametrize("sizes", [(8, 8, 4), (4, 3, 7, 8), (3, 1, 2)])
+@pytest.mark.parametrize("form", WEIGHTED)
+def test_rows_that_are_weighted_by_python_numbers_count_as_their_sum(form, sizes):
+    reader = DenominatorReader()
+    for at, size in enumerate(sizes):
+        batch = Rows(slice(5 * at, 5 * at + size))
+        total = int(batch.mask.sum())
+        found = reader.read(WEIGHTED[form](row_means(batch), total), size)
+        assert (found.reduction, found.count, found.mixed, found.doubt) == (Reduction.MEAN, total, False, None)
+
+
+def test_such_weights_over_the_number_of_rows_count_as_the_rows():
+    reader = DenominatorReader()
+    for at, size in enumerate((8, 8, 4)):
+        found = reader.read(sum(loss * n for loss, n in row_means(Rows(slice(5 * at, 5 * at + size)))) / size, size)
+        assert found.count == size
+
+
+def test_such_weights_that_do_not_show_their_sum_are_not_taken_for_rows():
+    batch = Rows()
+    loss = sum(loss * (n / int(batch.mask.sum())) for loss, n in row_means(batch))
+    assert DenominatorReader().read(loss, 8).reduction is Reduction.UNKNOWN
