@@ -31,6 +31,7 @@ class Step:
     Attributes:
         gradients: The gradients of the latest evaluation.
         evaluations: How often the loss has been evaluated. Only optimizers such as LBFGS do so more than once.
+        has_moved: Whether the optimizer has moved the weights before an evaluation. A skip puts them back.
         overflow: With a loss scaler, its finding: a tensor on the device, or a bool once it has been read.
         window: With accumulation, what went into the step.
         preview: Gives the gradient that the optimizer with some index would step on, for a parameter and its `.grad`.
@@ -51,6 +52,7 @@ class Step:
         self.record = record
         self.gradients = Gradients([], [])
         self.evaluations = 0
+        self.has_moved = False
         self.overflow: Tensor | bool = False
         self.window: WindowSummary | None = None
         self._watched = False
@@ -72,6 +74,9 @@ class Step:
         self.gradients = gradients
         self.evaluations += 1
         self.record.name_parameters(gradients.names)
+
+    def note_move(self) -> None:
+        self.has_moved = True
 
     def set_overflow(self, overflow: Tensor | bool) -> None:
         self.overflow = overflow

@@ -39,6 +39,7 @@ MOST_LOSSES = 4096
 MOST_IDLE_SEARCHES = 3
 # Above this, a value's square overflows fp32 and bf16.
 LARGEST_SQUARED = math.sqrt(torch.finfo(torch.float32).max)
+_MOVED_EARLY = "the weights were not finite after the optimizer's first move, which a bad gradient can cause."
 _REMEDY = " Fix the data or the model, lower the learning rate, or raise `max_consecutive`."
 
 
@@ -184,6 +185,8 @@ class GuardStage(RepairingStage):
         else:
             self._tools.window.make_room()
             self._undo.watch_hooks()
+        if self._damaged:  # unless the skip has put back weights that the optimizer had moved early
+            self._damaged = self._weights.on_any_rank(self._weights.damaged())
         self._stop_if_damaged(self._damaged)
         if records and self._memory.longest_streak >= self._limits.max_consecutive:
             raise RuntimeError(
@@ -261,7 +264,8 @@ class GuardStage(RepairingStage):
         has_bad_loss, has_bad_weights = self._control.max([bool(bad_losses), bool(damaged)])
         if has_bad_weights:
             self._damaged = self._weights.on_any_rank(damaged)
-            self._skip(step, SkipReason.NONFINITE, f"the weights are not finite, in {truncate_list(self._damaged)}.")
+            why = f"the weights are not finite, in {truncate_list(self._damaged)}."
+            self._skip(step, SkipReason.NONFINITE, _MOVED_EARLY if step.has_moved else why)
             return
         scaling, diagnosis = self._backend.scaling, self._diagnosis
         routine = scaling is not None and not has_bad_loss and float(scaling.scale()) > scaling.floor

@@ -44,7 +44,6 @@ class _Call:
     before: BeforeStep | None
     loss: object = None
     closures: int = 0
-    has_moved: bool = False
     in_closure: bool = False
     reached_hooks: bool = False
 
@@ -141,7 +140,7 @@ class OptimizerSteps:
 
     def _closure(self, call: _Call, closure: Callable[[], object]) -> object:
         if call.closures or (call.before is not None and call.before.has_moved()):
-            call.has_moved = True
+            call.step.note_move()
             self._early_moves.note(call.step.optimizer)
         self._engine.begin_evaluation()
         call.in_closure = True
@@ -206,6 +205,6 @@ class OptimizerSteps:
 
 def _put_back(call: _Call) -> bool:
     """Whether the weights are now as they were before the step."""
-    if call.before is not None and not call.has_moved:
+    if call.before is not None and not call.step.has_moved:
         call.before.forget()
-    return not call.has_moved or (call.before is not None and call.before.restore())
+    return not call.step.has_moved or (call.before is not None and call.before.restore())

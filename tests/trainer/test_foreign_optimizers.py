@@ -75,6 +75,26 @@ def test_one_that_moves_early_survives_bad_batches_in_its_first_steps(bad):
     assert trainer.optimizers[0].state["calls"] == 8 - len(bad)
 
 
+def test_in_manual_optimisation_it_may_move_by_a_gradient_that_is_nan():
+    class Manual(Regressor):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            def closure():
+                self.zero_grad()
+                self.manual_backward(self.loss(batch))
+
+            closure()
+            self.optimizers().step(closure=closure)
+
+    batches, (model, stock) = regression(7), (Manual().using(Ascending) for _ in range(2))
+    with pack_warnings() as said:
+        fit(model, [poisoned(b) if i in (0, 5) else b for i, b in enumerate(batches)], kit.GradientGuard())
+    fit(stock, [batch for index, batch in enumerate(batches) if index not in (0, 5)])
+    assert torch.equal(weights(model), weights(stock))
+    assert "after the optimizer's first move" in said[0]
+
+
 def test_momentum_that_it_keeps_in_bf16_stays_so_beside_master_weights():
     class Lean(torch.optim.Optimizer):
         def step(self, closure):
