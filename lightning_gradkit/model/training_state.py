@@ -45,7 +45,10 @@ def model_tensors(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
 def load_model(model: nn.Module, tensors: Mapping[str, Tensor], prefix: str = "") -> None:
     """Copy in place. What has been added or resized since, such as a cache that grew, stays as it is."""
     for name, live in model_tensors(model, prefix).items():
-        saved = tensors.get(name)
+        # Pruning renames a weight.
+        saved = next(
+            (tensors[each] for each in (name, name.removesuffix("_orig"), f"{name}_orig") if each in tensors), None
+        )
         if saved is None or saved.shape != live.shape or live.is_inference():
             continue
         if live.layout is torch.strided:

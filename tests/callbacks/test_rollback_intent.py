@@ -1,12 +1,14 @@
 """What raises the loss on purpose is not rolled back."""
 
+import math
+
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelPruning
+from lightning.pytorch.callbacks import LambdaCallback, ModelPruning
 from torch import nn
 
-from lightning_gradkit import DivergenceRollback
+from lightning_gradkit import DivergenceRollback, GradKitWarning
 from tests.callbacks.rollbacks import run
 from tests.healing import Damage
 from tests.helpers import Module, fit, weights
@@ -34,15 +36,45 @@ def data(count):
 
 
 def test_pruning(caplog):
-    def pruning():
-        return ModelPruning("l1_unstructured", amount=0.5, parameter_names=["weight"])
-
     watched, plain = Fitted(), Fitted()
     with caplog.at_level("INFO", "lightning_gradkit"):
-        assert run(watched, data(110), pruning(), max_epochs=2)[0] == []
+        assert run(watched, data(110), halving(), max_epochs=2)[0] == []
     assert "drops its snapshots from before step 111" in caplog.text
-    fit(plain, data(110), pruning(), max_epochs=2)
+    fit(plain, data(110), halving(), max_epochs=2)
     assert torch.equal(weights(watched), weights(plain))
+
+
+def halving():
+    return ModelPruning("l1_unstructured", amount=0.5, parameter_names=["weight"])
+
+
+def damage_at(step, factor):
+    def damage(trainer, model, *_):
+        if trainer.global_step == step:
+            layer = model.net[2]
+            getattr(layer, "weight_orig", layer.weight).data.mul_(factor)
+
+    return LambdaCallback(on_train_batch_start=damage)
+
+
+def test_a_nan_weight_right_after_the_first_pruning_goes_back_under_its_new_name():
+    with pytest.warns(GradKitWarning, match="from step 31 to the weights of step 20"):
+        fit(model := Fitted(), data(30), DivergenceRollback(20), halving(), damage_at(30, math.nan), max_epochs=2)
+    assert weights(model).isfinite().all()
+
+
+def test_a_pruning_while_an_alarm_stands_says_that_it_ends_the_trial():
+    with pytest.warns(GradKitWarning, match="since step 55, and the model was pruned before step 61"):
+        fit(Fitted(), data(60), DivergenceRollback(20), halving(), damage_at(55, -4), max_epochs=2)
+
+
+def test_a_nan_weight_that_no_snapshot_has_stops_the_run_at_once():
+    def grow(trainer, model, *_):
+        if trainer.global_step == 5:
+            model.late = nn.Parameter(torch.tensor(math.nan))
+
+    with pytest.raises(RuntimeError, match="`late` is not finite, and the snapshot of step 0 has no good values"):
+        fit(Fitted(), data(10), DivergenceRollback(20), LambdaCallback(on_train_batch_start=grow))
 
 
 @pytest.mark.parametrize(("factor", "is_damage"), [(1, False), (30, True)])

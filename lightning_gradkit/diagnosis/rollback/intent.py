@@ -96,12 +96,19 @@ class Pruning:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._masks = self._find()
+        self._masks, self._unchanged_at = self._find(), -1
 
-    def has_changed(self) -> bool:
+    def has_changed(self, step: int) -> bool:
         """Since the last call."""
         before, self._masks = self._masks, self._find()
-        return len(before) != len(self._masks) or not all(map(operator.is_, before, self._masks))
+        if len(before) != len(self._masks) or not all(map(operator.is_, before, self._masks)):
+            return True
+        self._unchanged_at = step
+        return False
+
+    def came_after(self, step: int | None) -> bool:
+        """Whether the latest change is known to be later than that step."""
+        return step is not None and step < self._unchanged_at
 
     def _find(self) -> list[Tensor]:
         return [

@@ -30,6 +30,10 @@ _SUSPECT = (
     "When this checkpoint was saved, the loss had been above its usual level since step {}, and DivergenceRollback "
     "can't go back past a resume. If that was damage and not a change in the data, resume from an earlier checkpoint."
 )
+_PRUNED_IN_ALARM = (
+    "The loss has been above its usual level since step {}, and the model was pruned before step {}. "
+    "DivergenceRollback can't go back past a pruning. If that was damage, resume from an earlier checkpoint."
+)
 _OWN_COURSE = (
     "The loss has risen gently again after each rollback, so DivergenceRollback takes that for the model's own course, "
     "as with a queue, a target network or a KL term. From here on it undoes only steep rises, NaN and inf. If this "
@@ -137,7 +141,9 @@ class RollbackStage(Stage):
             self._check_due = now + self._limits.every_n_steps
         if checks and (fault := self._not_finite()):
             self._roll_back(self._snapshots.newest_before(self._alarm.since), f"{fault} is not finite")
-        elif (checks or self._alarm.stands) and not skip_reason and self._pruning.has_changed():
+        elif (checks or self._alarm.stands) and not skip_reason and self._pruning.has_changed(now):
+            if self._alarm.stands and self._pruning.came_after(self._alarm.since) and self._control.rank == 0:
+                warn(_PRUNED_IN_ALARM.format(self._alarm.since, now))
             self._start_afresh()
         elif not self._alarm.stands:
             self._trial.clear()
@@ -227,6 +233,11 @@ class RollbackStage(Stage):
             raise RuntimeError(
                 f"DivergenceRollback stops the run: at step {now}, {cause}, and it has no snapshot to go back to. "
                 "See its earlier warnings, and restart from the last checkpoint."
+            )
+        if fault := self._not_finite():
+            raise RuntimeError(
+                f"DivergenceRollback stops the run: at step {now}, {fault} is not finite, and the snapshot of step "
+                f"{snapshot.step} has no good values for it. Restart from the last checkpoint."
             )
         self._alarm.restart(snapshot.history)
         self._losses.clear()
