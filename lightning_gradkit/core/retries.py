@@ -208,4 +208,5 @@ def not_split(failure: MemoryFailure, obstacle: CannotSplitError, last: BaseExce
 
 
 def fails_on_part(error: str) -> str:
-    return f"`training_step` fails on a part of it, with {error}. Pass a `splitter` that makes valid batches"
+    remedy = "If the part is at fault, pass a `splitter` that makes valid batches"
+    return f"`training_step` or its backward pass fails on a part of it, with {error}. {remedy}"

@@ -64,9 +64,15 @@ def _rollbacks(run: Run) -> Iterator[Finding]:
         jumps = [f"from step {each['step']:,} to {each['restored_step']:,}" for each in rollbacks]
         spans = [(each["restored_step"], each["step"]) for each in rollbacks]
         causes = (after_rate_jump(run, suffix, *span) for span in spans for suffix in run.histories)
+        remedy = "Look at the data between those steps. If it recurs, lower the learning rate."
+        if len({start for start, _ in spans}) < len(spans):
+            remedy = (
+                "The damage came back after a rollback, so the learning rate is the likely cause. Lower it, or set "
+                "`lr_factor=0.5`, which halves it at each rollback. Else look at the data between those steps."
+            )
         yield Finding(
             f"The run was damaged and rolled back {truncate_list(jumps, 5)}.",
-            next(filter(None, causes), "Look at the data between those steps. If it recurs, lower the learning rate."),
+            next(filter(None, causes), remedy),
         )
 
 

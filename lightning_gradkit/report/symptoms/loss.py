@@ -16,6 +16,7 @@ NO_BETTER = 0.8
 # A first loss this small is 0 but for rounding, as a policy's is whose advantages add up to 0.
 NEXT_TO_ZERO = 1e-6
 _NORMALIZE = "Check that the inputs are normalized"
+_OR_ROLL_BACK = ", or add `DivergenceRollback(lr_factor=0.5)`, which goes back by itself and halves the rate."
 
 
 def has_hardly_fallen(run: Run, suffix: str) -> bool:
@@ -129,7 +130,7 @@ def rising_loss(run: Run) -> Iterator[Finding]:
     is_large = rise > max(fall / 3, abs(best) / 2) or (late > 4 * best > 0 and rise > fall / 20)
     if is_large and rise > 3 * noise:
         step = int(series.steps[np.flatnonzero(levels <= best + rise / 10)[-1]])
-        ending = "." if run.can_roll_back else ", or add DivergenceRollback, which goes back by itself."
+        ending = "." if run.can_roll_back else _OR_ROLL_BACK
         remedy = f"Look at the data after that step. {CALM_DOWN}{ending}"
         remedy = after_rate_jump(run, suffix, step, step + size * series.width) or remedy
         yield Finding(
