@@ -15,6 +15,7 @@ from typing_extensions import override
 
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.distributed.handshake import Handshake
+from lightning_gradkit.distributed.reduced import reduced_by
 from lightning_gradkit.distributed.sync import Action, Agreement, GradSync, RankStatus
 from lightning_gradkit.ops.graph import dummy_loss, leaves, without_tensor_hooks
 from lightning_gradkit.ops.tensors import is_cpu
@@ -43,8 +44,7 @@ class DDPSync(GradSync):
         super().__init__(control, needs_backward)
         self._ddp: Any = ddp
         self._empty_forward = empty_forward
-        named = ddp.module.named_parameters()
-        self._parameters: list[Tensor] = [p for name, p in named if name not in ddp.parameters_to_ignore]
+        self._parameters = reduced_by(ddp)
         # The hooks of post-local SGD and PowerSGD count their steps, and a second round is none.
         self._hook_steps: list[tuple[Any, int]] = []
 

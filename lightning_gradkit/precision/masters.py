@@ -78,6 +78,13 @@ class MasterWeights:
             patches.enter_context(enter)
             patches.enter_context(optimizer.register_load_state_dict_post_hook(lambda _, done=loading: done.close()))  # type: ignore[misc]
 
+    @torch.no_grad()
+    def in_fp32(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Each one's master, or for a half one that has none, a copy."""
+        parameters = list(parameters)
+        self._adopt_edits([each for each in parameters if each.dtype == self.dtype and each in self._masters])
+        return [self.weight_of(each).float() if each.dtype == self.dtype else each for each in parameters]
+
     def release(self) -> None:
         self.narrow_gradients(self._names.values())
         self._unchecked = {}

@@ -18,6 +18,7 @@ from lightning_gradkit.ops.gradients import Gradients
 from lightning_gradkit.ops.rules import clip_factor
 from lightning_gradkit.ops.shards import Sharding
 from lightning_gradkit.ops.tensors import is_dtensor
+from lightning_gradkit.precision.averages import average_in_fp32
 from lightning_gradkit.precision.errors import explain_dtype_error
 from lightning_gradkit.precision.frozen import FrozenWeights
 from lightning_gradkit.precision.gradients import GradientForm
@@ -30,7 +31,7 @@ from lightning_gradkit.precision.stage import PrecisionStage
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.attachment import attach
 from lightning_gradkit.trainer.context import RunContext
-from lightning_gradkit.trainer.internals import call_clipping_hook, trainer_of
+from lightning_gradkit.trainer.internals import averaged_models, call_clipping_hook, trainer_of
 from lightning_gradkit.trainer.packages import Precision
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.trainer.scaling import plain_optimizer
@@ -135,6 +136,8 @@ class GradKitPrecision(Piece, Precision):
             attachment = attach(trainer)
             if self._masters is not None:
                 self._masters.bind(optimizers, attachment.patches, share=trainer.world_size > 1)
+                for average in averaged_models(trainer):
+                    average_in_fp32(average, self._masters, attachment.patches)
         return model, optimizers, lr_schedulers
 
     @override

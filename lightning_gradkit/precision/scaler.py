@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.ops.gradients import scale_all_
-from lightning_gradkit.ops.tensors import is_dtensor, local, main_device
+from lightning_gradkit.ops.tensors import as_real, as_stored, is_dtensor, local, main_device
 from lightning_gradkit.trainer.scaling import plain_optimizer
 from lightning_gradkit.utils.devices import to_device
 
@@ -137,6 +137,7 @@ class LossScaler(GradScaler):
             if (gradient := parameter.grad) is not None:
                 mesh = gradient.device_mesh if is_dtensor(gradient) else None  # type: ignore[attr-defined]
                 values = gradient._values() if gradient.is_sparse else gradient
+                values = as_real(as_stored(values))
                 places.setdefault((values.device, values.dtype, mesh), []).append(values)
         if any(dtype is torch.float16 for _, dtype, _ in places):
             raise ValueError(

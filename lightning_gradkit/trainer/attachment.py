@@ -11,6 +11,7 @@ from lightning_gradkit.trainer.deepspeed.run import start_run as start_deepspeed
 from lightning_gradkit.trainer.deepspeed.support import is_deepspeed
 from lightning_gradkit.trainer.exception_checkpoints import ExceptionCheckpoints
 from lightning_gradkit.trainer.internals import callbacks_of, close_on_exception
+from lightning_gradkit.trainer.latecomers import follow_wrapping
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.trainer.requeue import defer_requeue
 from lightning_gradkit.trainer.run import start_run
@@ -87,6 +88,7 @@ class Attachment:
         wrap_seam(patches, trainer, "checkpoint", self._dump_checkpoint)
         patches.wrap(trainer, "save_checkpoint", self._save_checkpoint)
         defer_requeue(trainer, patches)
+        follow_wrapping(trainer, patches)
         close_on_exception(trainer, self.close, patches)
         ExceptionCheckpoints(trainer, self.close, self._has_bad_weights, patches)
 

@@ -20,6 +20,7 @@ from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
 from lightning_gradkit.trainer.backend import TrainerBackend
 from lightning_gradkit.trainer.log_order import LogOrder
 from lightning_gradkit.trainer.outputs import batch_output
+from lightning_gradkit.trainer.refresh import WithoutGraph
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.patches import Patches
 
@@ -33,6 +34,7 @@ class AutomaticLoop:
     def __init__(self, trainer: Trainer, backend: TrainerBackend, engine: Engine, patches: Patches) -> None:
         self._trainer, self._engine, self._progress = trainer, engine, backend.progress
         self._epoch = trainer.fit_loop.epoch_loop
+        self._automatic = self._epoch.automatic_optimization
         self._at_edge = True
         self._holds_schedulers = self._is_closing = False
         self._log_order = LogOrder(trainer.world_size)
@@ -47,7 +49,9 @@ class AutomaticLoop:
     def _batch(
         self, original: Callable[..., object], optimizer: Optimizer, batch_idx: int, kwargs: Mapping[str, object]
     ) -> object:
-        self._engine.begin_batch(MicroBatch(kwargs, batch_idx, self._at_edge, self._is_closing))
+        # The epoch in which weight averaging refreshes BatchNorm is one window to Lightning, but sums no gradients.
+        opens_window = self._at_edge or self._automatic._skip_backward
+        self._engine.begin_batch(MicroBatch(kwargs, batch_idx, opens_window, self._is_closing))
         ends_step = not self._progress.accumulating
         output = original(optimizer, batch_idx, kwargs)
         self._at_edge = ends_step
@@ -71,10 +75,10 @@ class WindowedLoop(AutomaticLoop):
         patches: Patches,
         window: InPlaceAccumulator,
         counting: Counting,
+        refresh: WithoutGraph,
     ) -> None:
         super().__init__(trainer, backend, engine, patches)
-        self._backend, self._window, self._counting = backend, window, counting
-        self._automatic = self._epoch.automatic_optimization
+        self._backend, self._window, self._counting, self._refresh = backend, window, counting, refresh
         self._ran = False
         self._arguments: Mapping[str, object] | None = None
         self._rerun_loss: Tensor | None = None
@@ -136,8 +140,9 @@ class WindowedLoop(AutomaticLoop):
 
     def _make_closure(self, original: Callable[..., Any], kwargs: object, optimizer: Optimizer, batch_idx: int) -> Any:
         closure = original(kwargs, optimizer, batch_idx)
-        # There is no backward pass in the epoch where weight averaging refreshes BatchNorm.
-        if not self._automatic._skip_backward:
+        if self._automatic._skip_backward:
+            closure._step_fn = partial(self._refresh, closure._step_fn)
+        else:
             closure.closure = partial(self._closure, closure.warning_cache)
         return closure
 

@@ -20,11 +20,13 @@ from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
 from lightning_gradkit.trainer.automatic_loop import AutomaticLoop, WindowedLoop
 from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.latecomers import Latecomers
 from lightning_gradkit.trainer.manual_backend import ManualBackend
 from lightning_gradkit.trainer.manual_loop import ManualLoop
 from lightning_gradkit.trainer.optimizer_step import OptimizerSteps
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.trainer.recovery import PassBuilder
+from lightning_gradkit.trainer.refresh import WithoutGraph
 from lightning_gradkit.trainer.shared_counts import watch_for_shared_counts
 from lightning_gradkit.trainer.wiring import make_context, make_timer, plan_of, route_backward, window_ranks
 from lightning_gradkit.utils.patches import Patches
@@ -41,8 +43,9 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     context = make_context(trainer, plan, backend, state, patches)
     stages = [*(piece._build_stage(context) for piece in pieces), Audit(backend, state.stats.notices, patches)]
     modifies_training = any(piece._modifies_training for piece in pieces)
-    if modifies_training and isinstance(trainer.strategy.model, DistributedDataParallel):
-        stages.append(CompressionReset(trainer.strategy.model, state.stats))
+    if isinstance(trainer.strategy.model, DistributedDataParallel):
+        stages += [CompressionReset(trainer.strategy.model, state.stats)] if modifies_training else []
+        stages += [Latecomers(trainer.strategy.model, state.stats.notices)] if trainer.world_size > 1 else []
 
     control = window_ranks(plan, context)
     passes = PassBuilder(plan, context, control)
@@ -79,6 +82,6 @@ def _hook_into_loop(plan: Plan, context: RunContext, engine: Engine, accumulator
     if isinstance(backend, ManualBackend):
         ManualLoop(trainer, backend, engine, patches, steps)
     elif isinstance(backend, AutomaticBackend) and isinstance(accumulator, InPlaceAccumulator):
-        WindowedLoop(trainer, backend, engine, patches, accumulator, plan.counting)
+        WindowedLoop(trainer, backend, engine, patches, accumulator, plan.counting, WithoutGraph(context))
     else:
         AutomaticLoop(trainer, backend, engine, patches)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import BackboneFinetuning
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -20,6 +21,7 @@ from lightning_gradkit.model.training_state import reshard
 from tests.helpers import (
     MemoryLogger,
     Regressor,
+    Shortage,
     assert_same_training,
     fit,
     loader,
@@ -182,6 +184,43 @@ def test_parameters_that_ddp_ignores_are_named_and_end_no_run():
     assert steps == 3
     assert "DDP ignores experts.0.weight" in ignored
     assert "different modules" in modules
+
+
+class Finetuned(Regressor):
+    def __init__(self, follows_advice=False):
+        super().__init__()
+        self.backbone, self.follows_advice = self.first, follows_advice
+
+    def configure_model(self):
+        self.backbone.requires_grad_(self.follows_advice)
+
+    def configure_optimizers(self):
+        self.backbone.requires_grad_(False)
+        return torch.optim.SGD(self.last.parameters(), 0.1)
+
+
+@pytest.mark.parametrize("follows_advice", [False, True])
+def test_layers_that_are_unfrozen_after_ddp_has_wrapped_them_are_named(follows_advice):
+    def run(rank):
+        model, options = Finetuned(follows_advice), parallel("ddp", find_unused_parameters=follows_advice)
+        with pack_warnings() as said:
+            fit(model, DATA[rank], BackboneFinetuning(1), kit.GradientNormClipping(9.0), max_epochs=2, **options)
+        return weights(model), sum("DDP does not average the gradients of first.weight" in text for text in said)
+
+    (first, warnings), (second, _) = on_ranks(2, run)
+    assert (torch.equal(first, second), warnings) == (follows_advice, not follows_advice)
+
+
+def test_a_lack_of_memory_in_such_a_layers_backward_ends_no_run():
+    def run(rank):
+        model = Finetuned()
+        Shortage(model, model.first, lambda index, _: (rank, model.current_epoch, index) == (1, 1, 1) and "backward")
+        with pack_warnings():
+            fit(model, DATA[rank], BackboneFinetuning(1), kit.OOMSkip(), max_epochs=2, **parallel("ddp"))
+        return model.last.weight.tolist()
+
+    first, second = on_ranks(2, run)
+    assert first == second
 
 
 @pytest.mark.parametrize("sizes", [{}, {"data_parallel_size": 2, "tensor_parallel_size": 1}])

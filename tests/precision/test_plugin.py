@@ -202,3 +202,15 @@ def test_an_overflow_in_the_first_step_of_fused_sgd_leaves_no_momentum():
 def test_half_weights_under_mixed_precision_are_refused_with_the_remedy():
     with pytest.raises(ValueError, match="FP16 gradients.*'16-true'"):
         fit(Given(dtype=torch.float16), rows(1), plugins=GradKitPrecision("16-mixed"))
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
+def test_complex_gradients_are_unscaled_and_checked(precision):
+    class Complex(Given):
+        def training_step(self, batch):
+            return (self.weight.conj() * batch.float() * (1 + 2j)).real.sum()
+
+    model = Complex()
+    model.weight = torch.nn.Parameter(torch.zeros(1, dtype=torch.complex64))
+    fit(model, rows(1, float("inf"), 2), plugins=GradKitPrecision(precision, 8))
+    assert model.weight.tolist() == [-3 - 6j]
