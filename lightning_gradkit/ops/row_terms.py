@@ -1,6 +1,7 @@
 """Joining the terms that a loop over the rows leaves, whose own denominators say nothing of the batch's."""
 
 import math
+from itertools import product
 
 from lightning_gradkit.ops.row_loops import Looks, looks_of, takes_all_rows
 from lightning_gradkit.ops.tensors import read
@@ -8,6 +9,8 @@ from lightning_gradkit.ops.terms import Found, Kind, Term
 
 # A guess is checked for this many batches, each of which may wait for the device.
 MOST_CHECKED = 16
+# It allows for an epsilon that guards a division.
+TOLERANCE = 1e-6
 
 
 class RowLoop:
@@ -29,8 +32,8 @@ class RowLoop:
         self._first: tuple[int, int] | None = None
         self._op, self._checks_left = "", 0
         self._first_counts: list[float] = []
-        # Whether each loss so far was divided by the sum of its rows' own factors. One alone may be so by chance.
-        self._is_weighted_mean = True
+        # Whether the loss is divided by the sum of its rows' own factors. None while that was the number of rows.
+        self._is_weighted_mean: bool | None = None
 
     def joined(self, found: list[Found], samples: int) -> list[Term]:
         """The terms, with one in place of all the rows'."""
@@ -55,17 +58,18 @@ class RowLoop:
     def _weighted(self, rows: list[Found], samples: int) -> Term | None:
         """For rows with Python numbers as weights, as in `sum(loss * n for ...) / sum(lengths)`."""
         scale, outer = rows[0].scale, rows[0].scale.outer
-        if outer is None or outer.divisors or not outer.factor:
+        if outer is None or outer.divisors or not outer.factor or _is_just(outer.constants, samples):
             return None
         firsts = rows if len(rows) % samples else rows[:: len(rows) // samples]  # a row may have several terms
         weights = [row.scale.factor / outer.factor for row in firsts]
-        shared = [each for each in scale.constants if all(each in row.scale.constants for row in firsts)]
-        total = next((each for each in shared if math.isclose(each, sum(weights))), None)
-        self._is_weighted_mean &= total is not None
-        if self._is_weighted_mean and total not in (None, samples, len(firsts)):
-            others = (outer.constant or total) / total if total in outer.constants else outer.constant or 1.0
-            return Term("Rows", Kind.SHAPE, outer.factor / others, total)
-        is_over_rows = any(not each % count for each in shared for count in (samples, len(firsts)))
+        total = outer.constants[0] if len(outer.constants) == 1 else math.nan
+        is_their_sum = math.isclose(total, sum(weights), rel_tol=TOLERANCE)
+        if self._is_weighted_mean is None and not _is_just(outer.constants, len(firsts)):
+            self._is_weighted_mean = is_their_sum
+        if self._is_weighted_mean:
+            return Term("Rows", Kind.SHAPE, outer.factor, total) if is_their_sum else scale.unknown()
+        divisors = product((*scale.constants, 1 / outer.factor), (samples, len(firsts)))
+        is_over_rows = any(math.isclose(each, count, rel_tol=TOLERANCE) for each, count in divisors)
         is_alike = len({row.term.op for row in firsts}) == 1
         return scale.unknown() if is_alike and len(set(weights)) > 1 and not is_over_rows else None
 
@@ -109,6 +113,10 @@ class RowLoop:
     def _watched(self, terms: list[Term]) -> list[Term]:
         """Those that may be the rows'."""
         return [term for term in terms if term.op == self._op]
+
+
+def _is_just(constants: tuple[float, ...], count: int) -> bool:
+    return len(constants) == 1 and math.isclose(constants[0], count, rel_tol=TOLERANCE)
 
 
 def _has_own_constant(row: Found, samples: int) -> bool:

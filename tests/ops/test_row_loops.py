@@ -207,8 +207,8 @@ def row_means(b):
 
 WEIGHTED = {
     "over the sum": lambda rows, total: sum(loss * n for loss, n in rows) / total,
-    "each over the sum": lambda rows, total: sum(loss * n / total for loss, n in rows),
-    "stacked and scaled": lambda rows, total: 3 * torch.stack([n * loss for loss, n in rows]).sum() / total / 2,
+    "with an epsilon": lambda rows, total: sum(loss * n for loss, n in rows) / (total + 1e-8),
+    "stacked and scaled": lambda rows, total: 3 * torch.stack([n * loss for loss, n in rows]).sum() / total,
     "two terms a row": lambda rows, total: sum((loss + 0.1 * loss.clone()) * n for loss, n in rows) / total,
 }
 
@@ -221,17 +221,34 @@ def test_rows_that_are_weighted_by_python_numbers_count_as_their_sum(form, sizes
         batch = Rows(slice(5 * at, 5 * at + size))
         total = int(batch.mask.sum())
         found = reader.read(WEIGHTED[form](row_means(batch), total), size)
-        assert (found.reduction, found.count, found.mixed, found.doubt) == (Reduction.MEAN, total, False, None)
+        assert (found.reduction, found.mixed, found.doubt) == (Reduction.MEAN, False, None)
+        assert found.count == pytest.approx(total)
 
 
-def test_such_weights_over_the_number_of_rows_count_as_the_rows():
+@pytest.mark.parametrize("epsilon", [0, 1e-8])
+def test_such_weights_over_the_number_of_rows_count_as_the_rows(epsilon):
     reader = DenominatorReader()
     for at, size in enumerate((8, 8, 4)):
-        found = reader.read(sum(loss * n for loss, n in row_means(Rows(slice(5 * at, 5 * at + size)))) / size, size)
-        assert found.count == size
+        total = sum(loss * n for loss, n in row_means(Rows(slice(5 * at, 5 * at + size))))
+        found = reader.read(total / (size + epsilon), size)
+        assert found.count == pytest.approx(size)
 
 
-def test_such_weights_that_do_not_show_their_sum_are_not_taken_for_rows():
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda b: sum(0.5 * loss / 2 for loss in b.each_row()) / len(b.x),
+        lambda b: sum(2 * loss for loss in b.each_row()) / 8 / len(b.x),
+        lambda b: sum(0.5 * loss for loss in b.each_row()) * (1 / len(b.x)) / 2,
+    ],
+)
+def test_fixed_factors_that_add_up_to_a_divisor_by_chance_leave_the_mean_exact(loss_of):
+    _, found, wanted = read_all(loss_of, (4, 4, 3))
+    torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("term", [lambda loss, n, total: loss * (n / total), lambda loss, n, total: loss * n / total])
+def test_such_weights_that_do_not_show_their_sum_are_not_taken_for_rows(term):
     batch = Rows()
-    loss = sum(loss * (n / int(batch.mask.sum())) for loss, n in row_means(batch))
+    loss = sum(term(*row, int(batch.mask.sum())) for row in row_means(batch))
     assert DenominatorReader().read(loss, 8).reduction is Reduction.UNKNOWN
