@@ -103,10 +103,11 @@ class DivergenceRollback(GradKitCallback):
     def _build_stage(self, context: RunContext) -> Stage:
         store = MemoryStore() if self.dirpath is None else DiskStore(self.dirpath, context.control.rank)
         context.patches.callback(store.close)
-        if not context.is_guarded:  # NaN weights make `torch.distributions` raise before any loss shows them
-            NumericErrors(context.trainer, context.backend.interruptions, context.patches)
         limits = Limits(self.every_n_steps, self.max_rollbacks, self.lr_factor)
-        return RollbackStage(context, self._memory, Snapshots(context, store, self.keep), limits)
+        stage = RollbackStage(context, self._memory, Snapshots(context, store, self.keep), limits)
+        if not context.is_guarded:  # NaN weights make `torch.distributions` raise before any loss shows them
+            NumericErrors(context.trainer, context.backend.interruptions, context.patches, stage.has_bad_weights)
+        return stage
 
 
 def _obstacle(trainer: Trainer) -> str | None:

@@ -82,7 +82,7 @@ class BufferedAccumulator(Accumulator):
         self._status = MicroBatchStatus()
         self._passes = 0
         self._losses: list[Tensor] = []
-        self._is_weighed = self._flushing = False
+        self._is_weighed = self._has_had_pass = self._flushing = False
         # The batch's own gradient of each parameter that another optimizer holds too, while `.grad` holds the mean.
         self._shared: list[tuple[Tensor, Tensor]] = []
 
@@ -123,7 +123,7 @@ class BufferedAccumulator(Accumulator):
             self._weigher.compare_terms(count, self._own_count, slot=self._passes)
         if not self._is_weighed:  # the earlier losses have had their steps
             self._losses = []
-        self._is_weighed = True
+        self._is_weighed = self._has_had_pass = True
         self._status.rescale(1.0 if self._summed else self._count)
         self._passes += 1
         if not (self._own_count and count):
@@ -155,7 +155,7 @@ class BufferedAccumulator(Accumulator):
         window = self._windows.get(step.optimizer_index) or _Window()
         if self._count:
             self._add_to(window, step)
-        if not self._passes and any(parameter.grad is not None for parameter in step.gradients.parameters):
+        if not self._has_had_pass and any(parameter.grad is not None for parameter in step.gradients.parameters):
             self._weigher.note_unseen_loss()
         self._windows[step.optimizer_index] = window
         window.calls += 1

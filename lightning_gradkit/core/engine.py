@@ -61,7 +61,6 @@ class Engine:
         modifies_training: bool,
     ) -> None:
         self._backend, self._state, self._hooks = backend, state, Hooks(stages)
-        self._stages = stages
         self._accumulator, self._runner, self._sync, self._drops = accumulator, runner, sync, drops
         self._timer, self._recorder = timer, Recorder(backend, state.stats, stages)
         self.modifies_training = modifies_training
@@ -249,7 +248,7 @@ class Engine:
 
     def has_bad_weights(self) -> bool:
         """After an error has ended the run. Under sharding, every rank must call this."""
-        return any(stage.has_bad_weights() for stage in self._stages)
+        return any(hook() for hook in self._hooks.has_bad_weights)
 
     def _complete(self, step: Step) -> None:
         """Make `.grad` the true gradient."""

@@ -91,7 +91,7 @@ class Hooks:
 
     if TYPE_CHECKING:
 
-        def __getattr__(self, hook: str) -> list[Callable[..., None]]: ...
+        def __getattr__(self, hook: str) -> list[Callable[..., object]]: ...
 
 
 class FailSafe(Stage):

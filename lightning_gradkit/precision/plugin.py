@@ -18,7 +18,7 @@ from lightning_gradkit.ops.gradients import Gradients
 from lightning_gradkit.ops.rules import clip_factor
 from lightning_gradkit.ops.shards import Sharding
 from lightning_gradkit.ops.tensors import is_dtensor
-from lightning_gradkit.precision.averages import average_in_fp32
+from lightning_gradkit.precision.averages import WideAverage
 from lightning_gradkit.precision.errors import explain_dtype_error
 from lightning_gradkit.precision.frozen import FrozenWeights
 from lightning_gradkit.precision.gradients import GradientForm
@@ -31,7 +31,7 @@ from lightning_gradkit.precision.stage import PrecisionStage
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.attachment import attach
 from lightning_gradkit.trainer.context import RunContext
-from lightning_gradkit.trainer.internals import averaged_models, call_clipping_hook, trainer_of
+from lightning_gradkit.trainer.internals import averagers, call_clipping_hook, trainer_of
 from lightning_gradkit.trainer.packages import Precision
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.trainer.scaling import plain_optimizer
@@ -116,6 +116,8 @@ class GradKitPrecision(Piece, Precision):
             self.device = trainer.strategy.root_device.type
             if self.scaler is not None:
                 self.scaler.use_device(trainer.strategy.root_device)
+            if trainer.state.fn == "fit":  # before the model is wrapped, as a callback does
+                attach(trainer).patches.callback(self._patches.close)
         if self._masters is not None:
             self._masters.convert(module, torch.device(self.device))
             if self.device == "cpu":
@@ -136,8 +138,8 @@ class GradKitPrecision(Piece, Precision):
             attachment = attach(trainer)
             if self._masters is not None:
                 self._masters.bind(optimizers, attachment.patches, share=trainer.world_size > 1)
-                for average in averaged_models(trainer):
-                    average_in_fp32(average, self._masters, attachment.patches)
+                for callback in averagers(trainer):
+                    WideAverage(callback, self._masters, attachment.patches)
         return model, optimizers, lr_schedulers
 
     @override
@@ -179,6 +181,7 @@ class GradKitPrecision(Piece, Precision):
     def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:  # type: ignore[override]
         if self.scaler is None and self._masters is None:
             return super().optimizer_step(optimizer, model=model, closure=closure, **kwargs)
+        self._refuse_optimizers([optimizer])  # it may have been put in place in mid-run
         loss = closure()
         no_backward = self.scaler is not None and loss is None and model.automatic_optimization
         if not no_backward:
@@ -242,7 +245,7 @@ class GradKitPrecision(Piece, Precision):
             self.scaler.strikes = state_dict["strikes"]
         if self._masters is not None:
             self._masters.load_state_dict(state_dict.get("masters", {}))
-        elif self._module is not None:
+        elif self._module is not None and self._module.trainer.state.fn == "fit":
             unround(self._module.named_parameters(), state_dict.get("masters", {}))
 
     @override

@@ -20,7 +20,6 @@ from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
 from lightning_gradkit.trainer.backend import TrainerBackend
 from lightning_gradkit.trainer.log_order import LogOrder
 from lightning_gradkit.trainer.outputs import batch_output
-from lightning_gradkit.trainer.refresh import WithoutGraph
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.patches import Patches
 
@@ -75,10 +74,9 @@ class WindowedLoop(AutomaticLoop):
         patches: Patches,
         window: InPlaceAccumulator,
         counting: Counting,
-        refresh: WithoutGraph,
     ) -> None:
         super().__init__(trainer, backend, engine, patches)
-        self._backend, self._window, self._counting, self._refresh = backend, window, counting, refresh
+        self._backend, self._window, self._counting = backend, window, counting
         self._ran = False
         self._arguments: Mapping[str, object] | None = None
         self._rerun_loss: Tensor | None = None
@@ -140,9 +138,7 @@ class WindowedLoop(AutomaticLoop):
 
     def _make_closure(self, original: Callable[..., Any], kwargs: object, optimizer: Optimizer, batch_idx: int) -> Any:
         closure = original(kwargs, optimizer, batch_idx)
-        if self._automatic._skip_backward:
-            closure._step_fn = partial(self._refresh, closure._step_fn)
-        else:
+        if not self._automatic._skip_backward:
             closure.closure = partial(self._closure, closure.warning_cache)
         return closure
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer import call
-from torch import nn
 from torch.optim import Optimizer
 
 from lightning_gradkit.utils.classes import is_a
@@ -28,10 +27,10 @@ def callbacks_of(trainer: Trainer) -> list[object]:
     return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
 
 
-def averaged_models(trainer: Trainer) -> list[nn.Module]:
-    """Those of Lightning's `WeightAveraging`, which become the final model."""
+def averagers(trainer: Trainer) -> list[Any]:
+    """Lightning's `WeightAveraging` callbacks, whose `_average_model` becomes the final model."""
     callbacks: list[Any] = [each for each in callbacks_of(trainer) if is_a(each, "WeightAveraging")]
-    return [each._average_model for each in callbacks if each._average_model is not None]
+    return [each for each in callbacks if each._average_model is not None]
 
 
 def anyone_overrides(trainer: Trainer, *hooks: str) -> bool:

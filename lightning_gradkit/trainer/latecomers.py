@@ -15,14 +15,11 @@ from lightning_gradkit.utils.patches import Patches
 
 
 def follow_wrapping(trainer: Trainer, patches: Patches) -> None:
-    """Callbacks are set up before the model is wrapped, and the precision plugin right after."""
-
     def wrap(original: Callable[..., object], *args: object, **kwargs: object) -> object:
         note_reduced(model := original(*args, **kwargs), patches)
         return model
 
     if is_a(trainer.strategy, "DDPStrategy"):
-        note_reduced(trainer.strategy.model, patches)
         patches.wrap(trainer.strategy, "_setup_model", wrap)
 
 

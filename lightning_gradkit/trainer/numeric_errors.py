@@ -8,13 +8,13 @@ from collections.abc import Callable
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gradkit.batches.weighing import ERROR_KEY
 from lightning_gradkit.distributed.exchange import collectives_issued
 from lightning_gradkit.ops.tensors import stored_values
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.interruptions import Interruptions
+from lightning_gradkit.trainer.seams import wrap_own_step
 from lightning_gradkit.utils.patches import Patches
 
 # The checks of torch, torchmetrics and SciPy. A check that the user has written still ends the run.
@@ -42,13 +42,20 @@ class NumericErrors:
     """Gives such a batch a loss of NaN that reaches every parameter, so that all ranks go on alike.
 
     That takes passes without collectives, since the other ranks would wait in those that this one leaves out.
+    `can_heal` is asked for each such error.
 
     Attributes:
         latest: The first line of the latest error, with its type.
     """
 
-    def __init__(self, trainer: Trainer, interruptions: Interruptions, patches: Patches) -> None:
-        self._trainer, self._interruptions = trainer, interruptions
+    def __init__(
+        self,
+        trainer: Trainer,
+        interruptions: Interruptions,
+        patches: Patches,
+        can_heal: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._trainer, self._interruptions, self._can_heal = trainer, interruptions, can_heal
         self.latest: str | None = None
         # None until a pass has come through.
         self._makes_collectives: bool | None = None if trainer.world_size > 1 else False
@@ -57,10 +64,7 @@ class NumericErrors:
         if strategies.why_backward_is_needed(strategy) or not trainer.lightning_module.automatic_optimization:
             return
         interruptions.watch()
-        if isinstance(strategy.model, DistributedDataParallel):
-            patches.wrap(strategy.model, "_run_ddp_forward", self._catch)
-        elif strategy.model is trainer.lightning_module:
-            patches.wrap(strategy, "training_step", self._catch)
+        wrap_own_step(patches, trainer, self._catch)
 
     def forget(self) -> None:
         self.latest = None
@@ -72,7 +76,8 @@ class NumericErrors:
         try:
             output = original(*args, **kwargs)
         except (ValueError, RuntimeError) as error:
-            if self._makes_collectives is None or self._collectives() != before or not is_numeric_error(error):
+            is_alone = self._makes_collectives is not None and self._collectives() == before
+            if not (is_alone and is_numeric_error(error) and self._can_heal()):
                 raise
             self.latest = summary(error)
             self._interruptions.tidy_up()

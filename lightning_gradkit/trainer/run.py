@@ -82,6 +82,7 @@ def _hook_into_loop(plan: Plan, context: RunContext, engine: Engine, accumulator
     if isinstance(backend, ManualBackend):
         ManualLoop(trainer, backend, engine, patches, steps)
     elif isinstance(backend, AutomaticBackend) and isinstance(accumulator, InPlaceAccumulator):
-        WindowedLoop(trainer, backend, engine, patches, accumulator, plan.counting, WithoutGraph(context))
+        WindowedLoop(trainer, backend, engine, patches, accumulator, plan.counting)
+        WithoutGraph(context)
     else:
         AutomaticLoop(trainer, backend, engine, patches)

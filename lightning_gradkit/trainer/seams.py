@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import reduce
 
 import lightning
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gradkit.utils.patches import Patches
 
@@ -75,3 +76,15 @@ def check_seams(trainer: lightning.Trainer) -> None:
 def wrap_seam(patches: Patches, trainer: lightning.Trainer, seam: str, wrapper: Callable[..., object]) -> None:
     *owner, name = SEAMS[seam].split(".")
     patches.wrap(reduce(getattr, owner, trainer), name, wrapper)
+
+
+def wrap_own_step(patches: Patches, trainer: lightning.Trainer, wrapper: Callable[..., object]) -> None:
+    """Wrap `training_step` inside DDP's forward pass, which then talks to the other ranks as ever, or with no wrapper.
+
+    Under DDP, evaluation steps come through it too.
+    """
+    strategy = trainer.strategy
+    if isinstance(strategy.model, DistributedDataParallel):
+        patches.wrap(strategy.model, "_run_ddp_forward", wrapper)
+    elif strategy.model is trainer.lightning_module:
+        patches.wrap(strategy, "training_step", wrapper)

@@ -155,5 +155,7 @@ def test_an_edit_of_a_shared_gradient_between_two_steps_is_kept():
 
 @pytest.mark.parametrize(("assigns", "logged"), [(False, [5]), (True, [])])
 def test_optimizers_that_share_a_loss_both_log_it(assigns, logged):
-    fit(Pair(assigns), rows(1, 9), GradientAccumulation(2), logger=(logger := MemoryLogger()))
+    with pack_warnings() as said:
+        fit(Pair(assigns), rows(1, 9), GradientAccumulation(2), logger=(logger := MemoryLogger()))
+    assert ["its loss can't be read" in text for text in said] == [True] * assigns
     assert [logger.values(f"grad/window_loss/opt{index}") for index in range(2)] == [logged] * 2

@@ -364,3 +364,8 @@ def test_a_nan_weight_that_makes_a_library_raise_is_rolled_back(others):
     fit(wanted := Policy(), blobs(30)[:20] + blobs(30)[26:])
     assert events == [(26, 20)]
     torch.testing.assert_close(model.state_dict(), wanted.state_dict(), rtol=0, atol=0)
+
+
+def test_without_a_guard_that_error_stands_if_the_data_is_at_fault():
+    with pytest.raises(ValueError, match="but found invalid values"):
+        run(Policy(norm=True), changed(blobs(5), [3], lambda x, y: (x * math.nan, y)))

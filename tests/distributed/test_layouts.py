@@ -199,12 +199,15 @@ class Finetuned(Regressor):
         return torch.optim.SGD(self.last.parameters(), 0.1)
 
 
+@pytest.mark.parametrize("piece", ["callback", "plugin"])
 @pytest.mark.parametrize("follows_advice", [False, True])
-def test_layers_that_are_unfrozen_after_ddp_has_wrapped_them_are_named(follows_advice):
+def test_layers_that_are_unfrozen_after_ddp_has_wrapped_them_are_named(follows_advice, piece):
     def run(rank):
         model, options = Finetuned(follows_advice), parallel("ddp", find_unused_parameters=follows_advice)
         with pack_warnings() as said:
-            fit(model, DATA[rank], BackboneFinetuning(1), kit.GradientNormClipping(9.0), max_epochs=2, **options)
+            callbacks = [kit.GradientNormClipping(9.0)] if piece == "callback" else []
+            plugins = [kit.GradKitPrecision("32-true")] if piece == "plugin" else []
+            fit(model, DATA[rank], BackboneFinetuning(1), *callbacks, plugins=plugins, max_epochs=2, **options)
         return weights(model), sum("DDP does not average the gradients of first.weight" in text for text in said)
 
     (first, warnings), (second, _) = on_ranks(2, run)

@@ -57,6 +57,21 @@ def test_batches_that_were_split_refresh_them_whole_and_without_a_graph(ranks):
     assert (on_ranks(2, run) if ranks > 1 else [run(0)]) == [5] * ranks
 
 
+@pytest.mark.parametrize("marked", [0, 2])
+def test_one_rank_alone_may_need_a_graph_there(marked):
+    class Penalised(Refreshed):
+        def training_step(self, batch, batch_idx):
+            self.penalises = self.global_rank == 1 and batch_idx == marked
+            return super().training_step(batch, batch_idx)
+
+    def run(rank):
+        model = Penalised()
+        Shortage(model, model.first, lambda _, size: size > 4 and model.global_step == 1 and "forward")
+        return refresh(model, kit.OOMSplit(), **parallel("ddp"))[2]
+
+    assert on_ranks(2, run) == [5, 5]
+
+
 def test_a_step_that_takes_a_gradient_itself_still_gets_its_graph_there():
     model = Refreshed(penalises=True)
     Shortage(model, model.first, lambda _, size: size > 4 and model.global_step == 0 and "forward")
@@ -76,7 +91,7 @@ def test_a_slow_average_of_half_weights_loses_no_update(rule, precision, validat
 
     def run(**options):
         model, averaging = Validated().using(sgd(0.3)), stock.WeightAveraging(**rule)
-        trainer = make_trainer(averaging, **options)
+        trainer = make_trainer(averaging, val_check_interval=10, **options)
         if validates_first:
             trainer.validate(model, loader(regression(1)), verbose=False)
         trainer.fit(model, loader(regression(100)), loader(regression(1)))

@@ -11,7 +11,7 @@ from lightning_gradkit.diagnosis.rollback.stores import HostCopier, Store
 from lightning_gradkit.model.outlines import OptimizerOutline, Outline
 from lightning_gradkit.model.training_state import BUFFERS, load_model, model_tensors, reshard
 from lightning_gradkit.trainer.context import RunContext
-from lightning_gradkit.trainer.internals import averaged_models
+from lightning_gradkit.trainer.internals import averagers
 from lightning_gradkit.utils.messages import announce
 
 
@@ -37,7 +37,7 @@ class Snapshots:
         self._backend, self._control, self._stats = context.backend, context.control, context.stats
         self._model, self._plugin = context.backend.model, context.trainer.precision_plugin
         self._store, self._keep = store, keep
-        self._averages = {f"average{at}/": each for at, each in enumerate(averaged_models(context.trainer))}
+        self._averages = {f"average{at}/": each._average_model for at, each in enumerate(averagers(context.trainer))}
         self.kept: list[Snapshot] = []
         self.switched_back: list[str] = []
 

@@ -21,7 +21,6 @@ from lightning_gradkit.trainer.deepspeed.partitions import partitions_of
 from lightning_gradkit.trainer.deepspeed.steps import DeepSpeedSteps, WindowedSteps
 from lightning_gradkit.trainer.deepspeed.support import check_entry_points, refuse_configuration
 from lightning_gradkit.trainer.piece import Piece
-from lightning_gradkit.trainer.refresh import WithoutGraph
 from lightning_gradkit.trainer.wiring import make_context, make_timer, plan_of, route_backward, window_ranks
 from lightning_gradkit.utils.messages import Notices
 from lightning_gradkit.utils.patches import Patches
@@ -68,7 +67,7 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     )
     route_backward(trainer, engine, patches)
     if isinstance(accumulator, InPlaceAccumulator):
-        WindowedLoop(trainer, backend, engine, patches, accumulator, plan.counting, WithoutGraph(context))
+        WindowedLoop(trainer, backend, engine, patches, accumulator, plan.counting)
         WindowedSteps(trainer, backend, engine, patches, partitions)
     else:
         AutomaticLoop(trainer, backend, engine, patches)
