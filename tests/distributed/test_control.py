@@ -46,7 +46,7 @@ def test_only_the_network_thread_of_our_own_group_is_scheduled_differently():
 @linux_only
 def test_a_policy_that_the_job_was_given_stays(monkeypatch):
     def changed(rank):
-        gloo_ranks(rank)
+        gloo_ranks(rank).table([rank])  # or one rank may leave before the other has connected
         return calls
 
     calls = []
