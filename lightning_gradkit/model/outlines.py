@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map, tree_map_only
 
+from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.model.training_state import with_inner
 from lightning_gradkit.ops.quantised import is_quantised, own_parts
 from lightning_gradkit.ops.tensors import is_dtensor, local
@@ -93,13 +95,17 @@ class OptimizerOutline:
             (optimizer, list(optimizer.state), Outline(list(optimizer.state.values()), "optimizer", tensors))
             for optimizer in with_inner(optimizers)
         ]
+        self._forms = {optimizer: _forms(optimizer) for optimizer, _, _ in self._states}
         self._groups = [
             (optimizer, Outline(list(map(_entries, optimizer.param_groups)), "groups", tensors))
             for optimizer in with_inner(optimizers)
         ]
 
     def load(self, tensors: Mapping[str, Tensor], learned: Collection[str]) -> None:
-        """Of the groups' entries, only the `learned` go back. Settings, such as the learning rate, go on."""
+        """Of the groups' entries, only the `learned` go back. Settings, such as the learning rate, go on.
+
+        A parameter that has been removed, resized or cast since is left without state.
+        """
         for optimizer, outline in self._groups if learned else ():
             for group, entries in zip(optimizer.param_groups, outline.filled(tensors), strict=False):
                 for key in learned:
@@ -109,7 +115,13 @@ class OptimizerOutline:
                         group[key] = entries[key]
         for optimizer, keys, outline in self._states:
             optimizer.state.clear()  # first, so that the device never holds the state twice
-            optimizer.state.update(zip(keys, outline.filled(tensors), strict=True))
+            then, now = self._forms[optimizer], _forms(optimizer)
+            states = zip(keys, outline.filled(tensors), strict=True)
+            optimizer.state.update((key, state) for key, state in states if then.get(key) in (None, now.get(key)))
+
+
+def _forms(optimizer: Optimizer) -> dict[object, object]:
+    return {p: (p.shape, p.dtype) for p in parameters_of(optimizer) if not is_lazy(p)}
 
 
 def _entries(group: Mapping[str, object]) -> dict[str, object]:

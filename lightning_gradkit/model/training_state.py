@@ -1,14 +1,13 @@
 """All that training changes in a model and its optimizers, as named tensors that can be kept elsewhere."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_gradkit.ops.norms import tensor_norms
 from lightning_gradkit.ops.quantised import parts
-from lightning_gradkit.ops.tensors import float_parts, local, main_device
+from lightning_gradkit.ops.tensors import local
 from lightning_gradkit.utils.classes import is_a
 
 WEIGHTS, BUFFERS = "weights/", "buffers/"
@@ -57,18 +56,3 @@ def load_model(model: nn.Module, tensors: Mapping[str, Tensor], prefix: str = ""
             live[once].copy_(saved[once])
         else:
             live.copy_(saved)
-
-
-def not_finite(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[str]:
-    """The weights, and the optimizers' moments, that hold NaN or inf on this rank. This waits for the device."""
-    names: dict[Tensor, str] = {p: name for name, p in model.named_parameters() if not nn.parameter.is_lazy(p)}
-    named: list[tuple[str, Tensor]] = [(f"`{name}`", parameter) for parameter, name in names.items()]
-    for optimizer in with_inner(optimizers):
-        for parameter, state in optimizer.state.items():
-            if parameter in names and isinstance(state, Mapping):
-                moments = {k: v for k, v in state.items() if isinstance(v, Tensor) and v.shape == parameter.shape}
-                named += [(f"the optimizer's `{key}` of `{names[parameter]}`", v) for key, v in moments.items()]
-    values = [(name, part) for name, tensor in named for part in float_parts(tensor)]
-    tensors = [tensor for _, tensor in values]
-    largest = tensor_norms(tensors, float("inf"), main_device(tensors))
-    return [name for (name, _), is_finite in zip(values, largest.isfinite().tolist(), strict=True) if not is_finite]

@@ -64,7 +64,7 @@ def test_a_nan_weight_right_after_the_first_pruning_goes_back_under_its_new_name
 
 
 def test_a_pruning_while_an_alarm_stands_says_that_it_ends_the_trial():
-    with pytest.warns(GradKitWarning, match="since step 55, and the model was pruned before step 61"):
+    with pytest.warns(GradKitWarning, match="since step 55, and the model was pruned or changed before step 61"):
         fit(Fitted(), data(60), DivergenceRollback(20), halving(), damage_at(55, -4), max_epochs=2)
 
 

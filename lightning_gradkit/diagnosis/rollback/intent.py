@@ -1,6 +1,5 @@
 """Changes that raise the loss on purpose, and so are no damage to undo."""
 
-import operator
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
@@ -89,31 +88,3 @@ def _is_switch(tensor: Tensor) -> bool:
         and tensor.dtype in _SWITCH_DTYPES
         and bool(((tensor == 0) | (tensor == 1)).all())
     )
-
-
-class Pruning:
-    """`torch.nn.utils.prune` gives a module a new mask each time. A rollback across that would undo it."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._masks, self._unchanged_at = self._find(), -1
-
-    def has_changed(self, step: int) -> bool:
-        """Since the last call."""
-        before, self._masks = self._masks, self._find()
-        if len(before) != len(self._masks) or not all(map(operator.is_, before, self._masks)):
-            return True
-        self._unchanged_at = step
-        return False
-
-    def came_after(self, step: int | None) -> bool:
-        """Whether the latest change is known to be later than that step."""
-        return step is not None and step < self._unchanged_at
-
-    def _find(self) -> list[Tensor]:
-        return [
-            buffer
-            for module in self._model.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if name.endswith("_mask") and hasattr(module, name.removesuffix("mask") + "orig")
-        ]

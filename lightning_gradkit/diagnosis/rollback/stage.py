@@ -12,13 +12,14 @@ from lightning_gradkit.core.records import SkipReason, StepRecord
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.diagnosis.rollback.alarm import Alarm
-from lightning_gradkit.diagnosis.rollback.intent import OwnCourse, Pruning, WarmRestarts
+from lightning_gradkit.diagnosis.rollback.faults import Faults
+from lightning_gradkit.diagnosis.rollback.intent import OwnCourse, WarmRestarts
 from lightning_gradkit.diagnosis.rollback.learned import LearnedSettings
 from lightning_gradkit.diagnosis.rollback.losses import StepLosses
 from lightning_gradkit.diagnosis.rollback.rates import ScaledRate
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
+from lightning_gradkit.diagnosis.rollback.structure import Structure
 from lightning_gradkit.diagnosis.rollback.trial import Trial, Verdict
-from lightning_gradkit.model.training_state import not_finite, reshard
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.utils.messages import log, truncate_list, warn
 
@@ -30,9 +31,13 @@ _SUSPECT = (
     "When this checkpoint was saved, the loss had been above its usual level since step {}, and DivergenceRollback "
     "can't go back past a resume. If that was damage and not a change in the data, resume from an earlier checkpoint."
 )
-_PRUNED_IN_ALARM = (
-    "The loss has been above its usual level since step {}, and the model was pruned before step {}. "
-    "DivergenceRollback can't go back past a pruning. If that was damage, resume from an earlier checkpoint."
+_CHANGED_IN_ALARM = (
+    "The loss has been above its usual level since step {}, and the model was pruned or changed before step {}. "
+    "DivergenceRollback can't go back past that. If the rise was damage, resume from an earlier checkpoint."
+)
+_CROSSED = (
+    " The model or its optimizer has changed since that step. Weights that were added, renamed or resized stay as they "
+    "were, and may not suit the others."
 )
 _OWN_COURSE = (
     "The loss has risen gently again after each rollback, so DivergenceRollback takes that for the model's own course, "
@@ -77,13 +82,12 @@ class RollbackStage(Stage):
         self._stats, self._control = context.stats, context.control
         self._memory, self._alarm, self._snapshots, self._limits = memory, memory.alarm, snapshots, limits
         self._losses, self._trial, self._rate = StepLosses(context), Trial(context, snapshots), ScaledRate()
-        self._restarts, self._pruning = memory.restarts, Pruning(self._backend.model)
+        self._restarts, self._structure = memory.restarts, Structure(context)
         if memory.suspect_since is not None and self._control.rank == 0:
             warn(_SUSPECT.format(memory.suspect_since))
         memory.forget_suspicion()
         self._alarm.restart(self._alarm.history)
-        # Some weights hold inf by design, such as the forbidden transitions of a CRF.
-        self._exempt = set(self._not_finite_here())
+        self._faults = Faults(context)
         self._check_due = self._snapshot_due = self._progress.global_step
         self._skipped: int | None = None
         self._learned = LearnedSettings()
@@ -139,11 +143,11 @@ class RollbackStage(Stage):
                 self._mention_exempt()
         if checks:
             self._check_due = now + self._limits.every_n_steps
-        if checks and (fault := self._not_finite()):
+        if checks and (fault := self._faults.anywhere()):
             self._roll_back(self._snapshots.newest_before(self._alarm.since), f"{fault} is not finite")
-        elif (checks or self._alarm.stands) and not skip_reason and self._pruning.has_changed(now):
-            if self._alarm.stands and self._pruning.came_after(self._alarm.since) and self._control.rank == 0:
-                warn(_PRUNED_IN_ALARM.format(self._alarm.since, now))
+        elif (checks or self._alarm.stands) and not skip_reason and self._structure.has_changed(now):
+            if self._alarm.stands and self._structure.came_after(self._alarm.since) and self._control.rank == 0:
+                warn(_CHANGED_IN_ALARM.format(self._alarm.since, now))
             self._start_afresh()
         elif not self._alarm.stands:
             self._trial.clear()
@@ -153,11 +157,11 @@ class RollbackStage(Stage):
             self._act_on(verdict)
 
     def after_epoch(self) -> None:
-        self._check_due = self._progress.global_step  # callbacks prune between epochs
+        self._check_due = self._progress.global_step  # callbacks change the model between epochs
 
     def before_save(self) -> None:
         """A checkpoint with NaN would take the place of a good one."""
-        if not self._is_in_batch and self._snapshots.kept and (fault := self._not_finite()):
+        if not self._is_in_batch and self._snapshots.kept and (fault := self._faults.anywhere()):
             self._roll_back(self._snapshots.newest_before(self._alarm.since), f"{fault} is not finite")
             self._is_window_stale = self._is_window_open
 
@@ -167,7 +171,7 @@ class RollbackStage(Stage):
         self._snapshots.close()
 
     def has_bad_weights(self) -> bool:
-        return bool(self._not_finite() if self._backend.sharding else self._fault_here())
+        return bool(self._faults.anywhere() if self._backend.sharding else self._faults.here())
 
     def _is_lone_skip(self, record: StepRecord, step: int) -> bool:
         """Such a step has changed nothing. An alarm for each would keep a run with bad data from taking snapshots."""
@@ -190,9 +194,9 @@ class RollbackStage(Stage):
             self._roll_back(verdict.snapshot, _cause(verdict))
 
     def _start_afresh(self) -> None:
-        if self._control.rank == 0:
+        if self._control.rank == 0 and self._snapshots.kept:
             step = self._progress.global_step
-            log.info(f"DivergenceRollback drops its snapshots from before step {step}: masks or flags have changed.")
+            log.info(f"DivergenceRollback drops its snapshots from before step {step}: the model has been changed.")
         self._alarm.restart(())
         self._trial.clear()
         self._snapshots.discard_all()
@@ -206,24 +210,13 @@ class RollbackStage(Stage):
         self._check_due = self._snapshot_due = now + self._limits.every_n_steps
 
     def _mention_exempt(self) -> None:
-        if self._exempt and self._control.rank == 0:
+        if self._faults.exempt and self._control.rank == 0:
             self._stats.notices.warn_once(
                 "rollback_start",
-                f"The loss is not finite, and {truncate_list(sorted(self._exempt), 3)} held NaN or inf when training "
-                "began. DivergenceRollback can't undo that. Unless it is by design, resume from an earlier checkpoint.",
+                f"The loss is not finite, and {truncate_list(sorted(self._faults.exempt), 3)} held NaN or inf when "
+                "training began. DivergenceRollback can't undo that. Unless it is by design, resume from an earlier "
+                "checkpoint.",
             )
-
-    def _not_finite_here(self) -> list[str]:
-        reshard(self._backend.model)
-        return not_finite(self._backend.model, self._backend.optimizers)
-
-    def _fault_here(self) -> str:
-        return next((name for name in self._not_finite_here() if name not in self._exempt), "")
-
-    def _not_finite(self) -> str:
-        """The first tensor with NaN or inf on any rank, or nothing."""
-        fault = self._fault_here()
-        return next(filter(None, self._control.gather(fault))) if self._control.any(bool(fault)) else ""
 
     def _roll_back(self, snapshot: Snapshot | None, cause: str) -> None:
         now, limits = self._progress.global_step, self._limits
@@ -234,7 +227,7 @@ class RollbackStage(Stage):
                 f"DivergenceRollback stops the run: at step {now}, {cause}, and it has no snapshot to go back to. "
                 "See its earlier warnings, and restart from the last checkpoint."
             )
-        if fault := self._not_finite():
+        if fault := self._faults.anywhere():
             raise RuntimeError(
                 f"DivergenceRollback stops the run: at step {now}, {fault} is not finite, and the snapshot of step "
                 f"{snapshot.step} has no good values for it. Restart from the last checkpoint."
@@ -250,6 +243,7 @@ class RollbackStage(Stage):
             )
         self._memory.lower_rate(limits.lr_factor)
         self._stats.record_rollback({"step": now, "restored_step": snapshot.step, "cause": cause})
+        has_crossed = self._structure.has_changed(now)
         if self._control.rank == 0:
             scale = self._memory.lr_scale
             message = (
@@ -259,8 +253,11 @@ class RollbackStage(Stage):
             )
             if switches := self._snapshots.switched_back:
                 message += f" Masks and flags went back too. Set again any meant to last: {truncate_list(switches, 3)}."
+            message += _CROSSED if has_crossed else ""
             log.info(message)
             warn(message)
+        if has_crossed:
+            self._start_afresh()
 
 
 def _cause(verdict: Verdict) -> str:
