@@ -35,6 +35,10 @@ class BatchReader:
     """
 
     def __init__(self, batch_size: int | None = None, collated: bool = False, combined: bool = False) -> None:
+        self.start_over(batch_size, collated, combined)
+
+    def start_over(self, batch_size: int | None, collated: bool, combined: bool) -> None:
+        """Forget all that earlier batches have shown, since another loader follows."""
         self.batch_size = batch_size
         self.collated = collated
         self._combined = combined

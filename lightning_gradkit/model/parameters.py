@@ -1,6 +1,7 @@
 """The names of the parameters that each optimizer updates, and which of them ever get a gradient."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from lightning_gradkit.model.groups import Patterns, matches, plain_name, resolv
 from lightning_gradkit.model.roles import BY_ROLE, role_groups
 from lightning_gradkit.ops.shards import Sharding
 from lightning_gradkit.ops.tensors import local
+from lightning_gradkit.utils.messages import warn
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -26,7 +28,7 @@ class ParameterIndex:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._layouts: dict[int, tuple[list[int], list[Tensor], tuple[str, ...]]] = {}
+        self._layouts = WeakKeyDictionary[Optimizer, tuple[list[int], list[Tensor], tuple[str, ...]]]()
         self.refresh()
 
     def refresh(self) -> None:
@@ -42,13 +44,13 @@ class ParameterIndex:
         """The optimizer's parameters and their names. The same tuple comes back until they change."""
         parameters = parameters_of(optimizer)
         ids = list(map(id, parameters))
-        known = self._layouts.get(id(optimizer))
+        known = self._layouts.get(optimizer)
         if known is None or known[0] != ids:
             if any(key not in self._names for key in ids):
                 self.refresh()
             parameters = list(dict.fromkeys(parameters))
             names = tuple(self._names.get(id(p), f"unnamed.{index}") for index, p in enumerate(parameters))
-            known = self._layouts[id(optimizer)] = (ids, parameters, names)
+            known = self._layouts[optimizer] = (ids, parameters, names)
         return known[1], known[2]
 
     def groups(self, argument: str, patterns: Patterns | None) -> dict[str, list[str]]:
@@ -81,12 +83,24 @@ class Grouping:
         known = self._known.get(optimizer_key)
         if known is None or known[0] is not names:
             if known is not None:
-                parameters, argument, patterns = self._resolve
-                self.names = parameters.groups(argument, patterns)
+                self.names = _groups_after_change(*self._resolve)
             index = {name: position for position, name in enumerate(names)}
             found = {group: [index[n] for n in members if n in index] for group, members in self.names.items()}
             known = self._known[optimizer_key] = (names, {group: found[group] for group in found if found[group]})
         return known[1]
+
+
+def _groups_after_change(parameters: ParameterIndex, argument: str, patterns: Patterns | None) -> dict[str, list[str]]:
+    """A pattern was right at the start, so the run goes on if its layer has been removed since."""
+    try:
+        return parameters.groups(argument, patterns)
+    except ValueError as error:
+        warn(f"The model has changed. {error} Training goes on without that pattern.")
+    left = {
+        group: [pattern for pattern in members if any(matches(pattern, name) for name in parameters.aliases)]
+        for group, members in (patterns or {}).items()
+    }
+    return parameters.groups(argument, left)
 
 
 class UnusedParameters:

@@ -5,8 +5,6 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import default_collate
 
-from lightning_gradkit.batches.layout import BatchReader
-
 
 def takes_iterator(trainer: Trainer) -> bool:
     """Whether `training_step` fetches its own batches from `dataloader_iter`."""
@@ -22,11 +20,12 @@ def batch_size(loader: object) -> int | None:
     return getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
 
 
-def batch_reader(trainer: Trainer) -> BatchReader:
+def loader_settings(trainer: Trainer) -> tuple[int | None, bool, bool]:
+    """The arguments of a `BatchReader`."""
     loaders = train_loaders(trainer)
     collated = all(getattr(loader, "collate_fn", None) is default_collate for loader in loaders)
     combined = trainer.train_dataloader is not loaders[0]
-    return BatchReader(None if combined else batch_size(loaders[0]), collated=collated, combined=combined)
+    return None if combined else batch_size(loaders[0]), collated, combined
 
 
 def loaders_differ(trainer: Trainer) -> bool:

@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_gradkit.batches.layout import BatchReader
 from lightning_gradkit.core.assembly import Plan
 from lightning_gradkit.core.engine import Engine
 from lightning_gradkit.core.state import RunState
@@ -13,8 +14,9 @@ from lightning_gradkit.core.timer import PhaseTimer, Timer
 from lightning_gradkit.distributed.ban import CollectiveBan
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.trainer.backend import TrainerBackend
+from lightning_gradkit.trainer.changes import Changes
 from lightning_gradkit.trainer.context import RunContext
-from lightning_gradkit.trainer.data import batch_reader
+from lightning_gradkit.trainer.data import loader_settings
 from lightning_gradkit.trainer.internals import callbacks_of
 from lightning_gradkit.trainer.layouts import say_what_is_assumed
 from lightning_gradkit.trainer.piece import Piece
@@ -37,18 +39,20 @@ def make_context(
     if trainer.is_global_zero:
         say_what_is_assumed(trainer, state.stats.notices)
     watchers = (*callbacks_of(trainer), *trainer.lr_scheduler_configs)
-    return RunContext(
+    context = RunContext(
         trainer,
         backend,
         state.stats,
         ControlGroup(trainer.world_size, trainer.global_rank, backend.device),
-        batch_reader(trainer),
+        BatchReader(*loader_settings(trainer)),
         CollectiveBan(trainer.world_size),
         patches,
         is_monitored=any(str(getattr(each, "monitor", None)).startswith(_TAG_PREFIXES) for each in watchers),
         is_guarded=plan.is_guarded,
         recovers=plan.recovery is not None,
     )
+    Changes(context)
+    return context
 
 
 def make_timer(pieces: Sequence[Piece], device: torch.device) -> Timer:
