@@ -30,8 +30,6 @@ class SplitWeigher:
         found = weigher.denominator(loss, chunk.samples)
         if found.reduction is Reduction.SUM and weigher.detects_sums:
             self.summed = self.is_guess = True
-            if found.mixed and chunk.samples > 1:
-                weigher.say_mixed()
             count = weigher.count_of(found, whole.samples) if whole.count is None else whole.count
             return Weight(count * chunk.samples / whole.samples, count)
         if chunk.count is not None:

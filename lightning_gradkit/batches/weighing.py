@@ -207,7 +207,7 @@ class Weigher:
         if self._by_samples:
             return 0.0 if found.count == 0 else samples
         if found.mixed:
-            self.say_mixed()
+            self._say_mixed()
         if found.is_stand_in and self._may_share_count:
             self._notices.warn_once("shared_count", _SHARED_COUNT)
         if found.doubt:
@@ -215,7 +215,7 @@ class Weigher:
         if found.count is None:
             if found.reduction is Reduction.SUM:
                 self._say_unknown("is a sum")
-            elif slot != self._pooled_slot and not found.mixed:  # those have had their warnings
+            elif slot != self._pooled_slot:  # a pooled loss has had its warning, and no count would make it exact
                 self._say_unknown("does not show what it averages over")
             return samples
         if found.reduction is Reduction.SCALED_SUM and found.count:
@@ -225,7 +225,7 @@ class Weigher:
     def compare_terms(self, count: float, main: float, slot: int) -> None:
         """A further loss goes into a step that the first loss's count weighs."""
         if main and not self._in_proportion(count / main, slot):
-            self.say_mixed()
+            self._say_mixed()
 
     def _count_of_divisor(self, divisor: float, samples: int, slot: int) -> float:
         """A Python number under a sum is a count if it moves with the batch, as `len(x)` does."""
@@ -285,7 +285,7 @@ class Weigher:
             "`loss_reduction='sum'`. If it is multiplied by one over a count, divide by that count instead.",
         )
 
-    def say_mixed(self) -> None:
+    def _say_mixed(self) -> None:
         self._notices.warn_once(
             "mixed_denominators",
             "The loss has terms with different denominators, so no one weight for a micro-batch or chunk is exact "

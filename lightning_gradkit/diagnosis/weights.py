@@ -14,16 +14,13 @@ from lightning_gradkit.utils.messages import truncate_list
 class WeightCheck:
     """Each look waits for the device, so a healthy step takes none.
 
-    Weights that are not finite from the start don't count, nor do those that join the training with inf: a table of
-    transitions may hold -inf on purpose.
+    Weights that are not finite from the start don't count: a table of transitions may hold -inf on purpose.
     """
 
     def __init__(self, backend: TrainerBackend, control: ControlGroup) -> None:
         self._parameters, self._device, self._control = backend.parameters, backend.device, control
         self._is_sharded = bool(backend.sharding)
-        self._seen: set[str] = set()
-        self._from_the_start: set[str] = set()
-        self._from_the_start |= set(self._not_finite())
+        self._from_the_start = set(self._not_finite())
         self._last_update: tuple[int, str] | None = None
         self.has_stopped = False
 
@@ -66,7 +63,4 @@ class WeightCheck:
             for part in float_parts(parameter)
         ]
         norms = tensor_norms([part for _, part in named], math.inf, self._device).tolist()
-        found = {name: norm for (name, _), norm in zip(named, norms, strict=True) if not math.isfinite(norm)}
-        self._from_the_start |= {name for name, norm in found.items() if name not in self._seen and math.isinf(norm)}
-        self._seen.update(name for name, _ in named)
-        return found
+        return {name: norm for (name, _), norm in zip(named, norms, strict=True) if not math.isfinite(norm)}

@@ -42,14 +42,6 @@ class _Saved(NamedTuple):
         """Whether the module still has the buffer, and nothing can have written to it."""
         return self.present is self.buffer and current_copy(self.buffer) is self.value
 
-    def has_followed_parameters(self) -> bool:
-        """Whether it was resized along with them, as when Gaussian splatting adds points, and so can't go back."""
-        now, then = _shape(self.present), self.value.shape
-        if not now or not then or now == then:
-            return False
-        lengths = {shape[0] for shape in map(_shape, self.module.parameters(recurse=False)) if shape}
-        return now[0] in lengths and then[0] not in lengths
-
     def has_other_values(self) -> bool:
         buffer = self.present
         if buffer is None or not is_plain(buffer) or (buffer.shape, buffer.device) != (self.value.shape, self.device):
@@ -95,7 +87,7 @@ class BufferSnapshot:
         """Put the values back: in every module, or in those where NaN or inf has appeared and those of these kinds."""
         changed = [saved for saved in self._saved if not saved.is_untouched()]
         unsaved = self._poisoned_newcomers()
-        wanted = set(self._slots) - {id(saved.module) for saved in changed if saved.has_followed_parameters()}
+        wanted = set(self._slots)
         if only_poisoned:
             now = [saved.present for saved in changed]
             bad = _not_finite([*now, *(saved.value for saved in changed)])

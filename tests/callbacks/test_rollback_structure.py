@@ -67,13 +67,32 @@ def scaled(factor, which=-1):
     return lambda _, model: [p for p in model.parameters() if p.ndim == 2][which].data.mul_(factor)
 
 
-@pytest.mark.parametrize("factor", [math.nan, -4])
+@pytest.mark.parametrize("step", [60, 70], ids=["between epochs", "within one"])
+@pytest.mark.parametrize("factor", [math.nan, math.inf, -4])
 @pytest.mark.parametrize("change", CHANGES)
-def test_damage_after_a_change_goes_back_to_the_changed_model(change, factor):
+def test_damage_after_a_change_goes_back_to_the_changed_model(change, factor, step):
     damage = at(110, lambda trainer, model: [p.data.mul_(factor) for p in model.parameters()])
-    events, _ = run(Fitted(), data(60), at(60, change), damage, rollback=DivergenceRollback(100), max_epochs=3)
-    assert len(events) == 1
-    assert 60 < events[0][1] <= 110
+    events, said = run(Fitted(), data(60), at(step, change), damage, rollback=DivergenceRollback(200), max_epochs=3)
+    assert len(events) == len(said) == 1
+    assert step < events[0][1] <= step + 2
+
+
+def test_a_new_optimizer_keeps_the_earlier_snapshots():
+    with pack_warnings() as said:
+        fit(Fitted(), data(100), at(57, scaled(-4)), at(60, new_optimizer), DivergenceRollback(20))
+    assert ["to the weights of step 40" in text for text in said] == [True]
+
+
+def test_a_parameter_that_each_step_replaces_is_no_change():
+    class Averaged(Fitted):
+        def loss(self, batch):
+            self.average = nn.Parameter(0.9 * self.average + 0.1 * batch.mean())
+            return super().loss(batch)
+
+    model = Averaged()
+    model.average = nn.Parameter(torch.zeros(()))
+    events, _ = run(model, data(100), at(70, scaled(-4)), rollback=DivergenceRollback(60))
+    assert [restored for _, restored in events] == [60]
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -86,9 +105,9 @@ def test_a_change_alone_is_left_alone(change):
 
 @pytest.mark.parametrize("change", [replace_head, widen, add_layer])
 def test_a_rollback_across_a_change_says_so_and_leaves_a_run_that_trains_and_saves(change, tmp_path):
-    model, damage = Fitted(), at(45, lambda _, model: model.net[2].bias.data.fill_(math.nan))
+    model, damage = Fitted(), at(44, lambda _, model: model.net[2].bias.data.fill_(math.nan))
     if change is replace_head:
-        damage = at(45, scaled(math.nan, 0))
+        damage = at(44, scaled(math.nan, 0))
     with pack_warnings() as said:
         trainer = fit(model, data(60), at(44, change), damage, DivergenceRollback(20), GradientGuard())
     trainer.save_checkpoint(tmp_path / "last.ckpt")
@@ -113,6 +132,6 @@ def test_unfreezing_a_layer_keeps_the_snapshots():
 def test_a_change_on_one_rank_makes_all_start_afresh():
     def train(rank):
         renamed = at(30, lambda trainer, model: rank and rename(trainer, model))
-        return run(Fitted(), data(30), renamed, at(35, scaled(math.nan)), max_epochs=2, **parallel("ddp"))[0]
+        return run(Fitted(), data(40), renamed, at(35, scaled(math.nan)), **parallel("ddp"))[0]
 
     assert on_ranks(2, train) == [[(36, 31)]] * 2

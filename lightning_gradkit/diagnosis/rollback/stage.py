@@ -36,7 +36,7 @@ _CHANGED_IN_ALARM = (
     "DivergenceRollback can't go back past that. If the rise was damage, resume from an earlier checkpoint."
 )
 _CROSSED = (
-    " The model or its optimizer has changed since that step. Weights that were added, renamed or resized stay as they "
+    " The model has changed since that step. Weights that were added, renamed or resized stay as they "
     "were, and may not suit the others."
 )
 _OWN_COURSE = (
@@ -120,7 +120,7 @@ class RollbackStage(Stage):
     def after_step(self, step: Step) -> None:
         self._learned.after_update()
         self._rate.undo()
-        self._losses.end_step(step)
+        self._losses.end_step(step, signal=self._structure.wants_snapshot(step))
 
     def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
         self._is_in_batch, self._is_window_open = False, not records
@@ -141,6 +141,8 @@ class RollbackStage(Stage):
             if not math.isfinite(loss):
                 checks = True
                 self._mention_exempt()
+        if self._losses.has_signal:  # the weights are looked at now, and the next good step is kept
+            checks, self._snapshot_due = True, now
         if checks:
             self._check_due = now + self._limits.every_n_steps
         if checks and (fault := self._faults.anywhere()):

@@ -1,37 +1,55 @@
 """Noticing that the model is no longer the one that the snapshots are of."""
 
+from operator import attrgetter
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.model.training_state import reshard
+from lightning_gradkit.model.tree import ModuleTree
 from lightning_gradkit.trainer.context import RunContext
 
 
 class _Layout(NamedTuple):
-    """`parameters` has each one's name, shape and dtype by its id, or None while it is lazy."""
+    """`forms` has each parameter's name, shape and dtype by its id, or None while it is lazy."""
 
-    parameters: dict[int, object]
+    forms: dict[int, object]
     trained: set[int]
-    masks_and_optimizers: list[object]
+    masks: list[Tensor]
 
     def differs_from(self, old: "_Layout") -> bool:
-        if list(map(id, self.masks_and_optimizers)) != list(map(id, old.masks_and_optimizers)):
-            return True
-        pairs = ((old.parameters.get(key, ()), self.parameters.get(key, ())) for key in self.trained | old.trained)
-        return any(then is not None and then != now for then, now in pairs)
+        # A step may put a new parameter in an old one's place, as VQ-VAE's moving average does. Its name still serves.
+        lost = {old.forms.get(key) for key in old.trained} - {None, *self.forms.values()}
+        added = (self.trained & self.forms.keys()) - old.forms.keys()
+        return bool(lost or added) or list(map(id, self.masks)) != list(map(id, old.masks))
 
 
 class Structure:
-    """A pruning, a new optimizer, or a trained parameter that has come, gone, or got another name, shape or dtype.
+    """A pruning, or a trained parameter that has come, gone, or got another name, shape or dtype.
 
     A rollback across any of these would undo it, or join old weights with new ones. Unfreezing a layer is no change.
     """
 
     def __init__(self, context: RunContext) -> None:
         self._backend, self._control = context.backend, context.control
+        self._tree = ModuleTree(context.backend.model)
         self._layout, self._unchanged_at = self._find(), -1
+        self._optimizer: object = next(iter(self._backend.optimizers), None)
+        self._glance: object = None
+
+    def wants_snapshot(self, step: Step) -> bool:
+        """Whether this rank has a change or a new optimizer. It is asked in every step, so it takes a quick look.
+
+        That misses a second pruning and a cast.
+        """
+        modules, parameters = self._tree.modules(), step.gradients.parameters
+        buffers = sum(map(len, map(attrgetter("_buffers"), modules)))
+        glance = id(modules), buffers, list(map(id, parameters)), list(map(Tensor.size, parameters))
+        is_same, is_new_optimizer = glance == self._glance, step.optimizer is not self._optimizer
+        self._glance, self._optimizer = glance, step.optimizer
+        return is_new_optimizer or (not is_same and self._find().differs_from(self._layout))
 
     def has_changed(self, step: int) -> bool:
         """On any rank, since the last call. Every rank must call this."""
@@ -46,15 +64,15 @@ class Structure:
         return step is not None and step < self._unchanged_at
 
     def _find(self) -> _Layout:
-        model, optimizers = self._backend.model, self._backend.optimizers
+        model = self._backend.model
         reshard(model)
         return _Layout(
             {
                 id(p): None if nn.parameter.is_lazy(p) else (name, p.shape, p.dtype)
                 for name, p in model.named_parameters()
             },
-            {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)},
-            [*_pruning_masks(model), *optimizers],
+            {id(parameter) for optimizer in self._backend.optimizers for parameter in parameters_of(optimizer)},
+            _pruning_masks(model),
         )
 
 
