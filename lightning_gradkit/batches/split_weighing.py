@@ -30,6 +30,7 @@ class SplitWeigher:
         found = weigher.denominator(loss, chunk.samples)
         if found.reduction is Reduction.SUM and weigher.detects_sums:
             self.summed = self.is_guess = True
+            weigher.say_doubt(found)
             count = weigher.count_of(found, whole.samples) if whole.count is None else whole.count
             return Weight(count * chunk.samples / whole.samples, count)
         if chunk.count is not None:

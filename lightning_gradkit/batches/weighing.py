@@ -55,6 +55,10 @@ _DOUBTS = {
         "`max(count, 1)`, the gradient is too small. Give GradientAccumulation a `weight_by`: 'samples' if it is "
         "`len(x)`, and otherwise one that returns the count."
     ),
+    Doubt.NEW_MEAN: (
+        "The loss was a sum, and now seems to have a mean in it. Chunks are still added up, which makes a mean's "
+        "gradient too large. If training has a new phase with another loss, give it a `fit` of its own."
+    ),
     Doubt.FACTOR: (
         "The loss is multiplied or divided by a number that changes with the batch, as in `errors.mean() * "
         "mask.numel() / mask.sum()`. Its weight leaves that number out, and so is likely wrong. Write the loss as a "
@@ -210,8 +214,7 @@ class Weigher:
             self._say_mixed()
         if found.is_stand_in and self._may_share_count:
             self._notices.warn_once("shared_count", _SHARED_COUNT)
-        if found.doubt:
-            self._notices.warn_once(f"doubtful_{found.doubt.value}", _DOUBTS[found.doubt])
+        self.say_doubt(found)
         if found.count is None:
             if found.reduction is Reduction.SUM:
                 self._say_unknown("is a sum")
@@ -221,6 +224,10 @@ class Weigher:
         if found.reduction is Reduction.SCALED_SUM and found.count:
             return self._count_of_divisor(found.count, samples, slot)
         return found.count
+
+    def say_doubt(self, found: Denominator) -> None:
+        if found.doubt:
+            self._notices.warn_once(f"doubtful_{found.doubt.value}", _DOUBTS[found.doubt])
 
     def compare_terms(self, count: float, main: float, slot: int) -> None:
         """A further loss goes into a step that the first loss's count weighs."""

@@ -126,6 +126,7 @@ class GuardStage(RepairingStage):
 
     def measure(self, step: Step) -> None:
         self._undo.before_update()
+        self._weights.before_update()
         if self._tools.missing:
             self._tools.missing.observe()
 

@@ -1,8 +1,9 @@
 """Noticing that the weights themselves have gone bad."""
 
 import math
+from collections.abc import Mapping
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.ops.norms import tensor_norms
@@ -14,15 +15,24 @@ from lightning_gradkit.utils.messages import truncate_list
 class WeightCheck:
     """Each look waits for the device, so a healthy step takes none.
 
-    Weights that are not finite from the start don't count: a table of transitions may hold -inf on purpose.
+    Weights that are not finite from the start don't count, nor do those that are added with inf: a table of
+    transitions may hold -inf on purpose.
     """
 
     def __init__(self, backend: TrainerBackend, control: ControlGroup) -> None:
         self._parameters, self._device, self._control = backend.parameters, backend.device, control
         self._is_sharded = bool(backend.sharding)
-        self._from_the_start = set(self._not_finite())
+        self._known = self._parameters.by_name
+        self._from_the_start = set(self._norms_not_finite(self._known))
         self._last_update: tuple[int, str] | None = None
         self.has_stopped = False
+
+    def before_update(self) -> None:
+        """Look at the parameters that an optimizer has just been given."""
+        known, self._known = self._known, self._parameters.by_name
+        if known is not self._known:
+            added = {name: parameter for name, parameter in self._known.items() if known.get(name) is not parameter}
+            self._from_the_start |= {name for name, norm in self._norms_not_finite(added).items() if math.isinf(norm)}
 
     def note_update(self, step: int, optimizer: object) -> None:
         self._last_update = step, type(optimizer).__name__
@@ -56,10 +66,13 @@ class WeightCheck:
         )
 
     def _not_finite(self) -> dict[str, float]:
+        return self._norms_not_finite({name: p for name, p in self._parameters.by_name.items() if p.requires_grad})
+
+    def _norms_not_finite(self, parameters: Mapping[str, Tensor]) -> dict[str, float]:
         named = [
             (name, part)
-            for name, parameter in self._parameters.by_name.items()
-            if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+            for name, parameter in parameters.items()
+            if not nn.parameter.is_lazy(parameter)
             for part in float_parts(parameter)
         ]
         norms = tensor_norms([part for _, part in named], math.inf, self._device).tolist()

@@ -50,11 +50,17 @@ class _Saved(NamedTuple):
 
 
 class _Slots(NamedTuple):
-    """Which tensors a module had as buffers, and its other attributes."""
+    """Which tensors a module had as buffers, its other attributes, and the shapes of its parameters."""
 
     module: nn.Module
     buffers: dict[str, Tensor | None]
     attributes: dict[str, Any]
+    shapes: list[torch.Size | None]
+
+    def has_resized_parameters(self) -> bool:
+        """Then buffers of the old size would no longer fit them, as when Gaussian splatting adds points."""
+        pairs = zip(self.shapes, _parameter_shapes(self.module), strict=False)
+        return any(None not in pair and pair[0] != pair[1] for pair in pairs)
 
     def restore(self) -> None:
         """Put back the buffers that were replaced. A cache that grew takes the numbers that describe it along."""
@@ -74,7 +80,11 @@ class BufferSnapshot:
 
     def __init__(self, modules: Sequence[nn.Module], copier: Copier) -> None:
         self._model = modules[0]
-        self._slots = {id(m): _Slots(m, dict(m._buffers.items()), dict(vars(m))) for m in modules if m._buffers}
+        self._slots = {
+            id(m): _Slots(m, dict(m._buffers.items()), dict(vars(m)), _parameter_shapes(m))
+            for m in modules
+            if m._buffers
+        }
         found = _buffers_of([slots.module for slots in self._slots.values()])
         values = copier.copies([buffer for _, _, buffer in found])
         self._saved = [
@@ -87,7 +97,7 @@ class BufferSnapshot:
         """Put the values back: in every module, or in those where NaN or inf has appeared and those of these kinds."""
         changed = [saved for saved in self._saved if not saved.is_untouched()]
         unsaved = self._poisoned_newcomers()
-        wanted = set(self._slots)
+        wanted = {key for key, slots in self._slots.items() if not slots.has_resized_parameters()}
         if only_poisoned:
             now = [saved.present for saved in changed]
             bad = _not_finite([*now, *(saved.value for saved in changed)])
@@ -135,6 +145,10 @@ def _buffers_of(modules: Sequence[nn.Module]) -> list[tuple[nn.Module, str, Tens
 
 def _shape(buffer: Tensor | None) -> torch.Size | None:
     return None if buffer is None or nn.parameter.is_lazy(buffer) else buffer.shape
+
+
+def _parameter_shapes(module: nn.Module) -> list[torch.Size | None]:
+    return list(map(_shape, module._parameters.values()))
 
 
 def _restore_values(entries: Sequence[_Saved]) -> None:

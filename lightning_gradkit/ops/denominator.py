@@ -37,6 +37,7 @@ class Doubt(Enum):
     FACTOR = "factor"
     EMPTY = "empty"
     ZERO = "zero"
+    NEW_MEAN = "new_mean"
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,9 @@ class DenominatorReader:
         self._ratios: dict[tuple[str, int, int], float] = {}
         self._counted = self._samples = 0.0
         self._shared = frozenset[tuple[str, int]]()
-        self._had_several_rows = self._has_lost_sum = False
+        self._had_several_rows = False
+        # Whether a summed loss had a mean among its first terms.
+        self._had_mean: bool | None = None
 
     @property
     def unit(self) -> str | None:
@@ -165,7 +168,7 @@ class DenominatorReader:
         main = self._main or _choose(terms, counts, samples)
         if main.reduction in (Reduction.SUM, Reduction.UNKNOWN):
             self._main = main
-            return self._read_sum(terms, samples) if main.reduction is Reduction.SUM else Denominator(main.reduction)
+            return self._read_sum(terms) if main.reduction is Reduction.SUM else Denominator(main.reduction)
         count = _count_of(main, terms, counts, samples)
         if count is None:
             return self._estimate(samples)
@@ -177,12 +180,13 @@ class DenominatorReader:
         doubt = self._doubt(main, terms, count, samples) or (Doubt.MASK if is_doubtful else None)
         return Denominator(main.reduction, count, self._differ(terms, counts, count), doubt, has_empty_term=0 in counts)
 
-    def _read_sum(self, terms: list[Term], samples: int) -> Denominator:
-        """A later phase of training may have a mean in its place. One row of a loop does not show which it is."""
-        sums = [term.kind is Kind.NOTHING for term in terms]
-        if samples > 1 or any(sums):
-            self._has_lost_sum = not any(sums)
-        return Denominator(Reduction.UNKNOWN if self._has_lost_sum else Reduction.SUM, None, mixed=not all(sums))
+    def _read_sum(self, terms: list[Term]) -> Denominator:
+        """A later phase of training may have a mean beside it, or in its place. A loop of few rows only looks so."""
+        has_mean = not self._loop.is_loop and any(term.kind < Kind.NOTHING for term in terms)
+        if self._had_mean is None:
+            self._had_mean = has_mean
+        mixed = any(term.kind is not Kind.NOTHING for term in terms)
+        return Denominator(Reduction.SUM, None, mixed, Doubt.NEW_MEAN if has_mean and not self._had_mean else None)
 
     def _doubt(self, main: _MainTerm, terms: list[Term], count: float, samples: int) -> Doubt | None:
         if not self._had_several_rows and any(term.is_guess for term in terms):

@@ -70,8 +70,9 @@ class RowLoop:
             return Term("Rows", Kind.SHAPE, outer.factor, total) if is_their_sum else scale.unknown()
         divisors = product((*scale.constants, 1 / outer.factor), (samples, len(firsts)))
         is_over_rows = any(math.isclose(each, count, rel_tol=TOLERANCE) for each, count in divisors)
+        is_sum = not scale.constants and scale.factor >= 1
         is_alike = len({row.term.op for row in firsts}) == 1
-        return scale.unknown() if is_alike and len(set(weights)) > 1 and not is_over_rows else None
+        return scale.unknown() if is_alike and len(set(weights)) > 1 and not (is_over_rows or is_sum) else None
 
     def _decide(self, found: list[Found], samples: int) -> None:
         terms = [each.term for each in found]

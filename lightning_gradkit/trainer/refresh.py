@@ -34,7 +34,7 @@ class WithoutGraph:
             try:
                 with torch.no_grad():
                     return original(*args, **kwargs)
-            except RuntimeError as error:
+            except Exception as error:
                 if is_out_of_memory(error):
                     raise
             self._needs_graph = True  # the step may take a gradient itself, as for a penalty

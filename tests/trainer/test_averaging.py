@@ -24,6 +24,7 @@ class Refreshed(Regressor):
             return self.loss(poisoned(batch))
         loss = self.loss(batch)
         if self.penalises:
+            assert loss.requires_grad
             torch.autograd.grad(loss, self.last.weight, retain_graph=True)
         if self.current_epoch == REFRESH_EPOCH:
             self.seen.append(self.first(batch[0]).detach().mean(0))

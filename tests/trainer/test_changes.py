@@ -20,6 +20,8 @@ from tests.helpers import (
     make_trainer,
     pack_warnings,
     regression,
+    relative_error,
+    rows,
     sgd,
     weights,
 )
@@ -33,28 +35,40 @@ def in_epoch(epoch, action):
     )
 
 
-def split_gradients(later_loss):
-    class Phased(Regressor):
+def split(loss_of, batches):
+    """The relative error of each step's gradient, and the warnings other than those for the lack of memory."""
+
+    class Summed(Regressor):
         def loss(self, batch):
-            errors = (self(batch[0]) - batch[1]).square()
-            return later_loss(errors) if self.global_step % 4 >= 2 else errors.sum()
+            return loss_of((self(batch[0]) - batch[1]).square(), batch[0], self.global_step)
 
-    fit(Phased().using(sgd(0.01)), regression(6), wanted := Applied())
-    model = Phased().using(sgd(0.01))
-    Shortage(model, model.first, lambda _, size: size > 3 and "forward")
-    with pytest.warns(kit.GradKitWarning, match="Out of memory|different denominators") as said:
-        fit(model, regression(6), kit.OOMSplit(), found := Applied())
-    assert sum("different denominators" in str(each.message) for each in said) == 1
-    return found.gradients, wanted.gradients
+    fit(Summed().using(sgd(0.01)), batches, wanted := Applied())
+    model = Summed().using(sgd(0.01))
+    Shortage(model, model.first, lambda _, size: size > 2 and "forward")
+    with pack_warnings() as said:
+        fit(model, batches, kit.OOMSplit(), found := Applied())
+    return list(map(relative_error, found.gradients, wanted.gradients)), [t for t in said if "Out of memory" not in t]
 
 
-def test_a_sum_that_becomes_a_mean_is_split_as_one():
-    torch.testing.assert_close(*split_gradients(torch.mean), rtol=1e-4, atol=1e-5)
+@pytest.mark.parametrize("later", [torch.mean, lambda errors: errors.sum() + errors.mean()])
+def test_a_mean_that_comes_into_a_summed_loss_gets_a_warning(later):
+    errors, said = split(lambda errors, _, step: later(errors) if step >= 2 else errors.sum(), regression(4))
+    assert max(errors[:2]) < 1e-5
+    assert ["now seems to have a mean" in text for text in said] == [True]
 
 
-def test_a_sum_that_is_joined_by_a_mean_gets_a_warning():
-    found, wanted = split_gradients(lambda errors: errors.sum() + errors.mean())
-    torch.testing.assert_close(found[:2], wanted[:2], rtol=1e-4, atol=1e-5)
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda errors, x, _: sum(row.mean() * (1 + int(first > 0)) for row, first in zip(errors, x[:, 0], strict=True)),
+        lambda errors, x, _: errors.sum() + torch.tensor(0.5) * errors.square().sum(),
+        lambda errors, x, _: errors.sum() + 0.1 * errors.norm(1),
+    ],
+)
+def test_a_sum_that_stays_one_is_split_exactly_and_in_silence(loss_of):
+    errors, said = split(loss_of, regression(4))
+    assert max(errors) < 1e-5
+    assert not said
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
@@ -98,6 +112,38 @@ def test_a_skip_leaves_buffers_that_have_grown_with_the_parameters():
     with pack_warnings():
         fit(model := Splats(), list(torch.tensor([1, math.nan, 1])), kit.GradientGuard())
     assert model.weight.tolist() == [-4.0] * 4
+
+
+def test_but_it_restores_one_that_has_only_grown_to_their_size():
+    class Centred(Given):
+        def __init__(self):
+            super().__init__(2)
+            self.register_buffer("centre", torch.zeros(1))
+
+        def loss(self, batch):
+            self.centre = self.centre + batch.mean(0)
+            return super().loss(batch + self.centre)
+
+    with pack_warnings():
+        fit(model := Centred(), rows([math.nan] * 2, [1, 2]), kit.GradientGuard())
+    assert model.weight.tolist() == [-2, -4]
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_inf_that_comes_into_a_later_layer_is_damage(is_new):
+    def join(trainer, model):
+        if is_new:
+            model.last = nn.Linear(8, 2)
+            trainer.strategy.setup_optimizers(trainer)
+        model.last.requires_grad_()
+
+    model = Regressor()
+    model.last.requires_grad_(False)
+    damage = LambdaCallback(
+        on_train_batch_start=lambda t, m, *_: t.global_step == 5 and m.last.bias.data.fill_(math.inf)
+    )
+    with pack_warnings(), pytest.raises(RuntimeError, match=r"inf has been written into last\.bias"):
+        fit(model, regression(3), in_epoch(1, join), damage, kit.GradientGuard(), max_epochs=2)
 
 
 @pytest.mark.parametrize("piece", [kit.GradientGuard, kit.DivergenceRollback])
