@@ -48,9 +48,9 @@ class GradKitCallback(Piece, Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             self._refuse_strategy(trainer)
-            self._hide_empty_hooks(attach(trainer).patches)
-            # A checkpoint is loaded after this, and a second `fit` of the same Trainer goes on as it was.
-            if self._used and not trainer.global_step:
+            attachment = attach(trainer)
+            self._hide_empty_hooks(attachment.patches)
+            if self._used and not attachment.goes_on:  # a checkpoint is loaded after this
                 self._forget_run()
             self._used = False
 
@@ -58,6 +58,8 @@ class GradKitCallback(Piece, Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             self._close_fit()
+        elif trainer.ckpt_path is not None:  # Lightning has loaded that run's state, though it only evaluates
+            self._used = True
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

@@ -19,7 +19,6 @@ from lightning_gradkit.core.assembly import Plan, Splitting
 from lightning_gradkit.core.drops import MemoryLimit
 from lightning_gradkit.core.schedule import AsFramework
 from lightning_gradkit.distributed.control import NoGlooError
-from lightning_gradkit.trainer.attachment import attach
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.trainer.wiring import gloo_ranks
 from lightning_gradkit.utils.messages import warn
@@ -55,9 +54,15 @@ class GradKit(RecoversInEvaluation):
         if all(_obstacle(piece, trainer) for piece in self._own.values()):
             self._members(trainer, [self])  # under such a strategy the pack stays out altogether
             return
-        self._hide_empty_hooks(attach(trainer).patches)
+        super().setup(trainer, pl_module, stage)
         for piece in self._active:
             piece.setup(trainer, pl_module, stage)
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
+        for piece in self._own.values():
+            piece.teardown(trainer, pl_module, stage)
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -69,6 +74,9 @@ class GradKit(RecoversInEvaluation):
         self._check_state(state_dict)
         for name in state_dict.keys() & _STORED:
             self._own[name].load_state_dict(state_dict[name])
+
+    def _refuse_strategy(self, trainer: Trainer) -> None:
+        """The pieces that can't work are left out."""
 
     def _begin(self, trainer: Trainer, step_name: str) -> None:
         with self._split.unless_without_gloo(trainer):

@@ -55,6 +55,9 @@ class RecoversInEvaluation(GradKitCallback):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_evaluation"}
 
+    def _forget_run(self) -> None:
+        self._evaluation_events, self._evaluation_notices = Counter(), Notices()
+
     def _splitting(self) -> Splitting | None:
         """How to cut a batch; None to drop it."""
         return None

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_gradkit.ops.tensors import HALF_DTYPES
 from lightning_gradkit.utils.patches import Patches
+from lightning_gradkit.utils.shared import shared_change
 
 # These have an in-place form too, whose name ends in an underscore.
 _WRITING = (
@@ -31,12 +32,16 @@ _NORMS = ("layer_norm", "group_norm")
 Target = Callable[[torch.dtype], torch.dtype | None]
 
 
-def allow_mixing(device_type: str, half: torch.dtype, patches: Patches) -> None:
+def allow_mixing(device_type: str, patches: Patches) -> None:
     """Until `patches` closes, an in-place operator takes its target's dtype under autocast, and the others fp32."""
+    patches.enter_context(shared_change(f"mixing on {device_type}", partial(_register, device_type)))
+
+
+def _register(device_type: str, patches: Patches) -> None:
     targets: dict[str, Target] = {
         **dict.fromkeys((*_WRITING, *_READING), lambda _: torch.float32),
         **dict.fromkeys((*map(_in_place, _WRITING), "embedding_bag.padding_idx"), lambda first: first),
-        **dict.fromkeys(_NORMS, lambda first: None if first == half else first),
+        **dict.fromkeys(_NORMS, lambda first: None if first in HALF_DTYPES else first),
     }
     key = f"Autocast{torch._C._dispatch_key_for_device(device_type)}"
     library = torch.library.Library("aten", "IMPL")

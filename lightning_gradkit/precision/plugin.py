@@ -124,7 +124,7 @@ class GradKitPrecision(Piece, Precision):
                 narrow_singular_vectors(module, self._masters.dtype)
         self._patches.close()
         if self._masters is not None and trainer is not None:
-            allow_mixing(self.device, self._masters.dtype, self._patches)
+            allow_mixing(self.device, self._patches)
         if self.precision == "bf16-true" and self.device != "cpu" and trainer is not None:
             keep_in_bf16(module, self.device, self._patches)
         return module

@@ -2,6 +2,7 @@
 
 import io
 import math
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -41,6 +42,9 @@ STYLE: Any = {
 # In inches. The layout is by hand, because matplotlib's own takes longer than all the drawing.
 WIDTH, RIGHT, GAP, ROW, LETTER = 9.0, 0.8, 0.42, 0.17, 0.078
 MOST_LABELS, LONGEST_LABEL = 48, 40
+
+# The style and the filter of warnings are the whole process's.
+_DRAWING = threading.Lock()
 
 
 class Panel(NamedTuple):
@@ -93,8 +97,9 @@ def compare(tracks: Sequence[Track]) -> str:
 def _svg(panels: Sequence[Panel], x_label: str) -> str:
     left = 0.2 + LETTER * max([8, *(len(name) for panel in panels for name in panel.labels)])
     height = sum(panel.height + GAP for panel in panels) + 0.4
-    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # missing glyphs, which the browser draws, and axes without data
+    with _DRAWING, matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+        # Missing glyphs, which the browser draws, and axes without data.
+        warnings.filterwarnings("ignore", module=rf"matplotlib|numpy|{__name__}")
         figure, top = Figure(figsize=(WIDTH, height)), height + 0.1
         for panel in panels:
             top -= GAP + panel.height

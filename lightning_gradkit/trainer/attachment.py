@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_gradkit.core.engine import Engine
 from lightning_gradkit.core.state import CHECKPOINT_KEY, RunState
@@ -19,6 +20,7 @@ from lightning_gradkit.trainer.seams import check_seams, wrap_seam
 from lightning_gradkit.utils.patches import Patches
 
 _ATTRIBUTE = "_gradkit_attachment"
+_LAST_TRAINED = WeakKeyDictionary[Trainer, ref[LightningModule]]()
 
 
 def attach(trainer: Trainer) -> "Attachment":
@@ -36,6 +38,7 @@ class Attachment:
 
     Attributes:
         patches: Undone when `fit` ends, in whatever way.
+        goes_on: Whether this `fit` continues the Trainer's last one, with the same module.
     """
 
     def __init__(self, trainer: Trainer, listed: Sequence[Piece]) -> None:
@@ -44,8 +47,10 @@ class Attachment:
         self._listed_as = {id(member): id(piece) for member, piece in members}
         pieces = sorted((member for member, _ in members), key=lambda piece: piece._order())
         self._trainer, self._pieces = trainer, pieces
-        # A second `fit` of the same Trainer goes on as it was.
-        earlier = (piece._run_state for piece in pieces if piece._run_state is not None and trainer.global_step)
+        module = ref(trainer.lightning_module)
+        self.goes_on = trainer.global_step > 0 and _LAST_TRAINED.get(trainer, module)() is module()
+        _LAST_TRAINED[trainer] = module
+        earlier = (piece._run_state for piece in pieces if piece._run_state is not None and self.goes_on)
         self._state = next(earlier, None) or RunState()
         self._engine: Engine | None = None
         self._failed: Engine | None = None
@@ -78,6 +83,11 @@ class Attachment:
         trainer, patches = self._trainer, self.patches
         patches.set(trainer, _ATTRIBUTE, self)
         for piece in self._pieces:
+            if isinstance(other := piece._attachment, Attachment) and other._is_running(piece):
+                raise ValueError(
+                    f"This {type(piece).__name__} is in use by another Trainer's `fit`, and can serve only one at a "
+                    "time. Give each Trainer its own callbacks and plugins."
+                )
             piece._join(self, self._state)
             patches.callback(piece._leave)
         for piece in self._pieces:
@@ -91,6 +101,9 @@ class Attachment:
         follow_wrapping(trainer, patches)
         close_on_exception(trainer, self.close, patches)
         ExceptionCheckpoints(trainer, self.close, self._has_bad_weights, patches)
+
+    def _is_running(self, piece: Piece) -> bool:
+        return self._trainer.state.status == "running" and any(each is piece for each in self._pieces)
 
     def _has_bad_weights(self) -> bool:
         return self._failed is not None and self._failed.has_bad_weights()

@@ -38,6 +38,9 @@ class ExceptionCheckpoints:
             patches.wrap(first, "on_exception", self._tell_first)
 
     def _tell_first(self, original: Callable[..., None], *args: object) -> None:
+        if not self._trainer.interrupted:  # another Trainer has the same callback
+            original(*args)
+            return
         self._close()
         trainer, patches = self._trainer, self._patches
         for each in (*callbacks_of(trainer)[1:], getattr(trainer, "datamodule", None)):

@@ -48,7 +48,8 @@ def close_on_exception(trainer: Trainer, close: Callable[[], None], patches: Pat
     """Lightning tells callbacks of an error in turn, and one that raises keeps the news from the rest."""
 
     def on_exception(original: Callable[..., None], *args: object) -> None:
-        close()
+        if trainer.interrupted:  # another Trainer may have the same callback
+            close()
         original(*args)
 
     for first in (*callbacks_of(trainer)[:1], getattr(trainer, "datamodule", None), trainer.strategy):

@@ -7,6 +7,7 @@ from importlib import import_module
 import torch
 
 from lightning_gradkit.utils.patches import Patches
+from lightning_gradkit.utils.shared import shared_change
 
 
 def keep_from_compiler(owner: object, methods: Iterable[str], patches: Patches) -> None:
@@ -15,12 +16,14 @@ def keep_from_compiler(owner: object, methods: Iterable[str], patches: Patches) 
         patches.set(owner, name, torch.compiler.disable(getattr(owner, name)))
 
 
-@contextmanager
-def uncompiled() -> Iterator[None]:
+def uncompiled() -> AbstractContextManager[None]:
+    return shared_change("eager", _force_eager)
+
+
+def _force_eager(patches: Patches) -> None:
     """`torch.cond` and its like compile their branches even in plain code, and fail if they may not."""
-    with Patches() as patches, torch.compiler.set_stance("force_eager"):
-        patches.wrap(import_module("torch._higher_order_ops.utils"), "_set_compilation_env", _compiling)
-        yield
+    patches.enter_context(torch.compiler.set_stance("force_eager"))
+    patches.wrap(import_module("torch._higher_order_ops.utils"), "_set_compilation_env", _compiling)
 
 
 @contextmanager
