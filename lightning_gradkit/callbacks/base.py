@@ -9,9 +9,10 @@ from typing_extensions import override
 
 from lightning_gradkit.core.stage import FailSafe, Stage
 from lightning_gradkit.trainer import strategies
-from lightning_gradkit.trainer.attachment import attach
+from lightning_gradkit.trainer.attachment import attach, detach
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.deepspeed.support import is_deepspeed, refuse_callback
+from lightning_gradkit.trainer.internals import is_tuners_checkpoint
 from lightning_gradkit.trainer.packages import Callback
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.utils.patches import Patches
@@ -31,7 +32,8 @@ _STEP_HOOKS = (
 class GradKitCallback(Piece, Callback):
     """Attaches to the Trainer for each `fit`, and does nothing in validate, test and predict."""
 
-    _used = False
+    # Whether the state is another run's, now and once the present `validate`, `test` or `predict` has ended.
+    _used = _used_after_evaluation = False
     # The name under which `GradKit` stores the state of a piece of this kind.
     _bundled_as: ClassVar[str | None] = None
 
@@ -48,18 +50,18 @@ class GradKitCallback(Piece, Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             self._refuse_strategy(trainer)
-            attachment = attach(trainer)
-            self._hide_empty_hooks(attachment.patches)
-            if self._used and not attachment.goes_on:  # a checkpoint is loaded after this
+            self._hide_empty_hooks(attach(trainer).patches)
+            # A checkpoint is loaded after this, and a second `fit` of the same Trainer goes on as it was.
+            if (self._used or self._used_after_evaluation) and not trainer.global_step:
                 self._forget_run()
-            self._used = False
+            self._used = self._used_after_evaluation = False
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self._close_fit()
-        elif trainer.ckpt_path is not None:  # Lightning has loaded that run's state, though it only evaluates
-            self._used = True
+            detach(trainer)
+        elif self._used_after_evaluation:
+            self._used, self._used_after_evaluation = True, False
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -67,6 +69,8 @@ class GradKitCallback(Piece, Callback):
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn != "fit":  # Lightning loads the state, though it only evaluates
+            self._note_evaluated(checkpoint, is_own=is_tuners_checkpoint(trainer))
         self._load_run_state(checkpoint)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -98,6 +102,9 @@ class GradKitCallback(Piece, Callback):
         if self._bundled_as and (state := self._state_in(checkpoint)):
             self.load_state_dict(state)
 
+    def _note_evaluated(self, checkpoint: Mapping[str, Any], *, is_own: bool) -> None:
+        self._used_after_evaluation |= self._used or (not is_own and bool(self._state_in(checkpoint)))
+
     def _state_in(self, checkpoint: Mapping[str, Any]) -> Any:
         states = checkpoint.get("callbacks", {})
         bundle = states.get("GradKit")
@@ -106,12 +113,22 @@ class GradKitCallback(Piece, Callback):
     def _check_state(self, state: Mapping[str, Any]) -> None:
         """Raise a ValueError that names the key at fault, if `load_state_dict` could not take the state whole."""
 
+    def _lend(self, patches: Patches) -> None:
+        before = dict(vars(self))
+        self._forget_run()
+        self._attachment = self._run_state = None
+        set_aside = {name: value for name, value in before.items() if vars(self)[name] is not value}
+        patches.callback(vars(self).update, set_aside, _used=False)
+
     def _leave(self) -> None:
         super()._leave()
         self._used = True
 
     def _forget_run(self) -> None:
-        """Drop what was learned in an earlier run, because the callback now serves a new one."""
+        """Drop what was learned in an earlier run, because the callback now serves a new one.
+
+        Attributes get new objects, since `_lend` keeps the old ones.
+        """
 
 
 class Watcher(GradKitCallback):

@@ -102,6 +102,10 @@ class GradKit(RecoversInEvaluation):
         for piece in self._active:
             piece._load_run_state(checkpoint)
 
+    def _note_evaluated(self, checkpoint: Mapping[str, Any], *, is_own: bool) -> None:
+        for piece in self._own.values():
+            piece._note_evaluated(checkpoint, is_own=is_own)
+
     def _check_state(self, state: Mapping[str, Any]) -> None:
         check_state(state, {}, "The checkpoint's GradKit state")
         for name in state.keys() & _STORED:

@@ -33,7 +33,7 @@ from lightning_gradkit.trainer.attachment import attach
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.internals import averagers, call_clipping_hook, trainer_of
 from lightning_gradkit.trainer.packages import Precision
-from lightning_gradkit.trainer.piece import Piece
+from lightning_gradkit.trainer.piece import InUseError, Piece
 from lightning_gradkit.trainer.scaling import plain_optimizer
 from lightning_gradkit.utils.classes import is_a
 from lightning_gradkit.utils.patches import Patches
@@ -111,6 +111,8 @@ class GradKitPrecision(Piece, Precision):
     def convert_module(self, module: nn.Module) -> nn.Module:
         trainer = trainer_of(module)
         if trainer is not None:
+            if self._attachment is not None and self._attachment.holds(self, against=trainer):
+                raise InUseError.of(self)
             self._refuse_strategy(trainer.strategy)
             self._module = module
             self.device = trainer.strategy.root_device.type
@@ -144,11 +146,14 @@ class GradKitPrecision(Piece, Precision):
 
     @override
     def teardown(self) -> None:
-        trainer = trainer_of(self._module)
+        # Lightning tears down while it handles an error, from whichever step or hook that came.
+        trainer, error = trainer_of(self._module), sys.exc_info()[1]
+        if trainer is not None and not trainer.interrupted and isinstance(error, InUseError):
+            return  # the call comes from the Trainer that was refused
         if self._masters is not None and trainer is not None and trainer.interrupted:
-            # Lightning tears down while it handles the error, from whichever step or hook that came.
-            explain_dtype_error(sys.exc_info()[1], self.precision, self._dtype)
-        self._close_fit()
+            explain_dtype_error(error, self.precision, self._dtype)
+        if self._attachment is not None:
+            self._attachment.close()
         self._patches.close()
         if self._masters is not None:
             self._masters.release()

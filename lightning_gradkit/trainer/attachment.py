@@ -1,10 +1,10 @@
 """The pack's hold on a Trainer, from `setup` to the end of one `fit`."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary, ref
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 
 from lightning_gradkit.core.engine import Engine
 from lightning_gradkit.core.state import CHECKPOINT_KEY, RunState
@@ -13,14 +13,13 @@ from lightning_gradkit.trainer.deepspeed.support import is_deepspeed
 from lightning_gradkit.trainer.exception_checkpoints import ExceptionCheckpoints
 from lightning_gradkit.trainer.internals import callbacks_of, close_on_exception
 from lightning_gradkit.trainer.latecomers import follow_wrapping
-from lightning_gradkit.trainer.piece import Piece
+from lightning_gradkit.trainer.piece import InUseError, Piece
 from lightning_gradkit.trainer.requeue import defer_requeue
 from lightning_gradkit.trainer.run import start_run
 from lightning_gradkit.trainer.seams import check_seams, wrap_seam
 from lightning_gradkit.utils.patches import Patches
 
 _ATTRIBUTE = "_gradkit_attachment"
-_LAST_TRAINED = WeakKeyDictionary[Trainer, ref[LightningModule]]()
 
 
 def attach(trainer: Trainer) -> "Attachment":
@@ -33,12 +32,17 @@ def attach(trainer: Trainer) -> "Attachment":
     return attachment
 
 
+def detach(trainer: Trainer) -> None:
+    """By the Trainer and not by the piece, which may be back with the `fit` that had lent it."""
+    if (attachment := vars(trainer).get(_ATTRIBUTE)) is not None:
+        attachment.close()
+
+
 class Attachment:
     """Starts an engine for each run of the fit loop. There is one run, and one more for each trial of the Tuner.
 
     Attributes:
         patches: Undone when `fit` ends, in whatever way.
-        goes_on: Whether this `fit` continues the Trainer's last one, with the same module.
     """
 
     def __init__(self, trainer: Trainer, listed: Sequence[Piece]) -> None:
@@ -47,11 +51,7 @@ class Attachment:
         self._listed_as = {id(member): id(piece) for member, piece in members}
         pieces = sorted((member for member, _ in members), key=lambda piece: piece._order())
         self._trainer, self._pieces = trainer, pieces
-        module = ref(trainer.lightning_module)
-        self.goes_on = trainer.global_step > 0 and _LAST_TRAINED.get(trainer, module)() is module()
-        _LAST_TRAINED[trainer] = module
-        earlier = (piece._run_state for piece in pieces if piece._run_state is not None and self.goes_on)
-        self._state = next(earlier, None) or RunState()
+        self._thread = threading.current_thread()
         self._engine: Engine | None = None
         self._failed: Engine | None = None
         self.patches, self._run_patches = Patches(), Patches()
@@ -74,6 +74,10 @@ class Attachment:
             piece._check_checkpoint(checkpoint)
         self._state.load_state_dict(checkpoint.get(CHECKPOINT_KEY, RunState().state_dict()))
 
+    def holds(self, piece: Piece, *, against: Trainer) -> bool:
+        is_running = self._trainer is not against and self._trainer.state.status == "running"
+        return is_running and any(each is piece for each in self._pieces)
+
     def close(self) -> None:
         """Undo every patch and hook."""
         self._stop_engine()
@@ -83,11 +87,14 @@ class Attachment:
         trainer, patches = self._trainer, self.patches
         patches.set(trainer, _ATTRIBUTE, self)
         for piece in self._pieces:
-            if isinstance(other := piece._attachment, Attachment) and other._is_running(piece):
-                raise ValueError(
-                    f"This {type(piece).__name__} is in use by another Trainer's `fit`, and can serve only one at a "
-                    "time. Give each Trainer its own callbacks and plugins."
-                )
+            if isinstance(other := piece._attachment, Attachment) and other.holds(piece, against=trainer):
+                if other._thread is not self._thread:
+                    raise InUseError.of(piece)
+                piece._lend(patches)
+        # A second `fit` of the same Trainer goes on as it was.
+        earlier = (piece._run_state for piece in self._pieces if piece._run_state is not None and trainer.global_step)
+        self._state: RunState = next(earlier, None) or RunState()
+        for piece in self._pieces:
             piece._join(self, self._state)
             patches.callback(piece._leave)
         for piece in self._pieces:
@@ -101,9 +108,6 @@ class Attachment:
         follow_wrapping(trainer, patches)
         close_on_exception(trainer, self.close, patches)
         ExceptionCheckpoints(trainer, self.close, self._has_bad_weights, patches)
-
-    def _is_running(self, piece: Piece) -> bool:
-        return self._trainer.state.status == "running" and any(each is piece for each in self._pieces)
 
     def _has_bad_weights(self) -> bool:
         return self._failed is not None and self._failed.has_bad_weights()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -25,6 +26,11 @@ def trainer_of(module: object) -> Trainer | None:
 
 def callbacks_of(trainer: Trainer) -> list[object]:
     return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
+
+
+def is_tuners_checkpoint(trainer: Trainer) -> bool:
+    """Whether the checkpoint being loaded is the one in which the search for a batch size has kept the Trainer."""
+    return Path(str(trainer.ckpt_path)).name.startswith(".scale_batch_size_")
 
 
 def averagers(trainer: Trainer) -> list[Any]:

@@ -20,7 +20,21 @@ class Attached(Protocol):
 
     def load_checkpoint(self, checkpoint: Mapping[str, Any]) -> None: ...
 
+    def holds(self, piece: "Piece", *, against: Trainer) -> bool:
+        """Whether the piece serves a running `fit` of a Trainer other than this one."""
+
     def close(self) -> None: ...
+
+
+class InUseError(ValueError):
+    """Two Trainers want the same piece at once."""
+
+    @classmethod
+    def of(cls, piece: "Piece") -> "InUseError":
+        return cls(
+            f"This {type(piece).__name__} is in use by another Trainer's `fit`, and can serve only one at a time. "
+            "Give each Trainer its own callbacks and plugins."
+        )
 
 
 class Piece:
@@ -45,6 +59,10 @@ class Piece:
     def _order(self) -> tuple[int, str]:
         """Pieces are sorted by this, so that their order in the user's list does not matter."""
         return 0, type(self).__name__
+
+    def _lend(self, patches: Patches) -> None:
+        """Serve a `fit` that runs inside the present one, until `patches` closes."""
+        raise InUseError.of(self)
 
     def _join(self, attachment: Attached, state: RunState) -> None:
         self._attachment, self._run_state = attachment, state
@@ -78,10 +96,6 @@ class Piece:
     def _flush(self) -> None:
         if self._attachment is not None:
             self._attachment.flush()
-
-    def _close_fit(self) -> None:
-        if self._attachment is not None:
-            self._attachment.close()
 
     def _save_run_state(self, checkpoint: dict[str, Any]) -> None:
         if self._run_state is not None:

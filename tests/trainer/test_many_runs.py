@@ -10,6 +10,8 @@ import matplotlib
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.tuner import Tuner
+from torch.utils.data import DataLoader
 
 import lightning_gradkit as kit
 from lightning_gradkit.report import charts
@@ -67,6 +69,15 @@ def test_a_checkpoint_that_was_only_evaluated_teaches_the_next_run_nothing(name,
     assert model.weight.item() == pytest.approx(-10, rel=1e-3)
 
 
+def test_nor_does_one_whose_evaluation_failed(tmp_path):
+    first_run(clipping := kit.AutoClip(), tmp_path)
+    failing = LambdaCallback(on_test_start=lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        make_trainer(clipping, failing).test(Evaluated(), loader(LARGE), tmp_path / "first.ckpt")
+    fit(model := Given(), LARGE, clipping)
+    assert model.weight.item() == pytest.approx(-10, rel=1e-3)
+
+
 def test_nor_does_it_reach_the_next_report_of_gradkit(tmp_path):
     bundle = kit.GradKit()
     first_run(bundle, tmp_path, logger=MemoryLogger()).test(Evaluated(), loader(LARGE), tmp_path / "first.ckpt")
@@ -76,12 +87,33 @@ def test_nor_does_it_reach_the_next_report_of_gradkit(tmp_path):
     assert repr(states[0]) == repr(states[1])
 
 
-@pytest.mark.parametrize("name", LEARNERS)
-def test_a_trainer_that_gets_another_module_starts_afresh(name, tmp_path):
-    trainer = first_run(LEARNERS[name](), tmp_path)
+def test_a_trainer_goes_on_with_a_reloaded_module(tmp_path):
+    trainer = first_run(kit.AutoClip(), tmp_path)
     trainer.fit_loop.max_epochs, trainer.fit_loop._combined_loader = 2, None
     trainer.fit(model := Given(), loader(LARGE))
-    assert model.weight.item() == pytest.approx(-10, rel=1e-3)
+    assert model.weight.item() == pytest.approx(-0.1, rel=0.1)
+
+
+@pytest.mark.parametrize("is_by_hand", [False, True])
+@pytest.mark.parametrize("evaluated", ["weights", "no such callback", "Tuner"])
+def test_an_evaluation_that_loads_no_other_runs_state_changes_nothing(evaluated, is_by_hand, tmp_path):
+    class Tuned(Evaluated):
+        batch_size = 1
+
+        def val_dataloader(self):
+            return DataLoader(torch.ones(8, 1), self.batch_size)
+
+    first_run(clipping := kit.AutoClip(), tmp_path)
+    if is_by_hand:
+        clipping.load_state_dict(clipping.state_dict())
+    trainer = make_trainer(clipping, default_root_dir=tmp_path)
+    if evaluated == "Tuner":
+        Tuner(trainer).scale_batch_size(Tuned(), method="validate", max_trials=1)
+    else:
+        fit(Tuned(), LARGE).save_checkpoint(tmp_path / "other.ckpt", weights_only=evaluated == "weights")
+        trainer.validate(Tuned(), ckpt_path=tmp_path / "other.ckpt", verbose=False)
+    fit(model := Given(), LARGE, clipping)
+    assert model.weight.item() == pytest.approx(-0.1 if is_by_hand else -10, rel=0.1)
 
 
 def test_state_that_is_loaded_by_hand_is_kept(tmp_path):
@@ -106,15 +138,59 @@ def test_each_run_warns_of_its_own_evaluation_splits():
     assert said == [said[0]] * 3
 
 
-def test_a_callback_of_a_running_fit_is_refused_and_goes_on_serving_it():
-    def inner(trainer, *_):
+SHARED = {
+    **LEARNERS,
+    "accumulation": lambda: kit.GradientAccumulation(batches=3),
+    "clipping": lambda: kit.GradientNormClipping(0.5),
+    "GradKit": kit.GradKit,
+}
+
+
+@pytest.mark.parametrize("has_plugin", [False, True])
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end", "on_fit_end"])
+@pytest.mark.parametrize("name", SHARED)
+def test_a_fit_inside_a_fit_may_share_its_callbacks(name, hook, has_plugin):
+    def train(batches, *callbacks):
+        plugins = [kit.GradKitPrecision("32-true")] * has_plugin
+        with pack_warnings():
+            fit(model := Given(), batches, *callbacks, max_epochs=2, plugins=plugins, logger=MemoryLogger())
+        return model.weight.item()
+
+    def nest(trainer, _, *args):
+        if not inner and (not args or args[-1] == 31):
+            inner.append(train(LARGE, shared))
+
+    inner, shared, batches = [], SHARED[name](), [*SMALL[:40], *LARGE[:2]]
+    assert train(batches, shared, LambdaCallback(**{hook: nest})) == train(batches, SHARED[name]())
+    assert inner == [train(LARGE, SHARED[name]())]
+
+
+def test_a_nested_fit_that_fails_gives_the_callback_back():
+    def nest(trainer, *_):
         if trainer.global_step == 1:
-            with pytest.raises(ValueError, match="in use by another Trainer's `fit`"):
-                fit(Given(), LARGE, clipping)
-            fit(Given(), LARGE, copy.deepcopy(clipping))
+            with pytest.raises(ZeroDivisionError):
+                fit(Given(), LARGE, clipping, LambdaCallback(on_train_batch_end=lambda *_: 1 / 0))
 
     clipping = kit.GradientNormClipping(1.0)
-    fit(model := Given(), rows(100, 100, 100), clipping, LambdaCallback(on_train_batch_end=inner))
+    fit(model := Given(), rows(100, 100, 100), clipping, LambdaCallback(on_train_batch_end=nest))
+    assert model.weight.item() == pytest.approx(-3)
+
+
+@pytest.mark.parametrize("shared", ["callback in a thread", "plugin", "plugin and callback", "plugin in validation"])
+def test_what_cannot_be_lent_is_refused_and_goes_on_serving_its_fit(shared):
+    def nest(trainer, *_):
+        if trainer.global_step == 1:
+            with pytest.raises(ValueError, match="in use by another Trainer's `fit`"), ThreadPoolExecutor(1) as pool:
+                {
+                    "callback in a thread": lambda: pool.submit(fit, Given(), LARGE, clipping).result(),
+                    "plugin": lambda: fit(Given(), LARGE, plugins=plugin),
+                    "plugin and callback": lambda: fit(Given(), LARGE, clipping, plugins=plugin),
+                    "plugin in validation": lambda: make_trainer(plugins=plugin).validate(Evaluated(), loader(LARGE)),
+                }[shared]()
+            fit(Given(), LARGE, copy.deepcopy(clipping))
+
+    clipping, plugin = kit.GradientNormClipping(1.0), kit.GradKitPrecision("16-mixed", init_scale=8)
+    fit(model := Given(), rows(100, 100, 100), clipping, LambdaCallback(on_train_batch_end=nest), plugins=plugin)
     assert model.weight.item() == pytest.approx(-3)
 
 
