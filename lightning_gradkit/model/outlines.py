@@ -119,6 +119,12 @@ class OptimizerOutline:
             states = zip(keys, outline.filled(tensors), strict=True)
             optimizer.state.update((key, state) for key, state in states if then.get(key) in (None, now.get(key)))
 
+    def reset_newer(self, optimizers: Sequence[Optimizer]) -> None:
+        """Those that were made after this outline have no state to go back to but their first, which is none."""
+        for optimizer in with_inner(optimizers):
+            if optimizer not in self._forms:
+                optimizer.state.clear()
+
 
 def _forms(optimizer: Optimizer) -> dict[object, object]:
     return {p: (p.shape, p.dtype) for p in parameters_of(optimizer) if not is_lazy(p)}

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_gradkit.ops.quantised import parts
-from lightning_gradkit.ops.tensors import local
+from lightning_gradkit.ops.tensors import is_opaque, local
 from lightning_gradkit.utils.classes import is_a
 
 WEIGHTS, BUFFERS = "weights/", "buffers/"
@@ -36,7 +36,9 @@ def model_tensors(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
         *((WEIGHTS + name, weight) for name, weight in model.named_parameters()),
         *((BUFFERS + name, buffer) for name, buffer in model.named_buffers()),
     ]
-    built = ((prefix + name, local(t)) for name, t in named if not (nn.parameter.is_lazy(t) or t.is_meta))
+    built = (
+        (prefix + name, local(t)) for name, t in named if not (nn.parameter.is_lazy(t) or t.is_meta or is_opaque(t))
+    )
     return {key: part.detach() for name, tensor in built for key, part in parts(name, tensor).items()}
 
 

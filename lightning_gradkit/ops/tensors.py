@@ -40,6 +40,12 @@ def is_dtensor(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, "_local_tensor")
 
 
+def is_opaque(tensor: Tensor) -> bool:
+    """A oneDNN, masked or strided nested tensor, for which torch lacks the operators to read or copy it."""
+    is_nested = tensor.is_nested and tensor.layout is torch.strided
+    return is_nested or tensor.is_mkldnn or isinstance(tensor, torch.masked.MaskedTensor)
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor, or the tensor itself."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
@@ -60,6 +66,8 @@ def stored_values(tensor: Tensor) -> Tensor:
 
 def float_parts(tensor: Tensor) -> list[Tensor]:
     """Where this rank's share of a tensor can hold NaN: in its values, or in a quantised tensor's scales."""
+    if is_opaque(tensor):
+        return []
     stored = (as_real(stored_values(part.detach())) for part in parts("", local(tensor)).values() if not part.is_meta)
     return [part for part in stored if part.is_floating_point() and part.element_size() > 1]
 

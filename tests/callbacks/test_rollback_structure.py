@@ -1,6 +1,7 @@
 """A model whose structure is changed in mid-run is never joined with a snapshot from before that."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -81,6 +82,20 @@ def test_a_new_optimizer_keeps_the_earlier_snapshots():
     with pack_warnings() as said:
         fit(Fitted(), data(100), at(57, scaled(-4)), at(60, new_optimizer), DivergenceRollback(20))
     assert ["to the weights of step 40" in text for text in said] == [True]
+
+
+@pytest.mark.parametrize("factor", [math.nan, -4])
+def test_so_do_optimizers_that_come_often(factor):
+    def renew(trainer, model, *_):
+        if trainer.global_step % 5 == 0:
+            new_optimizer(trainer, model)
+
+    callbacks = LambdaCallback(on_train_batch_start=renew), at(72, scaled(factor)), DivergenceRollback(50)
+    with pack_warnings() as said:
+        fit(model := Fitted(), data(120), *callbacks)
+    (restored,) = re.findall(r"to the weights of step (\d+)", " ".join(said))
+    assert 50 < int(restored) < 55  # the one that was due, and none of a later optimizer
+    assert weights(model).isfinite().all()
 
 
 def test_a_parameter_that_each_step_replaces_is_no_change():

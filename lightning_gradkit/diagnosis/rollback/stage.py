@@ -82,7 +82,7 @@ class RollbackStage(Stage):
         self._stats, self._control = context.stats, context.control
         self._memory, self._alarm, self._snapshots, self._limits = memory, memory.alarm, snapshots, limits
         self._losses, self._trial, self._rate = StepLosses(context), Trial(context, snapshots), ScaledRate()
-        self._restarts, self._structure = memory.restarts, Structure(context)
+        self._restarts, self._structure = memory.restarts, Structure(context, limits.every_n_steps)
         if memory.suspect_since is not None and self._control.rank == 0:
             warn(_SUSPECT.format(memory.suspect_since))
         memory.forget_suspicion()
@@ -230,6 +230,9 @@ class RollbackStage(Stage):
                 "See its earlier warnings, and restart from the last checkpoint."
             )
         if fault := self._faults.anywhere():
+            snapshot.optimizers.reset_newer(self._backend.optimizers)
+            fault = self._faults.anywhere()
+        if fault:
             raise RuntimeError(
                 f"DivergenceRollback stops the run: at step {now}, {fault} is not finite, and the snapshot of step "
                 f"{snapshot.step} has no good values for it. Restart from the last checkpoint."

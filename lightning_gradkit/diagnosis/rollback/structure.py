@@ -9,11 +9,12 @@ from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.model.training_state import reshard
 from lightning_gradkit.model.tree import ModuleTree
+from lightning_gradkit.ops.tensors import is_opaque
 from lightning_gradkit.trainer.context import RunContext
 
 
 class _Layout(NamedTuple):
-    """`forms` has each parameter's name, shape and dtype by its id, or None while it is lazy."""
+    """`forms` has each parameter's name, shape and dtype by its id, or None if it is lazy or opaque."""
 
     forms: dict[int, object]
     trained: set[int]
@@ -30,14 +31,19 @@ class Structure:
     """A pruning, or a trained parameter that has come, gone, or got another name, shape or dtype.
 
     A rollback across any of these would undo it, or join old weights with new ones. Unfreezing a layer is no change.
+
+    Args:
+        context: The run.
+        every_n_steps: New optimizers that come more often get no snapshots, which would push the good ones out.
     """
 
-    def __init__(self, context: RunContext) -> None:
+    def __init__(self, context: RunContext, every_n_steps: int) -> None:
         self._backend, self._control = context.backend, context.control
         self._tree = ModuleTree(context.backend.model)
         self._layout, self._unchanged_at = self._find(), -1
         self._optimizer: object = next(iter(self._backend.optimizers), None)
         self._glance: object = None
+        self._every_n_steps, self._optimizer_due = every_n_steps, 0
 
     def wants_snapshot(self, step: Step) -> bool:
         """Whether this rank has a change or a new optimizer. It is asked in every step, so it takes a quick look.
@@ -49,6 +55,9 @@ class Structure:
         glance = id(modules), buffers, list(map(id, parameters)), list(map(Tensor.size, parameters))
         is_same, is_new_optimizer = glance == self._glance, step.optimizer is not self._optimizer
         self._glance, self._optimizer = glance, step.optimizer
+        if is_new_optimizer:
+            now = self._backend.progress.global_step
+            is_new_optimizer, self._optimizer_due = now >= self._optimizer_due, now + self._every_n_steps
         return is_new_optimizer or (not is_same and self._find().differs_from(self._layout))
 
     def has_changed(self, step: int) -> bool:
@@ -68,7 +77,7 @@ class Structure:
         reshard(model)
         return _Layout(
             {
-                id(p): None if nn.parameter.is_lazy(p) else (name, p.shape, p.dtype)
+                id(p): None if nn.parameter.is_lazy(p) or is_opaque(p) else (name, p.shape, p.dtype)
                 for name, p in model.named_parameters()
             },
             {id(parameter) for optimizer in self._backend.optimizers for parameter in parameters_of(optimizer)},
