@@ -214,7 +214,8 @@ class Weigher:
             self._say_mixed()
         if found.is_stand_in and self._may_share_count:
             self._notices.warn_once("shared_count", _SHARED_COUNT)
-        self.say_doubt(found)
+        if found.doubt is not Doubt.NEW_MEAN:  # only a split adds losses up
+            self.say_doubt(found)
         if found.count is None:
             if found.reduction is Reduction.SUM:
                 self._say_unknown("is a sum")

@@ -1,6 +1,6 @@
 """Snapshots of a model's buffers. Small ones are copied together, and a large one only after it has been written to."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -62,11 +62,12 @@ class _Slots(NamedTuple):
         pairs = zip(self.shapes, _parameter_shapes(self.module), strict=False)
         return any(None not in pair and pair[0] != pair[1] for pair in pairs)
 
-    def restore(self) -> None:
+    def restore(self, kept: Collection[str]) -> None:
         """Put back the buffers that were replaced. A cache that grew takes the numbers that describe it along."""
         present = dict(self.module._buffers.items())
-        resized = any(_shape(present.get(name)) != _shape(buffer) for name, buffer in self.buffers.items())
-        for name, buffer in self.buffers.items():
+        wanted = {name: buffer for name, buffer in self.buffers.items() if name not in kept}
+        resized = any(_shape(present.get(name)) != _shape(buffer) for name, buffer in wanted.items())
+        for name, buffer in wanted.items():
             self.module._buffers[name] = buffer
         if resized:
             now = vars(self.module)
@@ -97,7 +98,7 @@ class BufferSnapshot:
         """Put the values back: in every module, or in those where NaN or inf has appeared and those of these kinds."""
         changed = [saved for saved in self._saved if not saved.is_untouched()]
         unsaved = self._poisoned_newcomers()
-        wanted = {key for key, slots in self._slots.items() if not slots.has_resized_parameters()}
+        wanted, grown = set(self._slots), self._grown_with_parameters(changed)
         if only_poisoned:
             now = [saved.present for saved in changed]
             bad = _not_finite([*now, *(saved.value for saved in changed)])
@@ -105,8 +106,10 @@ class BufferSnapshot:
             poisoned += [slots.module for slots in self._slots.values() if isinstance(slots.module, always)]
             wanted &= {id(module) for module in [*poisoned, *(module for module, _ in unsaved)]}
         for key in wanted:
-            self._slots[key].restore()
-        _restore_values([saved for saved in changed if id(saved.module) in wanted])
+            self._slots[key].restore(kept=grown[key])
+        _restore_values(
+            [each for each in changed if (key := id(each.module)) in wanted and each.name not in grown[key]]
+        )
         for module, name in unsaved:
             self._discard(module, name)
 
@@ -118,6 +121,13 @@ class BufferSnapshot:
             for saved in self._saved
             if not saved.is_untouched() and saved.has_other_values()
         ]
+
+    def _grown_with_parameters(self, changed: Sequence[_Saved]) -> dict[int, set[str]]:
+        grown: dict[int, set[str]] = {key: set() for key in self._slots}
+        for saved in changed:
+            if _shape(saved.present) != saved.value.shape and self._slots[id(saved.module)].has_resized_parameters():
+                grown[id(saved.module)].add(saved.name)
+        return grown
 
     def _poisoned_newcomers(self) -> list[tuple[nn.Module, str]]:
         """The buffers that had no values when the snapshot was taken, and hold NaN or inf now."""

@@ -57,6 +57,17 @@ def test_a_mean_that_comes_into_a_summed_loss_gets_a_warning(later):
     assert ["now seems to have a mean" in text for text in said] == [True]
 
 
+def test_that_warning_is_for_a_split_alone():
+    class Phased(Regressor):
+        def loss(self, batch):
+            errors = (self(batch[0]) - batch[1]).square()
+            return errors.sum() + errors.mean() if self.global_step else errors.sum()
+
+    with pack_warnings() as said:
+        fit(Phased(), regression(6), kit.GradientAccumulation(batches=2))
+    assert not any("Chunks" in text for text in said)
+
+
 @pytest.mark.parametrize(
     "loss_of",
     [
@@ -114,6 +125,24 @@ def test_a_skip_leaves_buffers_that_have_grown_with_the_parameters():
     assert model.weight.tolist() == [-4.0] * 4
 
 
+def test_it_restores_the_other_buffers_of_such_a_module():
+    class Splats(Given):
+        def __init__(self):
+            super().__init__(2)
+            self.register_buffer("hits", torch.zeros(2))
+            self.register_buffer("level", torch.zeros(()))
+
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 1 and len(self.weight) == 2:
+                self.weight.data, self.weight.grad, self.hits = self.weight.data.repeat(2), None, self.hits.repeat(2)
+            self.level += batch
+            return (self.weight + self.hits).sum() * self.level
+
+    with pack_warnings():
+        fit(model := Splats(), list(torch.tensor([1, math.nan, 1])), kit.GradientGuard())
+    assert (model.level.item(), model.weight.tolist()) == (2, [-3.0] * 4)
+
+
 def test_but_it_restores_one_that_has_only_grown_to_their_size():
     class Centred(Given):
         def __init__(self):
@@ -162,6 +191,28 @@ def test_a_table_that_joins_the_training_with_inf_is_no_damage(piece, is_new):
         return weights(model)
 
     assert run(piece()).equal(run())
+
+
+UNUSUAL = {
+    "nested": lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
+    "jagged": lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged),
+    "mkldnn": lambda: torch.ones(2, 2).to_mkldnn(),
+    "masked": lambda: torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False])),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of (nested tensors|MaskedTensors) is in prototype")
+@pytest.mark.parametrize("piece", [kit.GradientGuard, kit.DivergenceRollback, kit.GradKit])
+@pytest.mark.parametrize("kind", UNUSUAL)
+def test_a_frozen_weight_of_an_unusual_kind_is_left_alone(kind, piece):
+    if kind == "mkldnn" and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    model = Given()
+    model.table = nn.Parameter(UNUSUAL[kind](), requires_grad=False)
+    model.configure_optimizers = lambda: sgd(1.0)([model.weight])
+    with pack_warnings():
+        fit(model, rows(1, math.nan, 2), piece())
+    assert model.weight.item() == (-2 if piece is kit.DivergenceRollback else -3)
 
 
 def test_a_pattern_whose_layer_is_removed_ends_with_a_warning():
