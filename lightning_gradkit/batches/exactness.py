@@ -53,7 +53,7 @@ class SplitVerdict:
 UNTRIED_WEIGHT = SplitVerdict(
     Exactness.UNKNOWN,
     "only single rows fit, and one row does not show whether its loss is a sum or a mean over rows "
-    "(for a sum, set `loss_reduction='sum'`; for a mean, divide by `len(x)` or use `mean()`)",
+    "(for a sum, set `loss_reduction='sum'`; for a mean, divide by `len(x)` or take the `mean()` over the rows)",
 )
 
 

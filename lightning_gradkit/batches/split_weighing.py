@@ -4,6 +4,7 @@ from torch import Tensor
 
 from lightning_gradkit.batches.weighing import Chunk, Weigher, Weight
 from lightning_gradkit.ops.denominator import Reduction
+from lightning_gradkit.ops.lone_rows import may_sum_rows
 
 
 class SplitWeigher:
@@ -33,10 +34,12 @@ class SplitWeigher:
             weigher.say_doubt(found)
             count = weigher.count_of(found, whole.samples) if whole.count is None else whole.count
             return Weight(count * chunk.samples / whole.samples, count)
+        may_be_sum = chunk.samples == 1 and weigher.detects_sums and may_sum_rows(loss)
         if chunk.count is not None:
+            self.is_guess |= may_be_sum
             return weigher.weigh(chunk, output, loss)
         count = weigher.count_of(found, chunk.samples)
-        self.is_guess = weigher.may_divide_by_constant
+        self.is_guess = may_be_sum or weigher.may_divide_by_constant
         if self.needs_total and count:
             self._scale = self._scale or chunk.samples / (count * whole.samples)
             count *= self._scale

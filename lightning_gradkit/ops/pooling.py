@@ -4,6 +4,7 @@ No weights make such losses of the parts add up to that of the whole. Only the a
 read, since inside a model a first dimension as long as the batch may be anything.
 """
 
+from collections.abc import Iterator
 from itertools import takewhile
 
 from torch import Tensor
@@ -12,17 +13,22 @@ from lightning_gradkit.ops.nodes import SUMS, TRANSPARENT, Value, ignores_batch,
 
 _LINEAR_POOLS = SUMS | {"Mean"}
 _BENT_POOLS = frozenset({"LinalgVectorNorm", "Logsumexp", "Std", "Var"})
-_LINEAR = TRANSPARENT | {"Add", "Cat", "Expand", "Index", "Rsub", "Select", "Stack", "Sub", "Unbind", "Where"}
+LINEAR = TRANSPARENT | {"Add", "Cat", "Expand", "Index", "Rsub", "Select", "Stack", "Sub", "Unbind", "Where"}
 _BENT = frozenset(
     {"Abs", "Clamp", "ClampMin", "Exp", "Log", "Log10", "Log1P", "Log2", "Pow", "Reciprocal", "Relu", "Rsqrt", "Sqrt"}
 )
 _DISTANCES = frozenset({"HuberLoss", "MseLoss", "SmoothL1Loss"})
-ARITHMETIC = _LINEAR_POOLS | _BENT_POOLS | _LINEAR | _BENT | {"Mul", "Div"}
+ARITHMETIC = _LINEAR_POOLS | _BENT_POOLS | LINEAR | _BENT | {"Mul", "Div"}
 
 
 def bends_pooled_rows(loss: Tensor, samples: int) -> bool:
-    if loss.grad_fn is None or samples < 1:
-        return False
+    return samples >= 1 and any(_pools_rows(pool, samples) for pool in bent_pools(loss, samples))
+
+
+def bent_pools(loss: Tensor, samples: int) -> Iterator[Value]:
+    """The reductions that the loss is not linear in."""
+    if loss.grad_fn is None:
+        return
     pending, seen = [(Value(loss.grad_fn, loss.output_nr), False)], set()
     while pending:
         value, bent = pending.pop()
@@ -32,13 +38,12 @@ def bends_pooled_rows(loss: Tensor, samples: int) -> bool:
         bent = bent or value.op in _BENT or value.op in _BENT_POOLS or _is_bent_product(value)
         is_pool = value.op in _LINEAR_POOLS or value.op in _BENT_POOLS
         is_reduced_loss = hasattr(value.node, "_saved_reduction") and not value.shape
-        if bent and (is_pool or is_reduced_loss) and _pools_rows(value, samples):
-            return True
+        if bent and (is_pool or is_reduced_loss):
+            yield value
         if value.op in ARITHMETIC:
             pending += [(each, bent) for each in value.inputs]
         elif samples > 1 and value.op in _DISTANCES:
             pending += [(each, True) for each in value.inputs]
-    return False
 
 
 def _is_bent_product(value: Value) -> bool:
