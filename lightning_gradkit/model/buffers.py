@@ -123,9 +123,11 @@ class BufferSnapshot:
         ]
 
     def _grown_with_parameters(self, changed: Sequence[_Saved]) -> dict[int, set[str]]:
+        """Those of such a module that stay. One that has kept its shape may hold the new size, unless it is NaN."""
         grown: dict[int, set[str]] = {key: set() for key in self._slots}
-        for saved in changed:
-            if _shape(saved.present) != saved.value.shape and self._slots[id(saved.module)].has_resized_parameters():
+        beside = [saved for saved in changed if self._slots[id(saved.module)].has_resized_parameters()]
+        for saved, is_bad in zip(beside, _not_finite([saved.present for saved in beside]), strict=True):
+            if not is_bad or _shape(saved.present) != saved.value.shape:
                 grown[id(saved.module)].add(saved.name)
         return grown
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_gradkit.ops.lone_rows import takes_the_row
 from lightning_gradkit.ops.nodes import SUMS, TRANSPARENT, Value, ignores_batch, reduced_dims, saved_scalar
 from lightning_gradkit.ops.row_loops import are_heads, ends_on_all_rows, holds_one
 
@@ -288,7 +287,7 @@ def _nested(inner: Value, used: int, linear: bool, is_mean: bool, scale: _Scale,
     kept = [length for dim, length in enumerate(shape) if dim not in dims]
     if inner.op == "Mean" and linear and (is_mean or shape[0] == samples or samples not in kept):
         return scale.mean("Mean", math.prod(shape[dim] for dim in dims) * (used if is_mean else 1))
-    if shape[0] == samples and (samples > 1 or len(dims) > 1 or takes_the_row(inner)) and samples not in kept:
+    if shape[0] == samples and (samples > 1 or len(dims) > 1) and samples not in kept:
         return scale.sum() if linear else scale.unknown()
     return None
 

@@ -125,7 +125,7 @@ def test_a_skip_leaves_buffers_that_have_grown_with_the_parameters():
     assert model.weight.tolist() == [-4.0] * 4
 
 
-def test_it_restores_the_other_buffers_of_such_a_module():
+def test_it_restores_a_buffer_of_such_a_module_that_is_nan():
     class Splats(Given):
         def __init__(self):
             super().__init__(2)
@@ -141,6 +141,24 @@ def test_it_restores_the_other_buffers_of_such_a_module():
     with pack_warnings():
         fit(model := Splats(), list(torch.tensor([1, math.nan, 1])), kit.GradientGuard())
     assert (model.level.item(), model.weight.tolist()) == (2, [-3.0] * 4)
+
+
+@pytest.mark.parametrize("size", [2, 2.0])
+def test_it_leaves_one_that_holds_the_new_size(size):
+    class Splats(Given):
+        def __init__(self):
+            super().__init__(2)
+            self.register_buffer("size", torch.tensor(size))
+
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 1 and len(self.weight) == 2:
+                self.weight.data, self.weight.grad = self.weight.data.repeat(2), None
+                self.size *= 2
+            return self.weight[: int(self.size)].sum() * batch
+
+    with pack_warnings():
+        fit(model := Splats(), list(torch.tensor([1, math.nan, 1])), kit.GradientGuard())
+    assert model.weight.tolist() == [-2.0] * 4
 
 
 def test_but_it_restores_one_that_has_only_grown_to_their_size():
