@@ -98,6 +98,16 @@ def test_so_do_optimizers_that_come_often(factor):
     assert weights(model).isfinite().all()
 
 
+def test_an_optimizer_that_is_newer_than_the_snapshot_loses_its_damaged_moments():
+    callbacks = at(60, new_optimizer), at(75, new_optimizer), at(82, scaled(1e4)), DivergenceRollback(50)
+    with pack_warnings() as said:
+        trainer = fit(Fitted(), data(120), *callbacks)
+    (restored,) = re.findall(r"to the weights of step (\d+)", " ".join(said))
+    assert int(restored) < 75
+    moments = [state["exp_avg_sq"].max() for state in trainer.optimizers[0].state.values()]
+    assert max(moments) < 1
+
+
 def test_a_parameter_that_each_step_replaces_is_no_change():
     class Averaged(Fitted):
         def loss(self, batch):

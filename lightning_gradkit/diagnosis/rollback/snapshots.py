@@ -3,13 +3,15 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_gradkit.diagnosis.rollback.intent import flipped_switches
 from lightning_gradkit.diagnosis.rollback.stores import HostCopier, Store
 from lightning_gradkit.model.outlines import OptimizerOutline, Outline
-from lightning_gradkit.model.training_state import BUFFERS, load_model, model_tensors, reshard
+from lightning_gradkit.model.training_state import BUFFERS, load_model, model_tensors, reshard, with_inner
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.internals import averagers
 from lightning_gradkit.utils.messages import announce
@@ -38,8 +40,14 @@ class Snapshots:
         self._model, self._plugin = context.backend.model, context.trainer.precision_plugin
         self._store, self._keep = store, keep
         self._averages = {f"average{at}/": each._average_model for at, each in enumerate(averagers(context.trainer))}
+        self._began_empty = WeakKeyDictionary[Optimizer, bool]()
         self.kept: list[Snapshot] = []
         self.switched_back: list[str] = []
+
+    def note_optimizer(self, optimizer: Optimizer) -> None:
+        """Before its step. If it has no state at its first, a snapshot from before that leaves it with none."""
+        if optimizer not in self._began_empty:
+            self._began_empty[optimizer] = not any(each.state for each in with_inner([optimizer]))
 
     def newest_before(self, step: int | None) -> Snapshot | None:
         """Or the oldest, if none is that old."""
@@ -82,6 +90,7 @@ class Snapshots:
         for prefix, average in self._averages.items():
             load_model(average, tensors, prefix)
         snapshot.optimizers.load(tensors, learned)
+        snapshot.optimizers.reset_newer([each for each in self._backend.optimizers if self._began_empty.get(each)])
         if state := snapshot.precision.borrowed(tensors):
             self._plugin.load_state_dict(state)
         for newer in [each for each in self.kept if each.step > snapshot.step]:

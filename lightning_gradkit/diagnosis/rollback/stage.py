@@ -107,6 +107,7 @@ class RollbackStage(Stage):
         self._losses.add_pass(loss)
 
     def begin_step(self, step: Step) -> None:
+        self._snapshots.note_optimizer(step.optimizer)
         self._rate.before_closure(step.optimizer, self._memory.lr_scale)
 
     def check(self, step: Step) -> None:
