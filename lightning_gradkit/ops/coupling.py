@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from lightning_gradkit.ops.graph import nodes
-from lightning_gradkit.ops.lone_rows import takes_the_row
+from lightning_gradkit.ops.lone_rows import bends_lone_row
 from lightning_gradkit.ops.nodes import SUMS, Value, ignores_batch
-from lightning_gradkit.ops.pooling import bends_pooled_rows, bent_pools
+from lightning_gradkit.ops.pooling import bends_pooled_rows
 from lightning_gradkit.ops.ranking import balances_experts, matches_rows, ranks_rows
 
 BATCH_NORM = "BatchNorm in training mode normalizes each chunk by that chunk's own statistics"
@@ -25,7 +25,7 @@ def coupling(loss: Tensor, *, single_row: bool) -> str | None:
             return ROOT
         if single_row and _pairs_rows(value):
             return PAIRS
-    return POOLED if single_row and any(map(takes_the_row, bent_pools(loss, 1))) else None
+    return POOLED if single_row and bends_lone_row(loss) else None
 
 
 def needs_other_rows(loss: Tensor, samples: int) -> str | None:

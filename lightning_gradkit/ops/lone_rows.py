@@ -1,42 +1,53 @@
 """Reductions over the rows in the graph of a single row, where they change no value and so pass any comparison."""
 
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import takewhile
 
 from torch import Tensor
 
 from lightning_gradkit.ops.nodes import SUMS, Value, ignores_batch, reduced_dims, saved_scalar
-from lightning_gradkit.ops.pooling import LINEAR, has_rows_first
+from lightning_gradkit.ops.pooling import ARITHMETIC, LINEAR, bent_pools, has_rows_first
 from lightning_gradkit.ops.row_loops import holds_one
 
-_PASSED = LINEAR | SUMS | {"Mean", "Mul", "Slice"}
-_MAKES_A_DIMENSION = frozenset({"Stack", "Unsqueeze", "Expand"})
+_POOLS = SUMS | {"Mean"}
+_PASSED = LINEAR | _POOLS | {"Mul", "Slice"}
+# After these, a first dimension of length 1 may be one head, or one row of a loop.
+_MAKE_A_DIMENSION = frozenset({"Stack", "Unsqueeze", "Expand", "Split", "SplitWithSizes"})
+_TURNS = frozenset({"T", "Transpose", "Permute"})
 
 
-def takes_the_row(pool: Value) -> bool:
-    """Whether a reduction runs along the lone row's dimension, and leaves others that can't be it."""
-    source = pool.inputs[0]
-    dims, kept = _dimensions(pool)
-    if 0 not in dims or source.shape[:1] != (1,) or not kept or 1 in kept or not has_rows_first(source, 1):
-        return False
-    is_made = any(each.op in _MAKES_A_DIMENSION and each.shape == source.shape for each in source.chain())
-    return not (is_made or ignores_batch(source))
+def bends_lone_row(loss: Tensor) -> bool:
+    """Whether the loss takes a ratio, root or power of a sum along the rows, and not in a loop over them."""
+    is_loop = any(holds_one(each) or _divisor(each) == 1 for each in _top(loss, lambda each: each.op in ARITHMETIC))
+    return not is_loop and any(_takes_the_row(each) for each in bent_pools(loss, 1) if each.op in _POOLS)
 
 
 def may_sum_rows(loss: Tensor) -> bool:
     """Whether a sum that no count divides may run over the rows, as in `errors.sum(0).mean()`."""
+    with suppress(RuntimeError, AttributeError, IndexError):  # some nodes have no plain shape to give
+        return any(each.op in SUMS and _may_take_the_row(each) for each in _top(loss, _keeps_a_sum))
+    return False
+
+
+def _top(loss: Tensor, passes: Callable[[Value], bool]) -> Iterator[Value]:
     pending, seen = [] if loss.grad_fn is None else [Value(loss.grad_fn, loss.output_nr)], set()
     while pending:
         value = pending.pop()
-        if (key := (value.node, value.output)) in seen:
-            continue
-        seen.add(key)
-        with suppress(RuntimeError, AttributeError, IndexError):  # some nodes have no plain shape to give
-            if value.op in SUMS and _may_take_the_row(value):
-                return True
-            # What a loop over the rows has stacked is one row's own.
-            if (value.op in _PASSED and not holds_one(value)) or _divides_by_no_count(value):
-                pending += value.inputs
-    return False
+        if (key := (value.node, value.output)) not in seen:
+            seen.add(key)
+            yield value
+            pending += value.inputs if passes(value) else []
+
+
+def _keeps_a_sum(value: Value) -> bool:
+    """A tensor or a 1, as `len(x)` is here, divides it into a mean. What a loop has stacked is one row's own."""
+    return (value.op in _PASSED and not holds_one(value)) or _divisor(value) not in (None, 1)
+
+
+def _divisor(value: Value) -> float | None:
+    divisor = saved_scalar(value.node, "other") if value.op == "Div" else None
+    return divisor if isinstance(divisor, float) else None
 
 
 def _dimensions(pool: Value) -> tuple[set[int], list[int]]:
@@ -46,21 +57,29 @@ def _dimensions(pool: Value) -> tuple[set[int], list[int]]:
     return dims, [length for dim, length in enumerate(shape) if dim not in dims]
 
 
+def _arrangements(value: Value) -> list[Value]:
+    return list(takewhile(lambda each: each.size == value.size, value.chain()))
+
+
+def _takes_the_row(pool: Value) -> bool:
+    source = pool.inputs[0]
+    dims, kept = _dimensions(pool)
+    if 0 not in dims or source.shape[:1] != (1,) or not kept or 1 in kept or not has_rows_first(source, 1):
+        return False
+    return not (any(each.op in _MAKE_A_DIMENSION for each in _arrangements(source)) or ignores_batch(source))
+
+
 def _may_take_the_row(total: Value) -> bool:
     source = total.inputs[0]
-    dims, kept = _dimensions(total)
     if not (source.shape and getattr(total.node, "_saved_dim", None)) or ignores_batch(source):
+        return False
+    (dims, kept), earlier = _dimensions(total), _arrangements(source)
+    if any(each.op == "Stack" and (each.size == 1 or not holds_one(each)) for each in earlier):  # terms or heads
         return False
     if 0 in dims and source.shape[0] == 1:
         return bool(kept) or source.size == 1
-    if not kept or 1 in kept or (source.op == "Stack" and len(source.inputs) > 1):
+    if not kept or 1 in kept:
         return False
-    return 0 in dims or any(source.shape[dim] == 1 for dim in dims)  # flattened rows, or time first
-
-
-def _divides_by_no_count(value: Value) -> bool:
-    """A tensor or a 1, as `len(x)` is here, makes a mean of a sum."""
-    if value.op != "Div":
-        return False
-    divisor = saved_scalar(value.node, "other")
-    return isinstance(divisor, float) and divisor != 1
+    # With time first the row has moved, and flattened rows are first. A last dimension of 1 is as a rule one output.
+    inner = source.shape if any(each.op in _TURNS for each in earlier) else source.shape[:-1]
+    return 0 in dims or any(length == 1 for dim, length in enumerate(inner) if dim in dims)

@@ -7,6 +7,11 @@ import lightning_gradkit as kit
 from tests.callbacks.losses import WIDTH, Net, assert_exact, batch_of, big_batch, run
 from tests.helpers import relative_error
 
+
+def dice(e):
+    return (e.sigmoid().sum((0, 1)) / (e.sum((0, 1)) + 1)).mean()
+
+
 PLAIN_SUMS = {
     "first": lambda e: e.sum(0).mean(),
     "kept": lambda e: e.sum(0, keepdim=True).mean(),
@@ -14,7 +19,13 @@ PLAIN_SUMS = {
     "sliced": lambda e: e.sum(0)[1:].mean(),
     "after another": lambda e: e.sum(-1).sum(0).mean(),
 }
-HIDDEN_SUMS = {
+HIDDEN_MEANS = {
+    "a factor": lambda e: (1 / len(e)) * e.sum(0).mean(),
+    "divided first": lambda e: (e / len(e)).sum(0).mean(),
+}
+SUMS = {
+    **PLAIN_SUMS,
+    "a column with time first": lambda e: e[..., 0].T.sum(1).mean(),
     "time first": lambda e: e.transpose(0, 1).sum(1).mean(),
     "before another": lambda e: e.sum(0).sum(-1).mean(),
     "before a mean": lambda e: e.sum(0).mean(-1).mean() / 2,
@@ -26,7 +37,7 @@ HIDDEN_SUMS = {
 }
 POOLED = {
     "a root for each column": lambda e: e.mean(0).sqrt().mean(),
-    "dice": lambda e: (e.sigmoid().sum((0, 1)) / (e.sum((0, 1)) + 1)).mean(),
+    "dice": dice,
     "squared means": lambda e: (e.mean(0) - 1).pow(2).mean(),
 }
 MEANS = {
@@ -39,6 +50,13 @@ MEANS = {
     "a loop": lambda e: torch.stack([row.sum(0).mean() for row in e]).mean(),
     "a loop over one channel": lambda e: torch.stack([row.mean(0).sqrt().mean() for row in e[:, :1]]).mean(),
     "over the rows": lambda e: e.sum(0).mean() / len(e),
+    "over the rows, inside": lambda e: (e.sum(0) / len(e)).mean(),
+    "a gathered column": lambda e: e.flatten(0, 1).gather(1, e.argmax(-1).view(-1, 1)).sum(1).mean(),
+    "weighted heads": lambda e: (torch.stack([e.flatten()] * 2) * torch.tensor([[1], [0.4]])).sum(0).mean(),
+    "one importance sample": lambda e: (e.flatten(0, 1) - torch.ones(1, 1, 1)).sum(-1).logsumexp(0).mean(),
+    "one term": lambda e: torch.stack([e.mean()]).sum(0),
+    "dice in a loop": lambda e: torch.stack([dice(row) for row in e.split(1)]).mean(),
+    "dice of slices": lambda e: sum(dice(e[i : i + 1]) for i in range(len(e))) / len(e),
     "columns' means": lambda e: e.mean(0).sum(),
     "dice of each row": lambda e: (e.sigmoid().sum(1) / (e.sum(1) + 1)).mean(),
 }
@@ -52,12 +70,13 @@ def rows(count=4):
     return [batch_of(*[WIDTH] * count)]
 
 
-@pytest.mark.parametrize("name", PLAIN_SUMS)
-def test_a_sum_along_the_first_dimension_is_added_up(name):
-    model = net(PLAIN_SUMS[name])
+@pytest.mark.parametrize("name", HIDDEN_MEANS)
+def test_a_sum_whose_count_is_hidden_is_taken_for_a_mean(name):
+    model = net(HIDDEN_MEANS[name])
     (gradient,), _, said = run(model, rows(), kit.OOMSplit())
     assert relative_error(gradient, big_batch(model, rows())[0]) < 1e-5
     assert ["a sum or a mean" in text for text in said] == [True]
+    assert_exact(model, rows(), kit.OOMSplit(loss_reduction="mean"))
 
 
 @pytest.mark.parametrize("name", PLAIN_SUMS)
@@ -66,15 +85,11 @@ def test_a_single_row_beside_larger_chunks_is_no_new_mean(name):
 
 
 @pytest.mark.parametrize("weight_by", [None, "samples"])
-@pytest.mark.parametrize("name", HIDDEN_SUMS)
+@pytest.mark.parametrize("name", SUMS)
 def test_a_sum_that_may_run_over_the_rows_gets_a_warning_whose_remedy_works(name, weight_by):
-    model, others = net(HIDDEN_SUMS[name]), [kit.GradientAccumulation(1, weight_by=weight_by)] if weight_by else []
+    model, others = net(SUMS[name]), [kit.GradientAccumulation(1, weight_by=weight_by)] if weight_by else []
     assert any("loss_reduction='sum'" in text for text in run(model, rows(), kit.OOMSplit(), *others)[2])
     assert_exact(model, rows(), kit.OOMSplit(loss_reduction="sum"))
-
-
-def test_a_mean_that_only_looks_so_can_be_declared():
-    assert_exact(net(lambda e: e[..., :1].flatten(0, 1).sum(1).mean()), rows(), kit.OOMSplit(loss_reduction="mean"))
 
 
 @pytest.mark.parametrize("name", POOLED)
