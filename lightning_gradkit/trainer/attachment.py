@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 
 from lightning_gradkit.core.engine import Engine
 from lightning_gradkit.core.state import CHECKPOINT_KEY, RunState
+from lightning_gradkit.distributed.network_threads import let_workers_finish
 from lightning_gradkit.trainer.deepspeed.run import start_run as start_deepspeed_run
 from lightning_gradkit.trainer.deepspeed.support import is_deepspeed
 from lightning_gradkit.trainer.exception_checkpoints import ExceptionCheckpoints
@@ -86,6 +87,8 @@ class Attachment:
     def _attach(self) -> None:
         trainer, patches = self._trainer, self.patches
         patches.set(trainer, _ATTRIBUTE, self)
+        if trainer.world_size > 1:
+            patches.callback(let_workers_finish)
         for piece in self._pieces:
             if isinstance(other := piece._attachment, Attachment) and other.holds(piece, against=trainer):
                 if other._thread is not self._thread:
