@@ -1,17 +1,14 @@
 """Reductions over the rows in the graph of a single row, where they change no value and so pass any comparison."""
 
-from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import takewhile
 
 from torch import Tensor
 
-from lightning_gradkit.ops.nodes import SUMS, Value, ignores_batch, reduced_dims, saved_scalar
-from lightning_gradkit.ops.pooling import ARITHMETIC, LINEAR, bent_pools, has_rows_first
+from lightning_gradkit.ops.nodes import SUMS, Value, arrangements, ignores_batch, reduced_and_kept, saved_scalar, tail
+from lightning_gradkit.ops.pooling import ARITHMETIC, LINEAR, LINEAR_POOLS, bent_pools, has_rows_first
 from lightning_gradkit.ops.row_loops import holds_one
 
-_POOLS = SUMS | {"Mean"}
-_PASSED = LINEAR | _POOLS | {"Mul", "Slice"}
+_PASSED = LINEAR | LINEAR_POOLS | {"Mul", "Slice"}
 # After these, a first dimension of length 1 may be one head, or one row of a loop.
 _MAKE_A_DIMENSION = frozenset({"Stack", "Unsqueeze", "Expand", "Split", "SplitWithSizes"})
 _TURNS = frozenset({"T", "Transpose", "Permute"})
@@ -19,25 +16,15 @@ _TURNS = frozenset({"T", "Transpose", "Permute"})
 
 def bends_lone_row(loss: Tensor) -> bool:
     """Whether the loss takes a ratio, root or power of a sum along the rows, and not in a loop over them."""
-    is_loop = any(holds_one(each) or _divisor(each) == 1 for each in _top(loss, lambda each: each.op in ARITHMETIC))
-    return not is_loop and any(_takes_the_row(each) for each in bent_pools(loss, 1) if each.op in _POOLS)
+    is_loop = any(holds_one(each) or _divisor(each) == 1 for each in tail(loss, lambda each: each.op in ARITHMETIC))
+    return not is_loop and any(_takes_the_row(each) for each in bent_pools(loss, 1) if each.op in LINEAR_POOLS)
 
 
 def may_sum_rows(loss: Tensor) -> bool:
     """Whether a sum that no count divides may run over the rows, as in `errors.sum(0).mean()`."""
     with suppress(RuntimeError, AttributeError, IndexError):  # some nodes have no plain shape to give
-        return any(each.op in SUMS and _may_take_the_row(each) for each in _top(loss, _keeps_a_sum))
+        return any(each.op in SUMS and _may_take_the_row(each) for each in tail(loss, _keeps_a_sum))
     return False
-
-
-def _top(loss: Tensor, passes: Callable[[Value], bool]) -> Iterator[Value]:
-    pending, seen = [] if loss.grad_fn is None else [Value(loss.grad_fn, loss.output_nr)], set()
-    while pending:
-        value = pending.pop()
-        if (key := (value.node, value.output)) not in seen:
-            seen.add(key)
-            yield value
-            pending += value.inputs if passes(value) else []
 
 
 def _keeps_a_sum(value: Value) -> bool:
@@ -50,30 +37,19 @@ def _divisor(value: Value) -> float | None:
     return divisor if isinstance(divisor, float) else None
 
 
-def _dimensions(pool: Value) -> tuple[set[int], list[int]]:
-    """Those that it reduces, and the lengths of the others."""
-    shape = pool.inputs[0].shape
-    dims = reduced_dims(pool.node, len(shape))
-    return dims, [length for dim, length in enumerate(shape) if dim not in dims]
-
-
-def _arrangements(value: Value) -> list[Value]:
-    return list(takewhile(lambda each: each.size == value.size, value.chain()))
-
-
 def _takes_the_row(pool: Value) -> bool:
     source = pool.inputs[0]
-    dims, kept = _dimensions(pool)
+    dims, kept = reduced_and_kept(pool)
     if 0 not in dims or source.shape[:1] != (1,) or not kept or 1 in kept or not has_rows_first(source, 1):
         return False
-    return not (any(each.op in _MAKE_A_DIMENSION for each in _arrangements(source)) or ignores_batch(source))
+    return not (any(each.op in _MAKE_A_DIMENSION for each in arrangements(source)) or ignores_batch(source))
 
 
 def _may_take_the_row(total: Value) -> bool:
     source = total.inputs[0]
     if not (source.shape and getattr(total.node, "_saved_dim", None)) or ignores_batch(source):
         return False
-    (dims, kept), earlier = _dimensions(total), _arrangements(source)
+    (dims, kept), earlier = reduced_and_kept(total), arrangements(source)
     if any(each.op == "Stack" and (each.size == 1 or not holds_one(each)) for each in earlier):  # terms or heads
         return False
     if 0 in dims and source.shape[0] == 1:

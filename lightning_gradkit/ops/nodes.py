@@ -1,8 +1,9 @@
 """What single nodes of an autograd graph say about the forward pass, read without running any of it again."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -95,6 +96,29 @@ class Value:
             if not (inputs := value.inputs):
                 return
             value = inputs[0]
+
+
+def arrangements(value: Value) -> list[Value]:
+    """The start of its chain that has as many values as it has."""
+    return list(takewhile(lambda each: each.size == value.size, value.chain()))
+
+
+def tail(loss: Tensor, passes: Callable[[Value], bool]) -> Iterator[Value]:
+    """The values at the end of a loss's graph that pass, as far as they lead, with one for each node."""
+    pending, seen = [] if loss.grad_fn is None else [Value(loss.grad_fn, loss.output_nr)], set()
+    while pending:
+        value = pending.pop()
+        if value.node not in seen and passes(value):
+            seen.add(value.node)
+            yield value
+            pending += value.inputs
+
+
+def reduced_and_kept(pool: Value) -> tuple[set[int], list[int]]:
+    """The dimensions that a reduction takes away, and the lengths of the others."""
+    shape = pool.inputs[0].shape
+    dims = reduced_dims(pool.node, len(shape))
+    return dims, [length for dim, length in enumerate(shape) if dim not in dims]
 
 
 def reduced_dims(node: Node, ndim: int) -> set[int]:

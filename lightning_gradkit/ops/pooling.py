@@ -5,20 +5,19 @@ read, since inside a model a first dimension as long as the batch may be anythin
 """
 
 from collections.abc import Iterator
-from itertools import takewhile
 
 from torch import Tensor
 
-from lightning_gradkit.ops.nodes import SUMS, TRANSPARENT, Value, ignores_batch, reduced_dims
+from lightning_gradkit.ops.nodes import SUMS, TRANSPARENT, Value, arrangements, ignores_batch, reduced_dims
 
-_LINEAR_POOLS = SUMS | {"Mean"}
+LINEAR_POOLS = SUMS | {"Mean"}
 _BENT_POOLS = frozenset({"LinalgVectorNorm", "Logsumexp", "Std", "Var"})
 LINEAR = TRANSPARENT | {"Add", "Cat", "Expand", "Index", "Rsub", "Select", "Stack", "Sub", "Unbind", "Where"}
 _BENT = frozenset(
     {"Abs", "Clamp", "ClampMin", "Exp", "Log", "Log10", "Log1P", "Log2", "Pow", "Reciprocal", "Relu", "Rsqrt", "Sqrt"}
 )
 _DISTANCES = frozenset({"HuberLoss", "MseLoss", "SmoothL1Loss"})
-ARITHMETIC = _LINEAR_POOLS | _BENT_POOLS | LINEAR | _BENT | {"Mul", "Div"}
+ARITHMETIC = LINEAR_POOLS | _BENT_POOLS | LINEAR | _BENT | {"Mul", "Div"}
 
 
 def bends_pooled_rows(loss: Tensor, samples: int) -> bool:
@@ -36,7 +35,7 @@ def bent_pools(loss: Tensor, samples: int) -> Iterator[Value]:
             continue
         seen.add(key)
         bent = bent or value.op in _BENT or value.op in _BENT_POOLS or _is_bent_product(value)
-        is_pool = value.op in _LINEAR_POOLS or value.op in _BENT_POOLS
+        is_pool = value.op in LINEAR_POOLS or value.op in _BENT_POOLS
         is_reduced_loss = hasattr(value.node, "_saved_reduction") and not value.shape
         if bent and (is_pool or is_reduced_loss):
             yield value
@@ -57,7 +56,7 @@ def _is_bent_product(value: Value) -> bool:
 
 def has_rows_first(value: Value, samples: int) -> bool:
     """Whether these values have, or had in an earlier arrangement."""
-    earlier = list(takewhile(lambda each: each.size == value.size, value.chain()))
+    earlier = arrangements(value)
     return any(each.shape[:1] == (samples,) for each in earlier) and not any(map(_picks_a_row, earlier))
 
 

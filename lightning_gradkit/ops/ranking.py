@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from lightning_gradkit.ops.nodes import TRANSPARENT, Value, ignores_batch, reduced_dims, saved_tensor
+from lightning_gradkit.ops.nodes import TRANSPARENT, Value, ignores_batch, reduced_dims, saved_tensor, tail
 from lightning_gradkit.ops.pooling import ARITHMETIC, has_rows_first
 
 # Each value that these give depends on all that lie along one dimension.
@@ -59,13 +59,7 @@ def balances_experts(loss: Tensor) -> bool:
 
 
 def _tail(loss: Tensor) -> Iterator[Value]:
-    pending, seen = [] if loss.grad_fn is None else [Value(loss.grad_fn, loss.output_nr)], set()
-    while pending:
-        value = pending.pop()
-        if value.node not in seen and (value.op in _PASSED or hasattr(value.node, "_saved_reduction")):
-            seen.add(value.node)
-            yield value
-            pending += value.inputs
+    return tail(loss, lambda each: each.op in _PASSED or hasattr(each.node, "_saved_reduction"))
 
 
 def _runs_along_rows(value: Value, samples: int) -> bool:

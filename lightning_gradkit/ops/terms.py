@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_gradkit.ops.nodes import SUMS, TRANSPARENT, Value, ignores_batch, reduced_dims, saved_scalar
+from lightning_gradkit.ops.nodes import SUMS, TRANSPARENT, Value, ignores_batch, reduced_and_kept, saved_scalar
 from lightning_gradkit.ops.row_loops import are_heads, ends_on_all_rows, holds_one
 
 MOST_NODES = 8192
@@ -281,10 +281,9 @@ def _is_scalar(value: Value) -> bool:
 def _nested(inner: Value, used: int, linear: bool, is_mean: bool, scale: _Scale, samples: int) -> Term | None:
     """The term, if it is the inner of two reductions that runs over the rows. The outer takes `used` of its values."""
     shape = inner.inputs[0].shape
-    dims = reduced_dims(inner.node, len(shape))
+    dims, kept = reduced_and_kept(inner)
     if 0 not in dims or (samples == 1 and _reduces_squeezed_row(inner)):
         return None
-    kept = [length for dim, length in enumerate(shape) if dim not in dims]
     if inner.op == "Mean" and linear and (is_mean or shape[0] == samples or samples not in kept):
         return scale.mean("Mean", math.prod(shape[dim] for dim in dims) * (used if is_mean else 1))
     if shape[0] == samples and (samples > 1 or len(dims) > 1) and samples not in kept:
