@@ -16,7 +16,6 @@ from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.groups import GroupsArgument, Patterns, parse_groups
 from lightning_gradkit.model.parameters import Grouping
 from lightning_gradkit.ops.gradients import Gradients
-from lightning_gradkit.ops.rules import clip_factor
 from lightning_gradkit.ops.tensors import is_cpu
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.piece import Piece
@@ -74,7 +73,7 @@ class GradientClipping(GradKitCallback):
         limit = self.threshold(norm, state)
         if self.norm_type == 2:
             gradients.set_limit(limit)
-        gradients.scale_(clip_factor(norm, limit))
+        gradients.clip_norm_(norm, limit, self.norm_type)
 
     @property
     @override

@@ -110,7 +110,7 @@ class GuardStage(RepairingStage):
 
     def repair(self, step: Step) -> Rerun | None:
         losses = [as_scalar(loss).abs() for status, loss in self._losses if status.kept]
-        norm, overflow, loss = self._control.max([step.gradients.norm(), step.overflow, sum(losses)])
+        norm, overflow, loss = self._read(step, step.gradients.norm(), sum(losses))
         self._reading = [norm, overflow]
         is_bad = bool(overflow) or not math.isfinite(norm)
         if not is_bad and (math.isfinite(loss) or self._idle_searches >= MOST_IDLE_SEARCHES):
@@ -139,8 +139,7 @@ class GuardStage(RepairingStage):
             return
         if peers is not None and not follows:
             own = total_norm(torch.cat([own.reshape(1), *(each.norms for each in peers.waiting(step, 2.0))]), 2.0)
-        # The largest norm on any rank, and whether any overflowed. This is the guard's one read of the device.
-        norm, overflow = self._reading or self._control.max([own, step.overflow])
+        norm, overflow = self._reading or self._read(step, own)
         key, is_bad = step.optimizer_index, bool(overflow) or not math.isfinite(norm)
         self._reading, self._is_huge = None, norm > LARGEST_SQUARED
         step.set_overflow(is_bad and self._backend.scaling is not None)
@@ -213,6 +212,12 @@ class GuardStage(RepairingStage):
 
     def has_bad_weights(self) -> bool:
         return self._weights.has_stopped or bool(self._weights.damaged())
+
+    def _read(self, step: Step, norm: Tensor, *others: Tensor | float) -> list[float]:
+        """The largest norm, overflow flag and so on of any rank. This is the guard's one read of the device."""
+        values = self._control.max([norm, step.overflow, *others])
+        step.gradients.note_ceiling(values[0])
+        return values
 
     def _follow_rollbacks(self) -> None:
         if self._rollbacks != self._stats.counts["rollbacks"]:

@@ -1,5 +1,6 @@
 """The gradients of one optimizer step, measured once and shared by all who ask."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from operator import attrgetter
@@ -12,6 +13,7 @@ from lightning_gradkit.ops.census import count_values
 from lightning_gradkit.ops.foreach import kinds, multiply_all_, multiply_each_
 from lightning_gradkit.ops.norms import tensor_norms, total_norm
 from lightning_gradkit.ops.quantised import is_quantised
+from lightning_gradkit.ops.rules import EPS, clip_factor
 from lightning_gradkit.ops.shards import Sharding, all_reduce_, is_partial, placed_like, summed
 from lightning_gradkit.ops.tensors import as_real, as_stored, is_cpu, is_dtensor, local, main_device, stored_values
 from lightning_gradkit.ops.units import clip_all_units_
@@ -53,6 +55,7 @@ class Gradients:
         # The factors since the norms were taken. Most steps never ask for them again.
         self._since_norms: list[Tensor | float] = []
         self._parent: tuple[Gradients, Tensor] | None = None
+        self._ceiling = math.inf
 
     @cached_property
     def device(self) -> torch.device:
@@ -101,6 +104,18 @@ class Gradients:
             scale_all_([parameter.grad for parameter in self.parameters], factor if number is None else number)
         self._rescale_norms(factor.abs() if number is None else abs(number))
 
+    def note_ceiling(self, norm: float) -> None:
+        """The host has read a number that the total 2-norm does not exceed. It must be the same on all ranks."""
+        self._ceiling = norm
+
+    def clip_norm_(self, norm: Tensor, limit: Tensor | float, p: float) -> None:
+        """Scale the gradients from their p-norm down to `limit`. A ceiling below that spares a pass over them."""
+        ceiling = self._ceiling if self._parent is None else self._parent[0]._ceiling
+        if p == 2 and not isinstance(limit, Tensor) and ceiling + EPS < limit:
+            self._factors.append(torch.ones_like(norm))
+        else:
+            self.scale_(clip_factor(norm, limit))
+
     def clamp_(self, limit: float) -> None:
         """Limit every value to the range from `-limit` to `limit`."""
         self._place_as_weights(is_partial)
@@ -148,7 +163,7 @@ class Gradients:
         return torch.stack(self._factors).min() if len(self._factors) > 1 else next(iter(self._factors), None)
 
     def forget_norms(self) -> None:
-        self._norms, self._totals, self._since_norms = {}, {}, []
+        self._norms, self._totals, self._since_norms, self._ceiling = {}, {}, [], math.inf
         if self._parent is not None:
             self._parent[0].forget_norms()
 
@@ -200,7 +215,7 @@ class Gradients:
             parameter.grad = gradient.redistribute(placements=parameter.placements).detach()  # type: ignore[attr-defined]
 
     def _rescale_norms(self, factor: Tensor | float) -> None:
-        self._totals = {}
+        self._totals, self._ceiling = {}, math.inf
         if self._norms:
             self._since_norms.append(factor)
         if self._parent is not None:

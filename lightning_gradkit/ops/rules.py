@@ -16,7 +16,8 @@ def clip_factor(norm: Tensor, limit: Tensor | float) -> Tensor:
         value = norm.item()
         factor = min(float(limit) / (value + EPS), 1.0) if math.isfinite(value) else 1.0
         return torch.scalar_tensor(factor, dtype=norm.dtype, device=norm.device)
-    return torch.where(norm.isfinite(), (limit / (norm + EPS)).clamp(max=1.0), 1.0)
+    # `isfinite` takes four launches.
+    return torch.where(norm < math.inf, (limit / (norm + EPS)).clamp(max=1.0), 1.0)
 
 
 def remember(history: Tensor, seen: Tensor, value: Tensor) -> Tensor:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import filterfalse
+from itertools import filterfalse, islice
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
 
 from lightning_gradkit.ops.quantised import is_quantised, parts
 from lightning_gradkit.utils.devices import device_type
@@ -135,14 +136,14 @@ def read(values: Sequence[Tensor | float]) -> list[Any]:
     if remote:
         device = remote[0].device
         dtype = wide_dtype(device)
-        fetched = iter(torch.cat([value.detach().reshape(-1).to(device, dtype) for value in remote]).tolist())
+        fetched = iter(_flatten_dense_tensors([value.to(device, dtype) for value in remote]).tolist())
 
     def one(value: Tensor | float) -> Any:
         if not isinstance(value, Tensor):
             return value
         if is_cpu(value.device):
             return value.tolist() if value.dim() else float(value.item())
-        return [next(fetched) for _ in range(value.numel())] if value.dim() else next(fetched)
+        return list(islice(fetched, value.numel())) if value.dim() else next(fetched)
 
     return [one(value) for value in values]
 

@@ -52,3 +52,23 @@ def test_kept_norms_follow_any_order_of_scaling_and_asking(seed):
         if draw.random() < 0.5:
             values = torch.cat([parameter.grad for parameter in view.parameters])
             assert view.norm(p).item() == pytest.approx(values.norm(p).item())
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_ceiling_never_changes_what_clipping_gives(seed):
+    def train(with_ceiling):
+        draw, whole, norms = random.Random(seed), gradients_of(3.0, -4.0, 12.0), []
+        for _ in range(12):
+            if draw.random() < 0.5 and with_ceiling:
+                whole.note_ceiling(whole.norm().item())
+            view, p = draw.choice([whole, whole.subset([0, 2])]), draw.choice([1.0, 2.0])
+            if (edit := draw.random()) < 0.3:
+                view.scale_(3.0)
+            elif edit < 0.6:
+                view = view.uncached()
+                view.parameters[0].grad.mul_(5)
+            view.clip_norm_(view.norm(p), draw.uniform(5, 20), p)
+            norms.append(torch.cat([parameter.grad for parameter in whole.parameters]).norm().item())
+        return norms
+
+    assert train(with_ceiling=True) == pytest.approx(train(with_ceiling=False), rel=1e-5)

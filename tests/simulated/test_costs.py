@@ -100,6 +100,16 @@ def test_clipping_never_waits(rule):
     assert not meter.events("wait", 1, 2)
 
 
+@pytest.mark.parametrize("groups", [None, ["blocks.0", "blocks.1"]])
+def test_a_norm_that_the_guard_has_read_below_the_limit_is_not_scaled(groups):
+    def scalings(limit):
+        events = in_a_step(2, lambda: [kit.GradientGuard(), kit.GradientNormClipping(limit, groups=groups)])
+        return sum(count for event, count in events.items() if "foreach_mul" in event.operator)
+
+    assert scalings(1e-3) == (len(groups) if groups else 1)
+    assert scalings(1e3) == 0
+
+
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-true"])
 @pytest.mark.parametrize(
     ("weight_by", "most"),
