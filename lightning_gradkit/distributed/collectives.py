@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Work
 
+from lightning_gradkit.ops.tensors import sparse_zeros
+
 # For each operator that can be stood in for: the process group's method, and the class of its options.
 _METHODS = {
     "allreduce_": ("allreduce", "AllreduceOptions"),
@@ -186,6 +188,4 @@ def _zeros(description: Any, device: torch.device) -> Any:
     device = torch.device("cpu") if description["cpu"] else device
     if not sparse_dim:
         return torch.zeros(shape, dtype=dtype, device=device)
-    indices = torch.empty(sparse_dim, 0, dtype=torch.long, device=device)
-    values = torch.empty(0, *shape[sparse_dim:], dtype=dtype, device=device)
-    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
+    return sparse_zeros(shape, sparse_dim, dtype, device)

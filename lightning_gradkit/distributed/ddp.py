@@ -18,7 +18,7 @@ from lightning_gradkit.distributed.handshake import Handshake
 from lightning_gradkit.distributed.reduced import reduced_by
 from lightning_gradkit.distributed.sync import Action, Agreement, GradSync, RankStatus
 from lightning_gradkit.ops.graph import dummy_loss, leaves, without_tensor_hooks
-from lightning_gradkit.ops.tensors import is_cpu
+from lightning_gradkit.ops.tensors import is_cpu, sparse_zeros
 from lightning_gradkit.utils.patches import Patches
 
 
@@ -117,7 +117,7 @@ class DDPSync(GradSync):
             if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse:
                 weight = module.weight
                 if weight.requires_grad and weight.grad is None:  # DDP insists on a gradient for these
-                    weight.grad = _empty_sparse(weight)
+                    weight.grad = sparse_zeros(weight.shape, 1, weight.dtype, weight.device)
         # DDP's hooks run on the stream that it was built on, and autograd orders that stream with ours
         # only where a gradient passes between them. The dummy loss passes none.
         _synchronize(parameters)
@@ -259,9 +259,3 @@ def _synchronize(parameters: list[Tensor]) -> None:
     for device in {parameter.device for parameter in parameters}:
         if not is_cpu(device):
             getattr(torch, device.type).synchronize(device)
-
-
-def _empty_sparse(weight: Tensor) -> Tensor:
-    indices = torch.empty(1, 0, dtype=torch.long, device=weight.device)
-    values = weight.new_empty(0, *weight.shape[1:])
-    return torch.sparse_coo_tensor(indices, values, weight.shape, check_invariants=False)

@@ -65,6 +65,12 @@ def stored_values(tensor: Tensor) -> Tensor:
     return tensor.coalesce().values() if tensor.is_sparse else tensor.values()
 
 
+def sparse_zeros(shape: Sequence[int], sparse_dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On torch 2.11, `sparse_coo_tensor` warns of segmentation faults whatever its arguments are."""
+    zeros = torch.zeros(0, dtype=dtype, device=device, layout=torch.sparse_coo)
+    return zeros.sparse_resize_and_clear_(tuple(shape), sparse_dim, len(shape) - sparse_dim)
+
+
 def float_parts(tensor: Tensor) -> list[Tensor]:
     """Where this rank's share of a tensor can hold NaN: in its values, or in a quantised tensor's scales."""
     if is_opaque(tensor):
