@@ -122,6 +122,16 @@ class MasterWeights:
             with torch.no_grad():
                 copy_all_(halves, masters)
 
+    @contextmanager
+    def moving(self, optimizer: Optimizer) -> Iterator[None]:
+        """For a method of the optimizer that changes the weights without gradients. Evaluation may be the caller."""
+        with torch.inference_mode(False), torch.no_grad():
+            halves = [p for p in parameters_of(optimizer) if p.dtype == self.dtype and not is_lazy(p)]
+            self._adopt_edits(list(dict.fromkeys([*self._unchecked, *halves])))
+            with self._swapped(optimizer):
+                yield
+            copy_all_(halves, [self._master(parameter) for parameter in halves])
+
     def state_dict(self) -> dict[str, Tensor]:
         halves = {name: p for name, p in self._names.items() if p.dtype == self.dtype}
         return {name: self._masters[p].detach() for name, p in halves.items() if p in self._masters}

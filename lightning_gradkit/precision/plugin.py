@@ -24,6 +24,7 @@ from lightning_gradkit.precision.frozen import FrozenWeights
 from lightning_gradkit.precision.gradients import GradientForm
 from lightning_gradkit.precision.masters import MasterWeights, unround
 from lightning_gradkit.precision.mixing import allow_mixing
+from lightning_gradkit.precision.modes import switch_modes_on_masters
 from lightning_gradkit.precision.recurrent import keep_in_bf16
 from lightning_gradkit.precision.scaler import LossScaler
 from lightning_gradkit.precision.spectral import narrow_singular_vectors
@@ -127,6 +128,7 @@ class GradKitPrecision(Piece, Precision):
         self._patches.close()
         if self._masters is not None and trainer is not None:
             allow_mixing(self.device, self._patches)
+            switch_modes_on_masters(trainer.strategy, self._masters, self._patches)
         if self.precision == "bf16-true" and self.device != "cpu" and trainer is not None:
             keep_in_bf16(module, self.device, self._patches)
         return module
