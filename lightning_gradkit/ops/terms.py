@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from itertools import takewhile
 from typing import NamedTuple
 
 from torch import Tensor
@@ -199,7 +200,7 @@ def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[V
             break
         if op in ("Slice", "Index") and (inputs[0].op == "Mean" or inputs[0].op in SUMS):
             return _nested(inputs[0], size, linear, is_mean, scale, samples) or outer
-        if (op in ("Stack", "Cat") and all(map(_is_scalar, inputs))) or (is_mean and _holds_terms(inner, samples)):
+        if (op in ("Stack", "Cat") and _are_scalars(inputs)) or (is_mean and _holds_terms(inner, samples)):
             if not linear:
                 return outer if size == samples else scale.unknown()
             return [(source, scale.over(float(size)) if is_mean else scale)]
@@ -275,7 +276,15 @@ def _filled_with(vector: Value) -> list[Value]:
 
 
 def _is_scalar(value: Value) -> bool:
-    return not value.shape or (value.op in TRANSPARENT and value.size == 1 and not value.inputs[0].shape)
+    """Also with dimensions of length 1, which a view or a loss weight of shape (1,) gives it."""
+    singles = takewhile(lambda each: each.size == 1, (each for each, _ in _batch_chain(value)))
+    return any(not each.shape for each in singles)
+
+
+def _are_scalars(values: list[Value]) -> bool:
+    """A learned loss weight of shape (1,) may stand among them."""
+    others = [each for each in values if not _is_scalar(each)]
+    return len(others) < len(values) and all(each.size == 1 and ignores_batch(each) for each in others)
 
 
 def _nested(inner: Value, used: int, linear: bool, is_mean: bool, scale: _Scale, samples: int) -> Term | None:

@@ -14,6 +14,7 @@ from tests.ranks import on_ranks
 
 WIDTH, CLASSES = 6, 5
 CLASS_WEIGHTS = torch.linspace(0.2, 2, CLASSES, dtype=torch.float64)
+LOG = nn.Parameter(torch.full((1,), 0.3, dtype=torch.float64))
 HEADS = [tuple(nn.Linear(CLASSES, CLASSES).double().parameters()) for _ in range(3)]
 
 
@@ -78,6 +79,12 @@ class Rows:
 
 MEANS = {
     "labels": lambda b: b.tokens(),
+    "terms of shape (1,)": lambda b: torch.stack([each.view(1) * 0.5 for each in b.heads(3)]).mean(),
+    "terms under two views": lambda b: torch.cat([each.view(1, 1).view(1) for each in b.heads(2)]).sum(),
+    "terms times weights of shape (1,)": lambda b: torch.stack([(-LOG).exp() * x + LOG for x in b.heads(2)]).mean(),
+    "terms beside such a weight": lambda b: torch.cat([(-LOG).exp() * b.tokens(), LOG]).sum(),
+    "rows of shape (1,)": lambda b: torch.stack([each.view(1) * 0.5 for each in b.each_row()]).mean(),
+    "rows times a weight of shape (1,)": lambda b: torch.cat([each * LOG for each in b.each_row()]).mean(),
     "labels in two dimensions": lambda b: F.cross_entropy(b.out.transpose(1, 2), b.labels),
     "class weights": lambda b: b.tokens(weight=CLASS_WEIGHTS),
     "label smoothing": lambda b: b.tokens(label_smoothing=0.1),

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_gradkit import GradientAccumulation
-from lightning_gradkit.ops.coupling import needs_other_rows
+from lightning_gradkit.ops.coupling import PAIRS, coupling, needs_other_rows
 from tests.helpers import Regressor, fit, pack_warnings, regression
 
 STEPS, CLASSES = 4, 3
@@ -49,6 +49,8 @@ LOSSES = {
         F.cosine_similarity(out.sum(1)[:, None], y[None, :, 0], -1)
     ),
     "an einsum": lambda out, y: in_place(torch.einsum("id,jd->ij", out[:, 0], out[:, 1])),
+    "an einsum without labels": lambda out, y: torch.einsum("id,jd->ij", out[:, 0], out[:, 1]).logsumexp(1).mean(),
+    "an einsum in each row": lambda out, y: torch.einsum("id,id->i", out[:, 0], out[:, 1]).sigmoid().mean(),
     "a frozen tower": lambda out, y: in_place(out[:, 0] @ y[:, 0].T),
     "hard negatives": lambda out, y: in_place(out[:, 0] @ out[:, 1:3].flatten(0, 1).T, 2),
     "cross entropy": lambda out, y: F.cross_entropy(out.flatten(0, 1), y.argmax(-1).flatten()),
@@ -78,6 +80,13 @@ def test_the_verdict_is_the_truth(name, rows):
 def test_a_lone_row_that_is_set_against_itself_is_contrastive():
     out = nn.Linear(2, 3)(torch.ones(1, 2))
     assert "contrastive" in needs_other_rows(in_place(out @ out.T), 1)
+
+
+def test_so_is_one_whose_einsum_leaves_no_negatives_but_not_its_own_dot_product():
+    out = nn.Linear(2, 3)(torch.ones(1, 2))
+    table = torch.einsum("id,jd->ij", out, out)
+    assert coupling(table[~torch.eye(1, dtype=torch.bool)].sum() - table.mean(), single_row=True) == PAIRS
+    assert coupling(torch.einsum("id,id->i", out, out).mean(), single_row=True) is None
 
 
 @pytest.mark.parametrize("bias", [False, True])
