@@ -49,7 +49,7 @@ def findings(run: Run) -> list[Finding]:
 
 
 def _error(run: Run) -> Iterator[Finding]:
-    if run.error:
+    if run.error and not run.error.startswith("TrialPruned"):  # which is how Optuna stops a trial on purpose
         yield Finding(f"The run ended with {run.error.removesuffix('.')}.", _after_error(run.error))
 
 

@@ -17,19 +17,21 @@ from lightning_gradkit.trainer.interruptions import Interruptions
 from lightning_gradkit.trainer.seams import wrap_own_step
 from lightning_gradkit.utils.patches import Patches
 
-# The checks of torch, torchmetrics and SciPy. A check that the user has written still ends the run.
+_KINDS = (ValueError, RuntimeError, AssertionError)
+# The checks of torch, torchmetrics, SciPy and torchdiffeq. A check that the user has written still ends the run.
 _MESSAGES = re.compile(
     r"but found invalid values"
     r"|probability tensor contains either|invalid multinomial distribution"
     r"|all elements of (input|target) should be between 0 and 1|Expected p_in >= 0|normal expects .*std >= 0"
     r"|linalg\.\w+: The (algorithm failed to converge|factorization could not be completed)"
     r"|Encountered `nan` values in tensor|matrix contains invalid numeric entries|cost matrix is infeasible"
+    r"|underflow in dt|non-finite values in state"
 )
 
 
 def is_numeric_error(error: BaseException) -> bool:
     """Whether a library has refused some values, and there is NaN or inf among those that it was working on."""
-    if not isinstance(error, (ValueError, RuntimeError)) or not _MESSAGES.search(str(error)):
+    if not isinstance(error, _KINDS) or not _MESSAGES.search(str(error)):
         return False
     if re.search(r"\bnan\b.*\]", str(error), re.DOTALL) or "invalid numeric entries" in str(error):
         return True
@@ -75,7 +77,7 @@ class NumericErrors:
         before = self._collectives()
         try:
             output = original(*args, **kwargs)
-        except (ValueError, RuntimeError) as error:
+        except _KINDS as error:
             is_alone = self._makes_collectives is not None and self._collectives() == before
             if not (is_alone and is_numeric_error(error) and self._can_heal()):
                 raise

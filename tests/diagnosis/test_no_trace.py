@@ -187,7 +187,14 @@ def test_a_gradient_whose_square_overflows_does_not_freeze_adam(clips):
     assert ["would overflow AdamW's state" in text for text in texts] == [True] * (not clips)
 
 
+def solved(state):
+    """An adaptive solver shrinks its step until the error is small, as torchdiffeq's does."""
+    assert state.abs().max() < 1e9, "underflow in dt 0.0"
+    return state
+
+
 LOSSES = {
+    "solver": lambda output, y: solved(output).square().mean(),
     "normal": lambda output, y: -torch.distributions.Normal(output, 1.0).log_prob(y).mean(),
     "categorical": lambda output, y: -torch.distributions.Categorical(logits=output).log_prob(y.argmax(1)).mean(),
     "bce": lambda output, y: nn.functional.binary_cross_entropy(output.sigmoid(), y.sigmoid()),

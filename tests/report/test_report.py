@@ -100,6 +100,19 @@ def test_the_page_is_written_on_a_crash(capsys):
     assert "b" not in Page(report.path).tags
 
 
+def test_a_pruned_trial_is_no_fault(capsys):
+    class TrialPruned(Exception):
+        pass
+
+    class Pruned(Given):
+        def on_train_epoch_end(self):
+            raise TrialPruned("at epoch 0")
+
+    with pytest.raises(TrialPruned):
+        fit(Pruned(), rows(1, 1), kit.GradientReport())
+    assert "No findings" in capsys.readouterr().out
+
+
 def test_names_stay_text():
     name, model = r"<script>alert(1)</script>$\frac$&é", Regressor()
     model.add_module(name, model._modules.pop("middle"))
