@@ -181,6 +181,10 @@ def _compare(trial: _Trial, chunk: Any, parts: Sequence[Any], summed: bool) -> S
         return SplitVerdict(Exactness.UNKNOWN, "the chunk that was tried has nothing to count", provisional=True)
     if not whole.is_finite:
         return SplitVerdict(Exactness.UNKNOWN, "the chunk that was tried has no finite gradient", provisional=True)
+    # First, since the halves of a chunk may not even fit a state that it has left.
+    carried = _carried_state(whole, trial.run(chunk, after=chunk))
+    if carried and not whole.coupling and _is_steady(trial, chunk, whole):
+        return carried
     tried = [trial.run(part, total=None if summed else whole.weight) for part in parts]
     halves = [half for half in tried if half is not None and half.weight]
     if not halves or not all(half.is_finite for half in halves):
@@ -194,7 +198,6 @@ def _compare(trial: _Trial, chunk: Any, parts: Sequence[Any], summed: bool) -> S
     if whole.coupling and error > TOLERANCE / 10:
         return SplitVerdict(Exactness.INEXACT, f"{off}: {whole.coupling}")
     if error <= whole.tolerance:
-        carried = _carried_state(whole, trial.run(chunk, after=chunk))
         return carried or SplitVerdict(Exactness.EXACT, "a chunk and its halves have the same gradient")
     again = trial.redrawn(chunk)
     if again is None or not _error(whole, [again], [1.0]) <= error / 10:
@@ -203,6 +206,12 @@ def _compare(trial: _Trial, chunk: Any, parts: Sequence[Any], summed: bool) -> S
     if error <= MARGIN * whole.tolerance:
         return SplitVerdict(Exactness.UNKNOWN, f"{off}, which rounding may explain")
     return SplitVerdict(Exactness.INEXACT, f"{off}: {_cause(whole, halves, summed)}")
+
+
+def _is_steady(trial: _Trial, chunk: Any, first: _Pass) -> bool:
+    """A random generator that the check can't put back also gives each pass another gradient."""
+    again = trial.run(chunk)
+    return again is not None and _error(first, [again], [1.0]) <= first.tolerance
 
 
 def _carried_state(alone: _Pass, later: _Pass | None) -> SplitVerdict | None:

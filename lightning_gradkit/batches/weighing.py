@@ -130,6 +130,11 @@ class Weigher:
         return self._denominators[0].unit
 
     @property
+    def vouches_for_windows(self) -> bool:
+        """Whether windows hold several batches, and the user has not accepted inexact ones with a `weight_by`."""
+        return self._accumulates and self.counting.reads_loss
+
+    @property
     def may_divide_by_constant(self) -> bool:
         """Whether all losses so far were sums over the same Python number, other than that of their rows."""
         first = self._divisors.get(0)
@@ -146,7 +151,7 @@ class Weigher:
 
     def note_unseen_loss(self) -> None:
         """A manual step has a gradient that did not come from `manual_backward`."""
-        if self._accumulates and self.counting.reads_loss:
+        if self.vouches_for_windows:
             self._notices.warn_once(
                 "unseen_loss",
                 "A step's gradient did not come from `self.manual_backward`, so its loss can't be read, and its batch "

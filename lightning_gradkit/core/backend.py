@@ -105,6 +105,10 @@ class Backend(Protocol):
     def has_zero_grad_hooks(self) -> bool:
         """Whether `zero_grad` runs code of the user's."""
 
+    @property
+    def loses_weight(self) -> bool:
+        """Whether the user's own backward code has been seen to go round the weighted loss."""
+
     def forward(self, batch: MicroBatch, data: object, *, synced: bool) -> Forward:
         """Run the batch's `training_step` on `data`: with the other ranks if `synced`, else alone."""
 

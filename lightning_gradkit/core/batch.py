@@ -57,6 +57,12 @@ class MicroBatch:
         return self.arguments.get("batch")
 
 
+def as_next(arguments: Mapping[str, object]) -> dict[str, object]:
+    """The arguments of `training_step` with the next index, which does not reset a state that index 0 does."""
+    index = arguments.get("batch_idx")
+    return {**arguments, **({"batch_idx": index + 1} if isinstance(index, int) else {})}
+
+
 @dataclass(frozen=True)
 class Forward:
     """What a forward pass gave.

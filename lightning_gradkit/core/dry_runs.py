@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from enum import Enum
 from functools import partial
 from itertools import islice
@@ -14,15 +15,19 @@ from lightning_gradkit.batches.splitting import CannotSplitError, Splitter
 from lightning_gradkit.batches.trees import mapped
 from lightning_gradkit.batches.weighing import NO_WEIGHT, Chunk, Weight
 from lightning_gradkit.core.backend import Backend
-from lightning_gradkit.core.batch import MicroBatch
+from lightning_gradkit.core.batch import MicroBatch, MicroBatchStatus, as_next
 from lightning_gradkit.core.runner import ChunkRunner
 from lightning_gradkit.core.stats import RunStats
+from lightning_gradkit.model.bindings import has_assigned_tensors, held_tensors
 from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.parameters import trained_by
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory, release_memory
 from lightning_gradkit.utils.messages import Notices
 
 MOST_CHUNKS_TRIED = 3
+# A hidden state that is reset in the batch that is checked shows only in a later one.
+MOST_BATCHES_TRIED = 3
+_LOSES_WEIGHT = SplitVerdict(Exactness.INEXACT, "`backward` does not start from the loss that it is given")
 _TOO_LARGE = SplitVerdict(
     Exactness.UNKNOWN, "its check ran out of memory, even on the smallest chunk", provisional=True
 )
@@ -73,6 +78,8 @@ class DryRuns:
         self._on_inexact = on_inexact
         self._verdict: SplitVerdict | None = None
         self._exact_down_to, self._has_halved = 0, False
+        self._keeps_state = False
+        self._tried: list[MicroBatchStatus] = []
 
     def total_weight(self, batch: MicroBatch, parts: list[Chunk], weigher: SplitWeigher) -> float:
         """What the parts will weigh together."""
@@ -90,24 +97,38 @@ class DryRuns:
     def check(self, batch: MicroBatch, parts: list[Chunk], weigher: SplitWeigher) -> None:
         """Find out whether chunks add up to their batch. Raises if they don't and may not be used.
 
-        That is done once a run, and again for chunks smaller than any that were found exact.
+        That is done once a run, and again for chunks smaller than any that were found exact, and for a few more
+        batches if the model keeps tensors from its pass.
         """
+        self.check_backward()
         verdict = self._verdict
         is_exact = verdict is not None and verdict.exactness is Exactness.EXACT
-        if verdict is None or (is_exact and min(part.samples for part in parts) < self._exact_down_to):
+        is_finer = min(part.samples for part in parts) < self._exact_down_to
+        is_new = len(self._tried) < MOST_BATCHES_TRIED and not any(each is batch.status for each in self._tried)
+        if verdict is None or (is_exact and (is_finer or (is_new and self._keeps_state))):
+            self._tried += [batch.status] * is_new
             verdict = self._examine(batch, parts, weigher)
         # Rows that can't tell, such as rows of NaN, raise no alarm once others have told.
         if verdict is None or verdict.exactness is Exactness.EXACT or (verdict.provisional and is_exact):
             return
         act_on(verdict, self._on_inexact, self._stats.notices)
 
+    def check_backward(self) -> None:
+        """Only a real pass shows what the module's own `backward` does. That has given a warning already."""
+        if self._backend.loses_weight and self._on_inexact is not OnInexact.WARN:
+            act_on(_LOSES_WEIGHT, self._on_inexact, self._stats.notices)
+
     def _examine(self, batch: MicroBatch, parts: list[Chunk], weigher: SplitWeigher) -> SplitVerdict | None:
         """None if no chunk both fits and has something to count. A verdict that rests on the rows is not kept."""
-        verdict = None
+        verdict, held = None, held_tensors(self._backend.model)
         with without_trace(self._backend):
             counted = (chunk for chunk, weight in self._fitting(batch, parts, weigher) if weight.count)
             for chunk in islice(counted, MOST_CHUNKS_TRIED):
+                self._keeps_state = has_assigned_tensors(self._backend.model, held)
                 verdict = self._compare(batch, chunk, weigher)
+                if verdict.exactness is Exactness.EXACT and self._keeps_state and batch.index == 0:
+                    later = self._compare(replace(batch, arguments=as_next(batch.arguments)), chunk, weigher)
+                    verdict = later if later.exactness is Exactness.INEXACT and not later.provisional else verdict
                 if verdict.exactness is Exactness.EXACT and self._is_weight_untried(batch, parts, weigher):
                     verdict = UNTRIED_WEIGHT
                 if not verdict.provisional:

@@ -182,6 +182,7 @@ class SplittingRunner(SkippingRunner):
             elif self._is_left_partial(done):
                 raise CannotSplitError(_LEFT_PARTIAL)
             else:
+                self._dry_runs.check_backward()
                 results.append(replace(outcome, data=part.data))
         return results
 

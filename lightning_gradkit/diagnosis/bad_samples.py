@@ -22,6 +22,7 @@ from lightning_gradkit.utils.messages import announce, truncate_list
 
 FILE_NAME = "bad_samples.jsonl"
 _LEAVES_UNUSED = "the other rows leave a parameter unused, for which DDP needs `find_unused_parameters=True`"
+_UNFIT_STATE = "the other rows would leave a hidden state that is too small for the next batch"
 _NO_ROOM = "a batch may not fit beside the window's last one, which Lightning holds. Add `OOMSplit`"
 
 
@@ -152,6 +153,8 @@ class BadSamples:
                         return _Search(obstacle=_NO_ROOM)
                     elif bad and self._needs_all_parameters and 0 < rows.run(kept).reached < whole.reached:
                         return _Search(obstacle=_LEAVES_UNUSED)
+                    elif bad and rows.leave_unfit_state(kept):
+                        return _Search(obstacle=_UNFIT_STATE)
                     elif bad:
                         rerun.replace(position, partial(rows.select, kept), rows.share(kept))
         except Exception as error:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,8 +12,11 @@ from torch import Tensor
 from lightning_gradkit.batches.counting import samples_in
 from lightning_gradkit.batches.layout import BatchReader
 from lightning_gradkit.batches.trees import tensors_in
+from lightning_gradkit.core.batch import as_next
+from lightning_gradkit.core.retries import SHAPE_ERRORS
 from lightning_gradkit.diagnosis.trace import bad_input, gradient_norms, nan_input
 from lightning_gradkit.diagnosis.window import HeldBatch, HeldWindow
+from lightning_gradkit.model.bindings import has_assigned_tensors, held_tensors
 from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
 from lightning_gradkit.ops.graph import leaves
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory
@@ -87,6 +91,19 @@ class Rows:
         # Lists of samples and graphs have no tensor with rows. An inf there may be a constant that all rows share.
         in_input = bad_input(data) if row in self.with_bad_input else nan_input(data)
         return f"{in_input}{_AFTER_INPUT}{fault}" if in_input else fault
+
+    def leave_unfit_state(self, rows: Sequence[int]) -> bool:
+        """Whether a pass over the rows leaves a hidden state on which a whole batch then fails."""
+        model = self._window.model
+        with self._window.alone(), uncompiled():
+            held = held_tensors(model)
+            try:
+                self._window.loss(self.held, self.select(rows))
+                if has_assigned_tensors(model, held):
+                    self._window.loss(replace(self.held, arguments=as_next(self.held.arguments)))
+            except SHAPE_ERRORS as error:
+                return not (is_numeric_error(error) or is_out_of_memory(error))
+        return False
 
     def share(self, rows: Sequence[int]) -> float:
         """How much the rows hold of what the batch's loss averages over. A sum has no denominator to lose."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_gradkit.batches.marks import TensorMarks
 from lightning_gradkit.batches.parking import Parked
@@ -117,6 +117,10 @@ class HeldWindow:
         self._is_on_host = is_cpu(context.backend.device)
         self.batches: list[HeldBatch] = []
         self.obstacle = why_no_replay(context.trainer)
+
+    @property
+    def model(self) -> nn.Module:
+        return self._backend.model
 
     @property
     def trained(self) -> list[Tensor]:

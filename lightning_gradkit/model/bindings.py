@@ -1,6 +1,6 @@
 """What modules' plain attributes are bound to. Steps keep counters and hidden states there, by assignment."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from numbers import Number
 from typing import Any, NamedTuple
@@ -72,13 +72,35 @@ def poisoned_attributes(model: nn.Module) -> Iterator[str]:
                 yield plain_name(f"{path}.{name}").lstrip(".")
 
 
+def held_tensors(model: nn.Module) -> dict[tuple[str, str], Tensor]:
+    """For each buffer or plain attribute that holds a tensor of several values, the first such, by module and name."""
+    return {
+        (path, name): tensor
+        for path, module in model.named_modules()
+        if not isinstance(module, Metric)
+        for name, value in (*vars(module).items(), *module._buffers.items())
+        if name not in TORCHS_OWN
+        for tensor in [each for each in _tensors_in(value) if each.numel() > 1][:1]
+    }
+
+
+def has_assigned_tensors(model: nn.Module, earlier: Mapping[tuple[str, str], Tensor]) -> bool:
+    """Whether something that may be a hidden state has been assigned since `held_tensors` gave these."""
+    return any(tensor is not earlier.get(key) for key, tensor in held_tensors(model).items())
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    """A tensor, or a few of them, as an LSTM's state is."""
+    members = value if isinstance(value, (tuple, list)) and len(value) <= MOST_SEARCHED else [value]
+    return (each for each in members if isinstance(each, Tensor) and is_plain(each) and not each.is_meta)
+
+
 def _is_state(name: str, value: object) -> bool:
     """A private text is the framework's, such as the name of the hook that is running."""
     return isinstance(value, _STATE) or (isinstance(value, str) and not name.startswith("_"))
 
 
 def _holds_nan(value: object) -> bool:
-    """In a tensor, or in a few of them, as an LSTM's state is. FSDP1 leaves views of freed memory among these."""
-    members = value if isinstance(value, (tuple, list)) and len(value) <= MOST_SEARCHED else [value]
-    tensors = (each for each in members if isinstance(each, Tensor) and is_plain(each) and not each.is_meta)
+    """FSDP1 leaves views of freed memory among the attributes."""
+    tensors = _tensors_in(value)
     return any(each.untyped_storage().nbytes() and each.is_floating_point() and each.isnan().any() for each in tensors)

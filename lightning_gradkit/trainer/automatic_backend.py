@@ -37,6 +37,9 @@ class AutomaticBackend(TrainerBackend):
         patches: See `TrainerBackend`.
         weight_of: See `TrainerBackend`.
         plan: What the callbacks ask for.
+
+    Attributes:
+        is_loss_weighted: Whether the latest backward pass was given another loss than `training_step` returned.
     """
 
     def __init__(self, trainer: Trainer, patches: Patches, weight_of: Callable[[Tensor], Tensor], plan: Plan) -> None:
@@ -48,7 +51,7 @@ class AutomaticBackend(TrainerBackend):
         self._holds_logs_to_the_end = retries or trainer.world_size > 1
         self._shield = self._make_shield(plan)
         self._phase = Phase.FORWARD
-        self._ran_before_backward = False
+        self._ran_before_backward = self.is_loss_weighted = False
         self._after_backward: Callable[[], object] | None = None
         self._held_values = HeldValues(trainer)
         if plan.needs_window:
@@ -107,7 +110,7 @@ class AutomaticBackend(TrainerBackend):
     def backward(self, forward: Forward, loss: Tensor) -> None:
         if not self._holds_logs_to_the_end:
             self._logs.release(cast("list[LogCall]", forward.logs), local_only=False)
-        self._phase = Phase.BACKWARD
+        self._phase, self.is_loss_weighted = Phase.BACKWARD, loss is not forward.loss
         self._call_strategy("backward", loss, self._trainer.optimizers[0])
         self._phase = Phase.FORWARD
 

@@ -66,6 +66,7 @@ class TrainerBackend(ABC):
         self.weight_of = weight_of
         self.loggers = LoggerWriter(trainer, patches)
         self.interruptions = Interruptions(trainer, patches)
+        self.loses_weight = False
         self.has_zero_grad_hooks = anyone_overrides(trainer, "on_before_zero_grad", "optimizer_zero_grad")
         self._fsdp2_states = fsdp2_states(self.model)
         self._run_hooks = self._plugin._after_closure

@@ -11,6 +11,7 @@ from lightning_gradkit.core.assembly import Plan, make_policy, make_weigher
 from lightning_gradkit.core.audit import Audit
 from lightning_gradkit.core.buffered import BufferedAccumulator
 from lightning_gradkit.core.compression import CompressionReset
+from lightning_gradkit.core.drift import Drift
 from lightning_gradkit.core.drops import DropLog
 from lightning_gradkit.core.engine import Engine
 from lightning_gradkit.core.in_place import InPlaceAccumulator
@@ -24,6 +25,7 @@ from lightning_gradkit.trainer.latecomers import Latecomers
 from lightning_gradkit.trainer.manual_backend import ManualBackend
 from lightning_gradkit.trainer.manual_loop import ManualLoop
 from lightning_gradkit.trainer.optimizer_step import OptimizerSteps
+from lightning_gradkit.trainer.own_backward import watch_own_backward
 from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.trainer.recovery import PassBuilder
 from lightning_gradkit.trainer.refresh import WithoutGraph
@@ -53,6 +55,8 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     weigher = make_weigher(plan, context.reader, state.stats)
     if plan.counting.reads_loss and isinstance(trainer.strategy.model, DistributedDataParallel):
         watch_for_shared_counts(trainer.strategy.model, weigher, patches)
+    if weigher.vouches_for_windows and kind is AutomaticBackend:
+        stages.append(Drift(backend, state.stats.notices))
     policy = make_policy(plan, backend.progress, context.reader, control, strategies.batch_copies(trainer.strategy))
     accumulator = Accumulator()
     if isinstance(backend, AutomaticBackend) and plan.needs_window:
@@ -84,5 +88,6 @@ def _hook_into_loop(plan: Plan, context: RunContext, engine: Engine, accumulator
     elif isinstance(backend, AutomaticBackend) and isinstance(accumulator, InPlaceAccumulator):
         WindowedLoop(trainer, backend, engine, patches, accumulator, plan.counting)
         WithoutGraph(context)
+        watch_own_backward(context)
     else:
         AutomaticLoop(trainer, backend, engine, patches)

@@ -40,7 +40,7 @@ class Loop:
         self.model, self.most_rows, self.progress = model, most_rows, self
         self.optimizers = [torch.optim.SGD(model.parameters(), lr=0.5)]
         self.global_step = self.log_step = self.batches_begun = 0
-        self.resumes_in_batch = False
+        self.resumes_in_batch = self.loses_weight = False
         self.published, self.state, self.room = {}, RunState(), Room()
         plan = Plan(Accumulation(Schedule(window), Counting("auto")), MemoryLimit("Loop", 3), Splitting())
         control, reader, stats = ControlGroup(), BatchReader(), self.state.stats

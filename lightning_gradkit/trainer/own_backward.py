@@ -1,0 +1,60 @@
+"""Noticing a module whose own `backward` goes round the loss that it is given, and so round that loss's weight."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lightning_gradkit.ops.graph import nodes
+from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
+from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.internals import overriders
+
+_SEEDS = ("gradient", "grad_tensors")
+_MESSAGE = (
+    "`backward` starts from other tensors than the `loss` that it is given, which carries the weight of a micro-batch "
+    "or chunk. So a batch that is accumulated, split or has lost rows gets a gradient of the wrong size. Take every "
+    "gradient from `loss`, or use manual optimisation, where GradientAccumulation weighs the gradients themselves."
+)
+
+
+class _Passes(TorchFunctionMode):
+    """Sees the backward passes that the block starts, and none that run inside those."""
+
+    def __init__(self, loss: Tensor) -> None:
+        super().__init__()
+        self._node = loss.grad_fn
+        self.has_reached = self.has_stray = False
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            roots = [args[0]] if isinstance(args[0], Tensor) else [each for each in args[0] if isinstance(each, Tensor)]
+            reaches = [self._node in nodes(root) for root in roots]
+            self.has_reached |= any(reaches)
+            # A second stage starts from a gradient of the first. `grad` may only be a measurement.
+            if func is not torch.autograd.grad and all(kwargs.get(name) is None for name in _SEEDS):
+                self.has_stray |= not all(reaches)
+        return func(*args, **kwargs)
+
+
+def watch_own_backward(context: RunContext) -> None:
+    backend, notices = context.backend, context.stats.notices
+    assert isinstance(backend, AutomaticBackend)
+
+    def backward(original: Callable[..., object], loss: Tensor, *args: object, **kwargs: object) -> object:
+        if not backend.is_loss_weighted or backend.loses_weight:
+            return original(loss, *args, **kwargs)
+        with _Passes(loss) as passes:
+            result = original(loss, *args, **kwargs)
+        if passes.has_stray or not passes.has_reached:
+            backend.loses_weight = True
+            notices.warn_once("own_backward", _MESSAGE)
+        return result
+
+    if any(owner is backend.model for owner in overriders(context.trainer, "backward")):
+        context.patches.wrap(backend.model, "backward", backward)
