@@ -117,7 +117,7 @@ class Weigher:
         self._checks_due = is_explicit and not counting.summed and not counting.reads_loss
         self._weighed = 0
         self._by_samples = self._may_share_count = False
-        self._inspection_due = self._accumulates = accumulates
+        self._accumulates, self._inspected = accumulates, -1  # the most rows of a loss that was inspected
         self._pooled_slot: int | None = None
         # One of each for every backward pass of a batch, since manual optimisation may have several losses.
         self._denominators: dict[int, DenominatorReader] = defaultdict(DenominatorReader)
@@ -199,7 +199,7 @@ class Weigher:
         if stands_for_error(output):
             count = chunk.count or chunk.samples
         elif self.counting.reads_loss:
-            if self._inspection_due:
+            if self._accumulates and self._inspected < min(chunk.samples, 2):
                 self._inspect(loss, chunk.samples, slot)
             count = self.count_of(self.denominator(loss, chunk.samples, slot), chunk.samples, slot)
         else:
@@ -274,8 +274,11 @@ class Weigher:
             )
 
     def _inspect(self, loss: Tensor, samples: int, slot: int) -> None:
-        """No weights make up for rows that affect each other. This walks the whole graph, so it is done once."""
-        self._inspection_due, cause = False, None
+        """No weights make up for rows that affect each other.
+
+        This walks the whole graph, so it is done once, and again for several rows if the first batch had one.
+        """
+        self._inspected, cause = samples, None
         with suppress(RuntimeError, AttributeError, IndexError):  # some nodes have no plain shape to give
             cause = needs_other_rows(loss, samples)
         if cause == POOLED:

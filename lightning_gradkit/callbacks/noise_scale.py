@@ -19,7 +19,6 @@ from lightning_gradkit.core.sampling import PassSampler, SampledPass
 from lightning_gradkit.core.stage import FailSafe, Stage
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.parameters import parameters_of
-from lightning_gradkit.ops.graph import before_accumulation
 from lightning_gradkit.ops.noise_scale import NoiseEstimate
 from lightning_gradkit.ops.norms import quick_norm
 from lightning_gradkit.ops.tensors import stored_values
@@ -129,7 +128,7 @@ class _NoiseStage(Stage):
             self._norms, self._reached, self._sums_of_parts = [], set(), {}
             for parameter in set(parameters_of(self._backend.optimizers[0])):
                 if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
-                    self._hooks.enter_context(before_accumulation(parameter, partial(self._on_gradient, parameter)))
+                    self._hooks.enter_context(parameter.register_hook(partial(self._on_gradient, parameter)))
 
     def after_backward(self, batch: MicroBatch) -> None:
         if self._norms is not None:

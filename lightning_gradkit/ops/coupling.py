@@ -46,14 +46,18 @@ def needs_other_rows(loss: Tensor, samples: int) -> str | None:
 
 
 def _is_table_of_pairs(value: Value, rows: int) -> bool:
-    """`einsum` makes a batch of one table. For a lone row, that is also how its own dot product looks."""
     if value.op in ("Mm", "Cdist", "EuclideanDist"):
         is_table = value.shape == (rows, rows)
     else:
-        is_table = value.op == "Bmm" and rows > 1 and value.shape == (1, rows, rows)
+        is_table = value.op == "Bmm" and value.shape == (1, rows, rows) and all(map(_is_einsums, value.inputs))
     if not is_table or len(value.inputs) != 2:
         return False
     return not any(ignores_batch(each) for each in value.inputs)
+
+
+def _is_einsums(operand: Value) -> bool:
+    """`einsum` gives each operand a dimension for the other's rows, and then puts the dimensions in order."""
+    return any(each.op == "Permute" and each.inputs[0].op == "Unsqueeze" for each in operand.chain(5))
 
 
 def _uses_batch_statistics(value: Value) -> bool:
@@ -83,5 +87,5 @@ def _pairs_rows(value: Value) -> bool:
         value.op in ("Index", "MaskedSelect")
         and not value.size
         and value.inputs[0].shape == (1, 1)
-        and any(each.op in ("Mm", "Bmm", "Cdist", "Sub") and len(each.inputs) == 2 for each in value.chain())
+        and any(each.op in ("Mm", "Cdist", "Sub") and len(each.inputs) == 2 for each in value.chain())
     )

@@ -1,14 +1,12 @@
 """Small operations on autograd graphs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-
-from lightning_gradkit.ops.foreach import is_plain
 
 
 def nodes(loss: Tensor) -> list[Any]:
@@ -77,23 +75,6 @@ def zero_backward(loss: Tensor) -> Iterator[None]:
     with ExitStack() as hooks:
         for node in nodes(loss):
             hooks.enter_context(node.register_prehook(zeros))
-        yield
-
-
-@contextmanager
-def before_accumulation(parameter: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
-    """Call `hook` with each gradient on its way into `.grad`. What it returns, if anything, goes there instead.
-
-    A tensor's own hook also fires for `autograd.grad`, which an adjoint method calls many times inside backward.
-    """
-
-    def on_node(gradients: Sequence[Tensor | None]) -> tuple[Tensor] | None:
-        replaced = None if gradients[0] is None else hook(gradients[0])
-        return None if replaced is None else (replaced,)
-
-    # The node lives only while something holds it. Finding it takes a view, which only a plain tensor is sure to have.
-    node = torch.autograd.graph.get_gradient_edge(parameter).node if is_plain(parameter) else None
-    with parameter.register_hook(hook) if node is None else node.register_prehook(on_node):
         yield
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from torch import Tensor
 
 from lightning_gradkit.ops.nodes import SUMS, Value, arrangements, ignores_batch, reduced_and_kept, saved_scalar, tail
-from lightning_gradkit.ops.pooling import ARITHMETIC, LINEAR, LINEAR_POOLS, bent_pools, has_rows_first
+from lightning_gradkit.ops.pooling import ARITHMETIC, LINEAR, LINEAR_POOLS, bent_pools, has_rows_first, pools_everything
 from lightning_gradkit.ops.row_loops import holds_one
 
 _PASSED = LINEAR | LINEAR_POOLS | {"Mul", "Slice"}
@@ -17,7 +17,8 @@ _TURNS = frozenset({"T", "Transpose", "Permute"})
 def bends_lone_row(loss: Tensor) -> bool:
     """Whether the loss takes a ratio, root or power of a sum along the rows, and not in a loop over them."""
     is_loop = any(holds_one(each) or _divisor(each) == 1 for each in tail(loss, lambda each: each.op in ARITHMETIC))
-    return not is_loop and any(_takes_the_row(each) for each in bent_pools(loss, 1) if each.op in LINEAR_POOLS)
+    pools = () if is_loop else bent_pools(loss, 1)
+    return any(pools_everything(each, 1) or (each.op in LINEAR_POOLS and _takes_the_row(each)) for each in pools)
 
 
 def may_sum_rows(loss: Tensor) -> bool:
@@ -40,7 +41,9 @@ def _divisor(value: Value) -> float | None:
 def _takes_the_row(pool: Value) -> bool:
     source = pool.inputs[0]
     dims, kept = reduced_and_kept(pool)
-    if 0 not in dims or source.shape[:1] != (1,) or not kept or 1 in kept or not has_rows_first(source, 1):
+    # Where one dimension of length 1 goes and another stays, either may be the row.
+    is_unclear = not kept or (1 in kept and len(dims) == 1)
+    if 0 not in dims or source.shape[:1] != (1,) or is_unclear or not has_rows_first(source, 1):
         return False
     return not (any(each.op in _MAKE_A_DIMENSION for each in arrangements(source)) or ignores_batch(source))
 

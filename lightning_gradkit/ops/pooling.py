@@ -10,9 +10,11 @@ from torch import Tensor
 
 from lightning_gradkit.ops.nodes import SUMS, TRANSPARENT, Value, arrangements, ignores_batch, reduced_dims
 
+MOST_STEPS = 16
 LINEAR_POOLS = SUMS | {"Mean"}
 _BENT_POOLS = frozenset({"LinalgVectorNorm", "Logsumexp", "Std", "Var"})
-LINEAR = TRANSPARENT | {"Add", "Cat", "Expand", "Index", "Rsub", "Select", "Stack", "Sub", "Unbind", "Where"}
+_PLACING = frozenset({"Cat", "Expand", "Index", "IndexPut", "MaskedFill", "Select", "Stack", "Unbind", "Where"})
+LINEAR = TRANSPARENT | _PLACING | {"Add", "Rsub", "Sub"}
 _BENT = frozenset(
     {"Abs", "Clamp", "ClampMin", "Exp", "Log", "Log10", "Log1P", "Log2", "Pow", "Reciprocal", "Relu", "Rsqrt", "Sqrt"}
 )
@@ -60,10 +62,25 @@ def has_rows_first(value: Value, samples: int) -> bool:
     return any(each.shape[:1] == (samples,) for each in earlier) and not any(map(_picks_a_row, earlier))
 
 
+def pools_everything(pool: Value, samples: int) -> bool:
+    """Whether it reduces all of the batch's values, or all that a mask has kept, without naming a dimension."""
+    source = pool.inputs[0]
+    if pool.shape or getattr(pool.node, "_saved_dim", None) or ignores_batch(source):
+        return False
+    for each in source.chain(MOST_STEPS):
+        if _picks_a_row(each) or not each.inputs:
+            break
+        if each.op in ("Index", "MaskedSelect"):
+            return has_rows_first(each.inputs[0], samples)
+        if each.inputs[0].size != each.size and each.op != "Select":
+            break
+    return has_rows_first(source, samples)
+
+
 def _pools_rows(pool: Value, samples: int) -> bool:
     source = pool.inputs[0]
     if not has_rows_first(source, samples):
-        return False
+        return pools_everything(pool, samples)
     dims = reduced_dims(pool.node, len(source.shape))
     # A mean over the first dimension alone that leaves as many rows may be one over an ensemble.
     takes_first = 0 in dims and source.shape[0] == samples and (len(dims) > 1 or samples not in pool.shape)

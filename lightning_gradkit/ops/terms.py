@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from lightning_gradkit.ops.nodes import SUMS, TRANSPARENT, Value, ignores_batch, reduced_and_kept, saved_scalar
 from lightning_gradkit.ops.row_loops import are_heads, ends_on_all_rows, holds_one
@@ -102,7 +103,7 @@ class _Scale(NamedTuple):
         return self.unknown() if self.hidden_factor else Term("Sum", Kind.NOTHING, self.factor)
 
     def unknown(self) -> Term:
-        return Term("", Kind.UNKNOWN, self.factor)
+        return Term("", Kind.UNKNOWN, self.factor / (self.constant or 1.0))
 
 
 class Found(NamedTuple):
@@ -193,7 +194,7 @@ def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[V
     source, is_mean = value.inputs[0], value.op == "Mean"
     size = source.size
     outer = scale.mean("Mean", size) if is_mean else scale.sum()
-    linear = True
+    linear, between = True, 0.0  # `between` is the Python number that divides the values, if any does
     for inner, inputs in _batch_chain(source):
         op = inner.op
         if not inputs or inner.size != size:
@@ -204,13 +205,16 @@ def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[V
             if not linear:
                 return outer if size == samples else scale.unknown()
             return [(source, scale.over(float(size)) if is_mean else scale)]
-        if _filled_with(inner):
-            return replace(outer, op="Rows") if is_mean and size == samples else outer
         if not inner.shape and (samples > 1 or _reduces_all(inner)):
             return [(source, scale)]
+        if _filled_with(inner) or (op == "Copy" and inner.shape == (1,) == (samples,)):  # one row's slice is all of it
+            return replace(outer, op="Rows") if is_mean and size == samples else outer
         if op == "Mean" or op in SUMS:
-            return _nested(inner, size, linear, is_mean, scale, samples) or outer
-        if linear and (count := _count_dividing(inner)) is not None:
+            return _nested(inner, size, linear, is_mean, scale.over(between) if between else scale, samples) or outer
+        if linear and isinstance(number := _divisor(inner), float):
+            between = (between or 1.0) * number
+            continue
+        if linear and isinstance(count := _divisor(inner), Tensor):
             is_shared = samples > 1 or ("Mean" if is_mean else "Div", count.dim()) in scale.shared
             # A lone row's length is one value too, but it has the row's dimensions, and the rows' sum is divided again.
             fits_row = samples == 1 and count.dim() == len(inner.shape) and inner.shape[:1] == (1,)
@@ -230,16 +234,18 @@ def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[V
 
 def _reduces_all(scalar: Value) -> bool:
     """One row's own loss has no dimensions either once it is squeezed, but it comes from a reduction along some."""
-    if scalar.op == "Mean" or scalar.op in SUMS:
+    if scalar.op in ("Mean", "LinalgVectorNorm") or scalar.op in SUMS:
         return not getattr(scalar.node, "_saved_dim", None)
+    if isinstance(scalar.node, BackwardCFunction):  # a fused or compiled loss
+        return any(each.shape for each in scalar.inputs)
     return getattr(scalar.node, "_saved_reduction", None) == _MEAN
 
 
-def _count_dividing(value: Value) -> Tensor | None:
+def _divisor(value: Value) -> Tensor | float | None:
     """The divisor, if the value is a division by one number for the whole batch."""
     if value.op != "Div" or len(value.inputs) != 1 or value.node.next_functions[0][0] is None:
         return None
-    return divisor if isinstance(divisor := saved_scalar(value.node, "other"), Tensor) else None
+    return saved_scalar(value.node, "other")
 
 
 def _batch_chain(value: Value, most: int = 8) -> Iterator[tuple[Value, list[Value]]]:
@@ -295,7 +301,8 @@ def _nested(inner: Value, used: int, linear: bool, is_mean: bool, scale: _Scale,
         return None
     if inner.op == "Mean" and linear and (is_mean or shape[0] == samples or samples not in kept):
         return scale.mean("Mean", math.prod(shape[dim] for dim in dims) * (used if is_mean else 1))
-    if shape[0] == samples and (samples > 1 or len(dims) > 1) and samples not in kept:
+    is_over_rows = samples > 1 or len(dims) > 1 or (scale.constant == 1 and not scale.outer)
+    if shape[0] == samples and is_over_rows and samples not in kept:
         return scale.sum() if linear else scale.unknown()
     return None
 

@@ -26,6 +26,13 @@ def filled(losses):
     return vector
 
 
+def in_slices(losses):
+    vector = torch.zeros(len(losses), dtype=torch.float64)
+    for index, loss in enumerate(losses):
+        vector[index : index + 1] = loss.view(1)
+    return vector
+
+
 def without_nan(errors):
     errors[errors.isnan()] = 0
     return errors
@@ -85,6 +92,11 @@ MEANS = {
     "terms beside such a weight": lambda b: torch.cat([(-LOG).exp() * b.tokens(), LOG]).sum(),
     "rows of shape (1,)": lambda b: torch.stack([each.view(1) * 0.5 for each in b.each_row()]).mean(),
     "rows times a weight of shape (1,)": lambda b: torch.cat([each * LOG for each in b.each_row()]).mean(),
+    "rows that are bent": lambda b: torch.stack([(row.sum() - 1).square() for row in b.out]).mean(),
+    "bent rows of shape (1,)": lambda b: torch.stack([(row.sum() - LOG.data).square() for row in b.out]).mean(),
+    "rows written into slices": lambda b: in_slices(b.each_row()).mean(),
+    "rows times more than their number": lambda b: torch.stack([each * 9 for each in b.each_row()]).mean(),
+    "terms written into slices": lambda b: in_slices(b.heads(2)).mean(),
     "labels in two dimensions": lambda b: F.cross_entropy(b.out.transpose(1, 2), b.labels),
     "class weights": lambda b: b.tokens(weight=CLASS_WEIGHTS),
     "label smoothing": lambda b: b.tokens(label_smoothing=0.1),
@@ -189,6 +201,7 @@ MEANS = {
     "a term that is switched off": lambda b: b.tokens() + 0.0 * b.out.sum(),
 }
 SCALED_SUMS = {
+    "columns' sums over the rows": lambda b: (b.out.flatten(1).square().sum(0) / len(b.out)).mean(),
     "len": lambda b: b.errors.sum() / len(b.x),
     "item": lambda b: b.masked() / b.mask.sum().item(),
     "batchmean": lambda b: F.kl_div(b.out.log_softmax(-1), b.target, reduction="batchmean"),
@@ -329,6 +342,13 @@ def test_a_loop_over_the_graphs_of_a_batch_counts_its_rows():
     found, weighted, whole = read_all(loss_of, (8, 3, 1, 6))
     assert [each.count for each in found] == [8, 3, 1, 6]
     torch.testing.assert_close(weighted, whole)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_mean_of_a_fused_loss_tells_no_more_than_that_loss(rows):
+    batch = Rows(slice(rows))
+    fused = checkpoint(lambda errors: (errors * batch.mask).sum() / batch.mask.sum(), batch.errors, use_reentrant=True)
+    assert DenominatorReader().read(fused.mean(), rows) == Denominator(Reduction.UNKNOWN)
 
 
 def test_a_checkpointed_loss_is_not_recomputed():

@@ -38,6 +38,10 @@ SUMS = {
 POOLED = {
     "a root for each column": lambda e: e.mean(0).sqrt().mean(),
     "dice": dice,
+    "dice of one channel": lambda e: dice(e[..., :1]),
+    "dice of all values": lambda e: e.sigmoid().sum() / (e.sum() + 1),
+    "a ratio of norms": lambda e: (e - 1).norm() / e.norm(),
+    "over a root of the masked sum": lambda e: (e[e > 0.01] / e[e > 0.01].sum().sqrt()).mean(),
     "squared means": lambda e: (e.mean(0) - 1).pow(2).mean(),
 }
 MEANS = {
@@ -57,6 +61,7 @@ MEANS = {
     "one term": lambda e: torch.stack([e.mean()]).sum(0),
     "dice in a loop": lambda e: torch.stack([dice(row) for row in e.split(1)]).mean(),
     "dice of slices": lambda e: sum(dice(e[i : i + 1]) for i in range(len(e))) / len(e),
+    "a root of each row's sum": lambda e: torch.stack([row.sum().sqrt() for row in e]).mean(),
     "columns' means": lambda e: e.mean(0).sum(),
     "dice of each row": lambda e: (e.sigmoid().sum(1) / (e.sum(1) + 1)).mean(),
 }

@@ -21,6 +21,16 @@ def correlation(p, y):
     return (p * y).sum() / (p.square().sum().sqrt() * y.square().sum().sqrt())
 
 
+def over_their_sum(x):
+    return (x.square() / x.sum()).mean()
+
+
+def placed(x):
+    out, is_finite = torch.zeros_like(x), x.isfinite()
+    out[is_finite] = x[is_finite]
+    return out
+
+
 def by_class(x):
     return x.transpose(0, 1).flatten(1)
 
@@ -40,6 +50,12 @@ LOSSES = {
     "matched means": lambda p, y, m: (p.mean((0, 2, 3)) - y.mean((0, 2, 3))).square().sum(),
     "matched features": lambda p, y, m: F.mse_loss(p.mean((0, 2, 3)), y.mean((0, 2, 3))) if len(p) > 1 else p.norm(),
     "mse of each row's means": lambda p, y, m: F.mse_loss(p.mean((2, 3)), y.mean((2, 3))),
+    "over a root of the masked sum": lambda p, y, m: (p[y > 0.3] / p[y > 0.3].sum().sqrt()).mean(),
+    "over the sum of a masked class": lambda p, y, m: over_their_sum(p.movedim(1, -1)[y[:, 0] > 0.3][:, 0]),
+    "rmse that is written into place": lambda p, y, m: placed((p - y).square().mean((0, 2, 3)).sqrt()).mean(),
+    "a root of each row's masked sum": lambda p, y, m: (
+        sum(p[i][y[i] > 0.3].sum().sqrt() for i in range(len(p))) / len(p)
+    ),
     "product of losses": lambda p, y, m: F.mse_loss(p, y) * F.l1_loss(p, y),
     "mse": lambda p, y, m: F.mse_loss(p, y),
     "dice by row": lambda p, y, m: dice(p, y, (1, 2, 3)).mean(),

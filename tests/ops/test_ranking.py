@@ -50,6 +50,7 @@ LOSSES = {
     ),
     "an einsum": lambda out, y: in_place(torch.einsum("id,jd->ij", out[:, 0], out[:, 1])),
     "an einsum without labels": lambda out, y: torch.einsum("id,jd->ij", out[:, 0], out[:, 1]).logsumexp(1).mean(),
+    "attention in a loop": lambda out, y: sum((x @ x.mT).softmax(-1)[..., 0].mean() for x in out.split(1)) / len(y),
     "an einsum in each row": lambda out, y: torch.einsum("id,id->i", out[:, 0], out[:, 1]).sigmoid().mean(),
     "a frozen tower": lambda out, y: in_place(out[:, 0] @ y[:, 0].T),
     "hard negatives": lambda out, y: in_place(out[:, 0] @ out[:, 1:3].flatten(0, 1).T, 2),
@@ -95,11 +96,12 @@ def test_classes_that_happen_to_be_in_order_are_not(rows, bias):
     assert needs_other_rows(in_place(nn.Linear(2, 4, bias)(torch.ones(rows, 2)) / 2), rows) is None
 
 
-def test_accumulation_says_so_once():
+@pytest.mark.parametrize("sizes", [[8] * 4, [1, 1, 6, 4]])
+def test_accumulation_says_so_once(sizes):
     class Mining(Regressor):
         def loss(self, batch):
-            return (self(batch[0]) - batch[1]).square().flatten().topk(3).values.mean()
+            return (self(batch[0]) - batch[1]).square().flatten().topk(2).values.mean()
 
     with pack_warnings() as said:
-        fit(Mining(), regression(4), GradientAccumulation(2))
+        fit(Mining(), regression(0, sizes), GradientAccumulation(2))
     assert ["hard-example mining" in text for text in said] == [True]
