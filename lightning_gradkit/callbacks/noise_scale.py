@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from lightning_gradkit.core.sampling import PassSampler, SampledPass
 from lightning_gradkit.core.stage import FailSafe, Stage
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.parameters import parameters_of
+from lightning_gradkit.ops.arrivals import on_arrival
 from lightning_gradkit.ops.noise_scale import NoiseEstimate
 from lightning_gradkit.ops.norms import quick_norm
 from lightning_gradkit.ops.tensors import stored_values
@@ -126,9 +126,9 @@ class _NoiseStage(Stage):
         if self._sampler.is_due:
             self._hooks.close()  # those of a pass that failed
             self._norms, self._reached, self._sums_of_parts = [], set(), {}
-            for parameter in set(parameters_of(self._backend.optimizers[0])):
-                if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
-                    self._hooks.enter_context(parameter.register_hook(partial(self._on_gradient, parameter)))
+            held = set(parameters_of(self._backend.optimizers[0]))
+            trained = [each for each in held if each.requires_grad and not torch.nn.parameter.is_lazy(each)]
+            self._hooks.enter_context(on_arrival(loss, trained, lambda at, part: self._on_gradient(trained[at], part)))
 
     def after_backward(self, batch: MicroBatch) -> None:
         if self._norms is not None:
@@ -188,8 +188,8 @@ class _NoiseStage(Stage):
                     "two or more smaller batches, or train on several ranks."
                 )
 
-    def _on_gradient(self, parameter: Tensor, gradient: Tensor | None) -> None:
-        if self._norms is None or gradient is None:
+    def _on_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+        if self._norms is None:
             return
         if parameter in self._reached:  # its first part is gone, so this step has no figure
             self._come_in_parts.add(parameter)

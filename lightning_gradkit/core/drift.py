@@ -25,7 +25,10 @@ _SPECTRAL = ("_u", "_v")
 
 
 class Drift(Stage):
-    """Looks at one pass in each of two windows, which waits for the device, and warns once."""
+    """Looks at one pass in each of two windows, which waits for the device, and warns once.
+
+    It is for rank 0, since DDP writes that rank's buffers into the others' as a pass begins.
+    """
 
     def __init__(self, backend: Backend, notices: Notices) -> None:
         self._backend, self._notices = backend, notices
@@ -51,11 +54,11 @@ class Drift(Stage):
 
     def _norms(self) -> dict[tuple[str, int], float]:
         """By name and size, since a cache may grow. A queue of unit vectors would keep its 2-norm."""
-        trained = set(map(id, trained_by(self._backend.optimizers)))
+        trained = {id(each) for each in trained_by(self._backend.optimizers) if each.grad is not None}
         found = [
             (plain_name(f"{path}.{name}").lstrip("."), tensor.detach())
             for path, module in self._backend.model.named_modules()
-            if not isinstance(module, (Metric, nn.modules.batchnorm._NormBase))
+            if not (isinstance(module, Metric) or hasattr(module, "track_running_stats"))
             for name, tensor in _tensors_of(module)
             if tensor is not None and id(tensor) not in trained and _may_drift(name, tensor)
         ]

@@ -18,7 +18,7 @@ from lightning_gradkit.core.backend import Backend
 from lightning_gradkit.core.batch import MicroBatch, MicroBatchStatus, as_next
 from lightning_gradkit.core.runner import ChunkRunner
 from lightning_gradkit.core.stats import RunStats
-from lightning_gradkit.model.bindings import has_assigned_tensors, held_tensors
+from lightning_gradkit.model.bindings import assigned_since, held_tensors
 from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.parameters import trained_by
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory, release_memory
@@ -124,7 +124,7 @@ class DryRuns:
         with without_trace(self._backend):
             counted = (chunk for chunk, weight in self._fitting(batch, parts, weigher) if weight.count)
             for chunk in islice(counted, MOST_CHUNKS_TRIED):
-                self._keeps_state = has_assigned_tensors(self._backend.model, held)
+                self._keeps_state = bool(assigned_since(self._backend.model, held))
                 verdict = self._compare(batch, chunk, weigher)
                 if verdict.exactness is Exactness.EXACT and self._keeps_state and batch.index == 0:
                     later = self._compare(replace(batch, arguments=as_next(batch.arguments)), chunk, weigher)

@@ -16,7 +16,7 @@ from lightning_gradkit.core.batch import as_next
 from lightning_gradkit.core.retries import SHAPE_ERRORS
 from lightning_gradkit.diagnosis.trace import bad_input, gradient_norms, nan_input
 from lightning_gradkit.diagnosis.window import HeldBatch, HeldWindow
-from lightning_gradkit.model.bindings import has_assigned_tensors, held_tensors
+from lightning_gradkit.model.bindings import assigned_since, held_tensors
 from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
 from lightning_gradkit.ops.graph import leaves
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory
@@ -93,13 +93,17 @@ class Rows:
         return f"{in_input}{_AFTER_INPUT}{fault}" if in_input else fault
 
     def leave_unfit_state(self, rows: Sequence[int]) -> bool:
-        """Whether a pass over the rows leaves a hidden state on which a whole batch then fails."""
+        """Whether a whole batch fails on the hidden state that these rows leave, and not on that of all rows."""
+        return self._breaks_next_batch(rows) and not self._breaks_next_batch(range(self.size))
+
+    def _breaks_next_batch(self, rows: Sequence[int]) -> bool:
         model = self._window.model
         with self._window.alone(), uncompiled():
             held = held_tensors(model)
             try:
                 self._window.loss(self.held, self.select(rows))
-                if has_assigned_tensors(model, held):
+                # What an earlier batch of the epoch has not left behind, a hook clears.
+                if any(key in held or not self._window.batches[0].index for key in assigned_since(model, held)):
                     self._window.loss(replace(self.held, arguments=as_next(self.held.arguments)))
             except SHAPE_ERRORS as error:
                 return not (is_numeric_error(error) or is_out_of_memory(error))

@@ -84,9 +84,9 @@ def held_tensors(model: nn.Module) -> dict[tuple[str, str], Tensor]:
     }
 
 
-def has_assigned_tensors(model: nn.Module, earlier: Mapping[tuple[str, str], Tensor]) -> bool:
-    """Whether something that may be a hidden state has been assigned since `held_tensors` gave these."""
-    return any(tensor is not earlier.get(key) for key, tensor in held_tensors(model).items())
+def assigned_since(model: nn.Module, earlier: Mapping[tuple[str, str], Tensor]) -> list[tuple[str, str]]:
+    """Where something that may be a hidden state has been assigned since `held_tensors` gave these."""
+    return [key for key, tensor in held_tensors(model).items() if tensor is not earlier.get(key)]
 
 
 def _tensors_in(value: object) -> Iterator[Tensor]:

@@ -1,14 +1,14 @@
 """A small linear summary of a loss's gradient, taken without touching `.grad` or holding the whole gradient."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from lightning_gradkit.ops.arrivals import on_arrival
 from lightning_gradkit.ops.foreach import is_plain
-from lightning_gradkit.ops.graph import before_accumulation, nodes, preserve_grads, without_tensor_hooks
+from lightning_gradkit.ops.graph import nodes, preserve_grads, without_tensor_hooks
 from lightning_gradkit.ops.tensors import as_real, local
 
 # A prime, so that a bucket does not line up with a column of a weight, whose values may sum to zero.
@@ -23,32 +23,19 @@ def gradient_sketch(loss: Tensor, parameters: Sequence[Tensor], scale: float) ->
     """
     sketch = torch.zeros(len(parameters), BUCKETS, dtype=torch.float64, device="cpu")
     folded: list[tuple[int, Tensor]] = []
-    own_pass: list[int] = []
 
-    def note(index: int, gradient: Tensor | None) -> Tensor | None:
-        if gradient is None:
-            return None
+    def note(index: int, gradient: Tensor) -> Tensor:
         folded.append((index, _fold(gradient)))
         # What autograd goes on to keep then takes no memory.
         return gradient.new_zeros(()).expand_as(gradient) if is_plain(gradient) else gradient
 
-    def note_result(index: int, gradient: Tensor | None) -> Tensor | None:
-        return note(index, gradient) if torch._C._current_graph_task_id() in own_pass else None
-
-    with without_tensor_hooks(parameters), ExitStack() as hooks:
-        # Passes inside this one, as of reversible layers, may add to `.grad` by themselves.
-        for index, parameter in enumerate(parameters):
-            hooks.enter_context(before_accumulation(parameter, partial(note, index)))
+    with without_tensor_hooks(parameters), on_arrival(loss, parameters, note):
         seed = torch.full_like(loss, scale)
         if any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes(loss)):
             # Reentrant checkpointing refuses `autograd.grad`.
             with _without_accumulate_hooks(parameters), preserve_grads(parameters):
                 loss.backward(seed)
         else:
-            hooks.enter_context(loss.register_hook(lambda _: own_pass.append(torch._C._current_graph_task_id())))
-            for index, parameter in enumerate(parameters):
-                if is_plain(parameter):
-                    hooks.enter_context(parameter.register_hook(partial(note_result, index)))
             torch.autograd.grad(loss, parameters, seed, allow_unused=True)
     for index, buckets in folded:
         sketch[index, : len(buckets)] += buckets.cpu()

@@ -130,7 +130,8 @@ class MasterWeights:
             self._adopt_edits(list(dict.fromkeys([*self._unchecked, *halves])))
             with self._swapped(optimizer):
                 yield
-            copy_all_(halves, [self._master(parameter) for parameter in halves])
+            # Through `.data`, since a call that changes nothing may come between forward and backward.
+            copy_all_([half.data for half in halves], [self._master(half) for half in halves])
 
     def state_dict(self) -> dict[str, Tensor]:
         halves = {name: p for name, p in self._names.items() if p.dtype == self.dtype}

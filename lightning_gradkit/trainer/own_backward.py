@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_gradkit.ops.graph import nodes
+from lightning_gradkit.ops.graph import leaves, nodes
 from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.internals import overriders
@@ -26,7 +26,11 @@ class _Passes(TorchFunctionMode):
     def __init__(self, loss: Tensor) -> None:
         super().__init__()
         self._node = loss.grad_fn
-        self.has_reached = self.has_stray = False
+        self._has_reached = self._has_other = self._has_stray = False
+
+    @property
+    def lose_weight(self) -> bool:
+        return self._has_stray or (self._has_other and not self._has_reached)
 
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -34,11 +38,13 @@ class _Passes(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
             roots = [args[0]] if isinstance(args[0], Tensor) else [each for each in args[0] if isinstance(each, Tensor)]
-            reaches = [self._node in nodes(root) for root in roots]
-            self.has_reached |= any(reaches)
+            others = [root for root in roots if self._node not in nodes(root)]
+            self._has_reached |= len(others) < len(roots)
+            trains = any(isinstance(leaf, nn.Parameter) for root in others for leaf in leaves(root))
+            self._has_other |= trains
             # A second stage starts from a gradient of the first. `grad` may only be a measurement.
             if func is not torch.autograd.grad and all(kwargs.get(name) is None for name in _SEEDS):
-                self.has_stray |= not all(reaches)
+                self._has_stray |= trains
         return func(*args, **kwargs)
 
 
@@ -51,7 +57,7 @@ def watch_own_backward(context: RunContext) -> None:
             return original(loss, *args, **kwargs)
         with _Passes(loss) as passes:
             result = original(loss, *args, **kwargs)
-        if passes.has_stray or not passes.has_reached:
+        if passes.lose_weight:
             backend.loses_weight = True
             notices.warn_once("own_backward", _MESSAGE)
         return result

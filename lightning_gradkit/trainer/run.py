@@ -55,7 +55,7 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     weigher = make_weigher(plan, context.reader, state.stats)
     if plan.counting.reads_loss and isinstance(trainer.strategy.model, DistributedDataParallel):
         watch_for_shared_counts(trainer.strategy.model, weigher, patches)
-    if weigher.vouches_for_windows and kind is AutomaticBackend:
+    if weigher.vouches_for_windows and kind is AutomaticBackend and trainer.is_global_zero:
         stages.append(Drift(backend, state.stats.notices))
     policy = make_policy(plan, backend.progress, context.reader, control, strategies.batch_copies(trainer.strategy))
     accumulator = Accumulator()

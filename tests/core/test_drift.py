@@ -8,6 +8,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 import lightning_gradkit as kit
 from tests.helpers import Regressor, fit, in_windows, pack_warnings, regression, relative_error, weights
+from tests.ranks import on_ranks, parallel
 
 
 class Stateful(Regressor):
@@ -73,6 +74,29 @@ def test_nor_without_a_window_or_once_it_is_accepted(arguments):
     with pack_warnings() as said:
         fit(Stateful(follow), regression(10), kit.GradientAccumulation(*arguments))
     assert said == []
+
+
+def test_a_teacher_that_the_optimizer_holds_is_named_too():
+    class Held(Stateful):
+        def loss(self, batch):
+            follow(self)
+            return F.mse_loss(self(batch[0]), self.teacher(batch[0]).detach())
+
+    with pytest.warns(kit.GradKitWarning, match="changes teacher.last.bias in"):
+        fit(Held(None).requires_grad_(), regression(10), kit.GradientAccumulation(2))
+
+
+def test_buffers_that_ddp_shares_are_not():
+    class Counting(Stateful):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.cache += batch[1].sum(0)
+
+    def run(rank):
+        with pack_warnings() as said:
+            fit(Counting(STILL["nothing"]), regression(10, seed=rank), kit.GradientAccumulation(2), **parallel("ddp"))
+        return said
+
+    assert on_ranks(2, run) == [[], []]
 
 
 def test_nor_power_iteration():

@@ -75,9 +75,22 @@ def test_no_row_is_dropped_if_the_next_batch_would_miss_its_state(window):
     assert_same_training(weights(model), weights(wanted), Streaming(None))
 
 
-def test_but_one_is_if_the_tensor_is_only_kept():
-    model, wanted = (Streaming(lambda *_: True) for _ in range(2))
-    bad, clean = spoiled(regression(2), {0: [3]})
+class ClearedByAHook(Streaming):
+    def on_train_batch_start(self, *_):
+        self.state = None
+
+
+KEPT = {
+    "never read": lambda: Streaming(lambda *_: True),
+    "with a table by index": lambda: Streaming(lambda model, index, rows: [True, True][index]),
+    "cleared by a hook": lambda: ClearedByAHook(RESETS["never"]),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_but_one_is_if_the_tensor_is_only_kept(name):
+    model, wanted = KEPT[name](), KEPT[name]()
+    bad, clean = spoiled(regression(2), {1: [3]})
     with pytest.warns(kit.GradKitWarning, match="dropped 1 bad sample"):
         fit(model, bad, dropping())
     fit(wanted, clean)

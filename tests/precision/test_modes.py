@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_gradkit import GradKitPrecision
-from tests.helpers import Given, fit, loader, rows
+from tests.helpers import Given, Regressor, fit, loader, regression, rows, weights
 from tests.ranks import on_ranks, parallel
 
 HALVES = ["16-true", "bf16-true"]
@@ -97,6 +97,19 @@ def test_a_copy_of_the_optimizer_moves_its_own_weights():
             assert (self.weight.item(), twin.param_groups[0]["training"]) == (before, False)
 
     train(Copying(), "bf16-true")
+
+
+def test_a_call_that_changes_nothing_may_come_before_backward():
+    class Eager(Regressor):
+        def training_step(self, batch):
+            loss = self.loss(batch)
+            self.optimizers().train()
+            return loss
+
+    models = [kind().using(Averaging) for kind in (Eager, Regressor)]
+    for model in models:
+        fit(model, regression(3), plugins=GradKitPrecision("bf16-true"))
+    assert torch.equal(*map(weights, models))
 
 
 def test_under_ddp():

@@ -74,7 +74,13 @@ def test_an_inexact_one_does(kind):
         fit(short(Nested(kind, coupled=True)), regression(1), kit.OOMSplit(on_inexact="raise"))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+class ByHand(Regressor):
+    def backward(self, loss):
+        for parameter, gradient in zip(self.parameters(), torch.autograd.grad(loss, self.parameters()), strict=True):
+            parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "by hand"])
 def test_the_noise_scale_is_that_of_the_plain_model(kind):
     def scales(model):
         batches = [(x, y + 1) for x, y in regression(8)]
@@ -82,4 +88,4 @@ def test_the_noise_scale_is_that_of_the_plain_model(kind):
         return logger.values("grad/noise_scale")
 
     assert len(wanted := scales(Regressor())) == 2
-    assert scales(Nested(kind)) == pytest.approx(wanted, rel=1e-4)
+    assert scales(Nested(kind) if kind in KINDS else ByHand()) == pytest.approx(wanted, rel=1e-4)

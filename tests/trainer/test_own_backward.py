@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
 import lightning_gradkit as kit
@@ -12,6 +13,7 @@ from tests.helpers import (
     fit,
     pack_warnings,
     plain_torch,
+    poisoned,
     regression,
     weights,
 )
@@ -43,6 +45,8 @@ FAITHFUL = {
     "derived": lambda model, loss: torch.autograd.backward([loss / 2, loss / 2]),
     "in two stages": in_two_stages,
     "with a measurement": measuring,
+    "from an edge": lambda model, loss: torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)]),
+    "beside another graph": lambda model, loss: (loss.backward(), torch.ones(2, requires_grad=True).sum().backward()),
 }
 STRAY = {
     "the tasks": lambda model, loss: torch.autograd.backward(model.tasks),
@@ -86,6 +90,12 @@ def test_it_is_exact_or_said_once(name, splits):
 
 def test_a_batch_that_needs_no_weight_gets_no_warning():
     assert train(Tasks(STRAY["the tasks"]), regression(3), kit.OOMSplit(), kit.GradientGuard())[1] == []
+
+
+def test_nor_does_one_that_leaves_out_a_bad_loss():
+    model, batches = Tasks(lambda _, loss: loss.isfinite() and loss.backward()), regression(4)
+    batches[1] = poisoned(batches[1])
+    assert train(model, batches, kit.GradientAccumulation(2))[1] == []
 
 
 def test_passes_inside_a_pass_are_not_strays():
