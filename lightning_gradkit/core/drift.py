@@ -32,12 +32,14 @@ class Drift(Stage):
 
     def __init__(self, backend: Backend, notices: Notices) -> None:
         self._backend, self._notices = backend, notices
-        self._windows = 0
+        self._windows = self._position = 0
         self._before: dict[tuple[str, int], float] = {}
 
     def before_forward(self, batch: MicroBatch) -> None:
         self._windows += batch.opens_window
-        self._before = self._norms() if batch.opens_window and self._windows in WINDOWS else {}
+        self._position = 0 if batch.opens_window else self._position + 1
+        # The second pass has no `zero_grad` hook in it, and the first has shown which weights get a gradient.
+        self._before = self._norms() if self._position == 1 and self._windows in WINDOWS else {}
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
         if not self._before:

@@ -4,8 +4,16 @@ from contextlib import suppress
 
 from torch import Tensor
 
-from lightning_gradkit.ops.nodes import SUMS, Value, arrangements, ignores_batch, reduced_and_kept, saved_scalar, tail
-from lightning_gradkit.ops.pooling import ARITHMETIC, LINEAR, LINEAR_POOLS, bent_pools, has_rows_first, pools_everything
+from lightning_gradkit.ops.nodes import SUMS, Value, arrangements, ignores_batch, reduced_and_kept, tail
+from lightning_gradkit.ops.pooling import (
+    LINEAR,
+    LINEAR_POOLS,
+    bent_pools,
+    has_rows_first,
+    loops_over_one_row,
+    pools_everything,
+    python_divisor,
+)
 from lightning_gradkit.ops.row_loops import holds_one
 
 _PASSED = LINEAR | LINEAR_POOLS | {"Mul", "Slice"}
@@ -16,8 +24,7 @@ _TURNS = frozenset({"T", "Transpose", "Permute"})
 
 def bends_lone_row(loss: Tensor) -> bool:
     """Whether the loss takes a ratio, root or power of a sum along the rows, and not in a loop over them."""
-    is_loop = any(holds_one(each) or _divisor(each) == 1 for each in tail(loss, lambda each: each.op in ARITHMETIC))
-    pools = () if is_loop else bent_pools(loss, 1)
+    pools = () if loops_over_one_row(loss) else bent_pools(loss, 1)
     return any(pools_everything(each, 1) or (each.op in LINEAR_POOLS and _takes_the_row(each)) for each in pools)
 
 
@@ -30,12 +37,7 @@ def may_sum_rows(loss: Tensor) -> bool:
 
 def _keeps_a_sum(value: Value) -> bool:
     """A tensor or a 1, as `len(x)` is here, divides it into a mean. What a loop has stacked is one row's own."""
-    return (value.op in _PASSED and not holds_one(value)) or _divisor(value) not in (None, 1)
-
-
-def _divisor(value: Value) -> float | None:
-    divisor = saved_scalar(value.node, "other") if value.op == "Div" else None
-    return divisor if isinstance(divisor, float) else None
+    return (value.op in _PASSED and not holds_one(value)) or python_divisor(value) not in (None, 1)
 
 
 def _takes_the_row(pool: Value) -> bool:

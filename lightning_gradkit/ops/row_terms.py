@@ -143,8 +143,8 @@ def _whole(rows: list[Found], samples: int) -> Term:
     share = term.coefficient
     if term.kind is Kind.CONSTANT:
         share /= samples if _has_own_constant(rows[0], samples) else term.size
-    is_divided = outer is not None and (len(rows) in outer.constants or samples in outer.constants)
-    if share >= 1 and samples > 1 and len(rows) > 1 and not is_divided:
+    is_mean = outer is not None and (outer.averages or (outer.constant == len(rows) > outer.factor))
+    if share >= 1 and samples > 1 and len(rows) > 1 and not is_mean:
         return Term("Sum", Kind.NOTHING, share)
     looped = round(1 / share) if share and math.isclose(share * len(rows), 1.0) else samples
     return Term("Rows", Kind.SHAPE, share * looped, looped)

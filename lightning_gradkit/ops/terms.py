@@ -56,6 +56,7 @@ class _Scale(NamedTuple):
         constants: The Python numbers that they divide it by, from the outermost.
         outer: What those do that lie between the loss and the first one that gathers terms, as a loop's sum does.
         stacks_one: Whether one of them stacks a single value, as a loop over a single row does.
+        averages: Whether one of them takes the `mean()` of stacked terms.
         shared: What `Found.shared_count` gave in a batch of several rows. In one row, that looks like its own length.
     """
 
@@ -66,6 +67,7 @@ class _Scale(NamedTuple):
     hidden_factor: bool = False
     outer: "_Scale | None" = None
     stacks_one: bool = False
+    averages: bool = False
     shared: frozenset[tuple[str, int]] = frozenset()
 
     @property
@@ -194,7 +196,7 @@ def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[V
     source, is_mean = value.inputs[0], value.op == "Mean"
     size = source.size
     outer = scale.mean("Mean", size) if is_mean else scale.sum()
-    linear, between = True, 0.0  # `between` is the Python number that divides the values, if any does
+    linear = True
     for inner, inputs in _batch_chain(source):
         op = inner.op
         if not inputs or inner.size != size:
@@ -204,17 +206,15 @@ def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[V
         if (op in ("Stack", "Cat") and _are_scalars(inputs)) or (is_mean and _holds_terms(inner, samples)):
             if not linear:
                 return outer if size == samples else scale.unknown()
-            return [(source, scale.over(float(size)) if is_mean else scale)]
+            return [(source, scale.over(float(size))._replace(averages=True) if is_mean else scale)]
         if not inner.shape and (samples > 1 or _reduces_all(inner)):
             return [(source, scale)]
-        if _filled_with(inner) or (op == "Copy" and inner.shape == (1,) == (samples,)):  # one row's slice is all of it
+        # A lone row's slice of a vector is all of it.
+        if _filled_with(inner) or (op == "Copy" and size == samples == 1 and _is_scalar(inputs[0])):
             return replace(outer, op="Rows") if is_mean and size == samples else outer
         if op == "Mean" or op in SUMS:
-            return _nested(inner, size, linear, is_mean, scale.over(between) if between else scale, samples) or outer
-        if linear and isinstance(number := _divisor(inner), float):
-            between = (between or 1.0) * number
-            continue
-        if linear and isinstance(count := _divisor(inner), Tensor):
+            return _nested(inner, size, linear, is_mean, scale, samples) or outer
+        if linear and (count := _count_dividing(inner)) is not None:
             is_shared = samples > 1 or ("Mean" if is_mean else "Div", count.dim()) in scale.shared
             # A lone row's length is one value too, but it has the row's dimensions, and the rows' sum is divided again.
             fits_row = samples == 1 and count.dim() == len(inner.shape) and inner.shape[:1] == (1,)
@@ -238,14 +238,14 @@ def _reduces_all(scalar: Value) -> bool:
         return not getattr(scalar.node, "_saved_dim", None)
     if isinstance(scalar.node, BackwardCFunction):  # a fused or compiled loss
         return any(each.shape for each in scalar.inputs)
-    return getattr(scalar.node, "_saved_reduction", None) == _MEAN
+    return getattr(scalar.node, "_saved_reduction", None) in (_MEAN, _SUM)
 
 
-def _divisor(value: Value) -> Tensor | float | None:
+def _count_dividing(value: Value) -> Tensor | None:
     """The divisor, if the value is a division by one number for the whole batch."""
     if value.op != "Div" or len(value.inputs) != 1 or value.node.next_functions[0][0] is None:
         return None
-    return saved_scalar(value.node, "other")
+    return divisor if isinstance(divisor := saved_scalar(value.node, "other"), Tensor) else None
 
 
 def _batch_chain(value: Value, most: int = 8) -> Iterator[tuple[Value, list[Value]]]:
@@ -301,8 +301,7 @@ def _nested(inner: Value, used: int, linear: bool, is_mean: bool, scale: _Scale,
         return None
     if inner.op == "Mean" and linear and (is_mean or shape[0] == samples or samples not in kept):
         return scale.mean("Mean", math.prod(shape[dim] for dim in dims) * (used if is_mean else 1))
-    is_over_rows = samples > 1 or len(dims) > 1 or (scale.constant == 1 and not scale.outer)
-    if shape[0] == samples and is_over_rows and samples not in kept:
+    if shape[0] == samples and (samples > 1 or len(dims) > 1) and samples not in kept:
         return scale.sum() if linear else scale.unknown()
     return None
 

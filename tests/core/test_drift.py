@@ -76,6 +76,20 @@ def test_nor_without_a_window_or_once_it_is_accepted(arguments):
     assert said == []
 
 
+def test_nor_a_teacher_that_moves_once_a_window_or_a_trained_weight_that_is_clamped():
+    class Tidy(Stateful):
+        def on_before_zero_grad(self, optimizer):
+            follow(self)
+
+        def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+            optimizer.step(closure=optimizer_closure)
+            optimizer.zero_grad()
+
+    with pack_warnings() as said:
+        fit(Tidy(lambda model: model.first.weight.data.clamp_(-0.3, 0.3)), regression(10), kit.GradientAccumulation(2))
+    assert said == []
+
+
 def test_a_teacher_that_the_optimizer_holds_is_named_too():
     class Held(Stateful):
         def loss(self, batch):

@@ -96,6 +96,7 @@ MEANS = {
     "bent rows of shape (1,)": lambda b: torch.stack([(row.sum() - LOG.data).square() for row in b.out]).mean(),
     "rows written into slices": lambda b: in_slices(b.each_row()).mean(),
     "rows times more than their number": lambda b: torch.stack([each * 9 for each in b.each_row()]).mean(),
+    "a loop with such a factor inside": lambda b: sum(each * 9 for each in b.each_row()) / len(b.out),
     "terms written into slices": lambda b: in_slices(b.heads(2)).mean(),
     "labels in two dimensions": lambda b: F.cross_entropy(b.out.transpose(1, 2), b.labels),
     "class weights": lambda b: b.tokens(weight=CLASS_WEIGHTS),
@@ -201,7 +202,7 @@ MEANS = {
     "a term that is switched off": lambda b: b.tokens() + 0.0 * b.out.sum(),
 }
 SCALED_SUMS = {
-    "columns' sums over the rows": lambda b: (b.out.flatten(1).square().sum(0) / len(b.out)).mean(),
+    "a mean of such a loss": lambda b: (b.tokens(reduction="sum") / int(b.mask.sum())).mean(),
     "len": lambda b: b.errors.sum() / len(b.x),
     "item": lambda b: b.masked() / b.mask.sum().item(),
     "batchmean": lambda b: F.kl_div(b.out.log_softmax(-1), b.target, reduction="batchmean"),
@@ -243,6 +244,7 @@ def test_batches_weighted_by_their_counts_give_the_gradient_of_one_big_batch(nam
         (lambda b: b.errors.sum(0).mean(), Denominator(Reduction.SUM)),
         (lambda b: b.errors.sum(0)[1:].mean(), Denominator(Reduction.SUM)),
         (lambda b: sum(b.each_row()), Denominator(Reduction.SUM)),
+        (lambda b: sum(b.each_row()) * 10 / 8, Denominator(Reduction.SUM)),
         (lambda b: b.errors.sum() / 1000, Denominator(Reduction.SCALED_SUM, 1000)),
         (lambda b: b.errors.mean().sqrt(), Denominator(Reduction.UNKNOWN)),
         (lambda b: b.errors.mean().log().mean(), Denominator(Reduction.UNKNOWN)),

@@ -25,6 +25,10 @@ def over_their_sum(x):
     return (x.square() / x.sum()).mean()
 
 
+def masks(y):
+    return [(y > 0.3) & row.view(-1, 1, 1, 1) for row in torch.eye(len(y), dtype=torch.bool)]
+
+
 def placed(x):
     out, is_finite = torch.zeros_like(x), x.isfinite()
     out[is_finite] = x[is_finite]
@@ -56,6 +60,10 @@ LOSSES = {
     "a root of each row's masked sum": lambda p, y, m: (
         sum(p[i][y[i] > 0.3].sum().sqrt() for i in range(len(p))) / len(p)
     ),
+    "norms of rows that are masked out": lambda p, y, m: torch.stack([p[each].norm() for each in masks(y)]).mean(),
+    "an L1 norm over its size": lambda p, y, m: (p - y).norm(p=1) / p.numel(),
+    "a squared norm over its size": lambda p, y, m: (p - y).norm().square() / p.numel(),
+    "a root of an L1 norm": lambda p, y, m: (p - y).norm(p=1).sqrt(),
     "product of losses": lambda p, y, m: F.mse_loss(p, y) * F.l1_loss(p, y),
     "mse": lambda p, y, m: F.mse_loss(p, y),
     "dice by row": lambda p, y, m: dice(p, y, (1, 2, 3)).mean(),
