@@ -73,6 +73,9 @@ def training_steps():
     # 100 steps hold one histogram step and two steps of statistics.
     compare("The pack", peer, "152M", clipped, bf16(pack), steps=100, rounds=2)
     compare("The pack", peer, "3M", clipped, bf16(pack), steps=100, rounds=5)
+    bundle = bf16(lambda: [kit.GradKit()])
+    compare("`GradKit()`", "stock", "152M", bf16(), bundle, steps=100, rounds=1)
+    compare("`GradKit()`", "stock", "3M", bf16(), bundle, steps=100, rounds=3)
     clipping = bf16(lambda: [kit.GradientNormClipping(1.0)])
     compare("Norm clipping alone", peer, "3M", clipped, clipping, steps=60, rounds=3)
     guarded = bf16(lambda: [kit.GradientGuard(), kit.OOMSplit()])
