@@ -36,7 +36,9 @@ class _Passes(TorchFunctionMode):
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+        # On torch 2.6, `autograd.backward` shows only by the seed that it makes for each loss.
+        is_seed = func is torch.ones_like and bool(args) and args[0].numel() == 1
+        if is_seed or func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
             roots = [args[0]] if isinstance(args[0], Tensor) else [each for each in args[0] if isinstance(each, Tensor)]
             others = [root for root in roots if self._node not in nodes(root)]
             self._has_reached |= len(others) < len(roots)
