@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning_gradkit.model.training_state import with_inner
 from lightning_gradkit.precision.masters import MasterWeights
+from lightning_gradkit.trainer.internals import wrapped_optimizers
 from lightning_gradkit.trainer.scaling import plain_optimizer
 from lightning_gradkit.utils.patches import Patches
 
@@ -24,7 +25,7 @@ def switch_modes_on_masters(strategy: Any, masters: MasterWeights, patches: Patc
     def connect(original: Callable[[], None]) -> None:
         original()
         # A wrapper inherits these methods from the optimizer's class, and so goes round the optimizer's own patch.
-        for optimizer in (*with_inner(strategy.optimizers), *strategy._lightning_optimizers):
+        for optimizer in (*with_inner(strategy.optimizers), *wrapped_optimizers(strategy)):
             follow(optimizer)
 
     patches.wrap(strategy, "setup_precision_plugin", connect)

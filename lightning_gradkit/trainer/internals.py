@@ -39,6 +39,11 @@ def averagers(trainer: Trainer) -> list[Any]:
     return [each for each in callbacks if each._average_model is not None]
 
 
+def wrapped_optimizers(strategy: Any) -> list[Any]:
+    """What a module's `self.optimizers()` gives. The strategy makes these anew whenever its optimizers are set."""
+    return list(strategy._lightning_optimizers)
+
+
 def anyone_overrides(trainer: Trainer, *hooks: str) -> bool:
     """Whether the module or a callback has code of its own in one of these hooks."""
     return any(overriders(trainer, hook) for hook in hooks)
