@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from lightning_gradkit.ops.nodes import TRANSPARENT, Value, saved_scalar
+from lightning_gradkit.ops.nodes import TRANSPARENT, Value, python_divisor
 
 _MEAN = 1  # as `reduction` in torch's own losses
 
@@ -18,8 +18,7 @@ def count_classes(loss: Tensor) -> int | None:
 
 
 def _takes_a_fraction(value: Value) -> bool:
-    divisor = saved_scalar(value.node, "other") if value.op == "Div" else None
-    return isinstance(divisor, float) and divisor >= 1
+    return (python_divisor(value) or 0) >= 1
 
 
 def _classes_under(mean: Value) -> int | None:

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from torch import Tensor
 
-from lightning_gradkit.ops.nodes import SUMS, Value, arrangements, ignores_batch, reduced_and_kept, tail
+from lightning_gradkit.ops.nodes import SUMS, Value, arrangements, ignores_batch, python_divisor, reduced_and_kept, tail
 from lightning_gradkit.ops.pooling import (
     LINEAR,
     LINEAR_POOLS,
@@ -12,7 +12,6 @@ from lightning_gradkit.ops.pooling import (
     has_rows_first,
     loops_over_one_row,
     pools_everything,
-    python_divisor,
 )
 from lightning_gradkit.ops.row_loops import holds_one
 

@@ -157,6 +157,11 @@ def saved_scalar(node: Node, name: str) -> Tensor | float | None:
         return float(value) if _was_python_number(value) else local(value)
 
 
+def python_divisor(value: Value) -> float | None:
+    divisor = saved_scalar(value.node, "other") if value.op == "Div" else None
+    return divisor if isinstance(divisor, float) else None
+
+
 def _unless_packed(node: Node, name: str) -> Tensor | None:
     """Older versions of torch show that a saved tensor has hooks only by refusing a second pair."""
     key = f"lightning_gradkit.{name}"

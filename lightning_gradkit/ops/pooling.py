@@ -14,6 +14,7 @@ from lightning_gradkit.ops.nodes import (
     Value,
     arrangements,
     ignores_batch,
+    python_divisor,
     reduced_dims,
     saved_scalar,
     tail,
@@ -90,11 +91,6 @@ def has_rows_first(value: Value, samples: int) -> bool:
 def loops_over_one_row(loss: Tensor) -> bool:
     """Whether it stacks a single value, or divides by a `len(x)` of 1."""
     return any(holds_one(each) or python_divisor(each) == 1 for each in tail(loss, lambda each: each.op in ARITHMETIC))
-
-
-def python_divisor(value: Value) -> float | None:
-    divisor = saved_scalar(value.node, "other") if value.op == "Div" else None
-    return divisor if isinstance(divisor, float) else None
 
 
 def pools_everything(pool: Value, samples: int) -> bool:
