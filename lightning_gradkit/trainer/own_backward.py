@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_gradkit.ops.graph import leaves, nodes
 from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
@@ -21,33 +22,33 @@ _MESSAGE = (
 
 
 class _Passes(TorchFunctionMode):
-    """Sees the backward passes that the block starts, and none that run inside those."""
+    """Sees the backward passes that the block starts, and none that run inside those.
+
+    Attributes:
+        has_stray: Whether one has trained the model from a root that the loss has no part in.
+    """
 
     def __init__(self, loss: Tensor) -> None:
         super().__init__()
         self._node = loss.grad_fn
-        self._has_reached = self._has_other = self._has_stray = False
-
-    @property
-    def lose_weight(self) -> bool:
-        return self._has_stray or (self._has_other and not self._has_reached)
+        self.has_stray = False
 
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> object:
         kwargs = kwargs or {}
         # On torch 2.6, `autograd.backward` shows only by the seed that it makes for each loss.
-        is_seed = func is torch.ones_like and bool(args) and args[0].numel() == 1
-        if is_seed or func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+        is_seed = func is torch.ones_like and "memory_format" in kwargs and args[0].numel() == 1
+        is_second_stage = any(kwargs.get(name) is not None for name in _SEEDS)
+        if (is_seed or func in (Tensor.backward, torch.autograd.backward)) and not is_second_stage:
             roots = [args[0]] if isinstance(args[0], Tensor) else [each for each in args[0] if isinstance(each, Tensor)]
             others = [root for root in roots if self._node not in nodes(root)]
-            self._has_reached |= len(others) < len(roots)
-            trains = any(isinstance(leaf, nn.Parameter) for root in others for leaf in leaves(root))
-            self._has_other |= trains
-            # A second stage starts from a gradient of the first. `grad` may only be a measurement.
-            if func is not torch.autograd.grad and all(kwargs.get(name) is None for name in _SEEDS):
-                self._has_stray |= trains
+            self.has_stray |= any(isinstance(leaf, nn.Parameter) for root in others for leaf in leaves(root))
         return func(*args, **kwargs)
+
+
+def _gradients(model: nn.Module) -> list[Tensor]:
+    return [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
 
 
 def watch_own_backward(context: RunContext) -> None:
@@ -57,9 +58,13 @@ def watch_own_backward(context: RunContext) -> None:
     def backward(original: Callable[..., object], loss: Tensor, *args: object, **kwargs: object) -> object:
         if not backend.is_loss_weighted or backend.loses_weight:
             return original(loss, *args, **kwargs)
-        with _Passes(loss) as passes:
+        versions = WeakIdKeyDictionary({gradient: gradient._version for gradient in _gradients(backend.model)})
+        arrivals: list[None] = []
+        with loss.register_hook(lambda _: arrivals.append(None)), _Passes(loss) as passes:
             result = original(loss, *args, **kwargs)
-        if passes.lose_weight:
+        # One that takes no gradient from `loss` and writes none has left the batch out, as for a loss of NaN.
+        goes_round = not arrivals and any(versions.get(each) != each._version for each in _gradients(backend.model))
+        if goes_round or passes.has_stray:
             backend.loses_weight = True
             notices.warn_once("own_backward", _MESSAGE)
         return result

@@ -33,11 +33,26 @@ def measuring(model, loss):
     loss.backward()
 
 
-def by_hand(model, loss):
+def measuring_with_a_seed(model, loss):
+    torch.autograd.grad(model.tasks[0], model.last.weight, torch.ones_like(model.tasks[0]), retain_graph=True)
+    loss.backward()
+
+
+def add(model, gradients):
+    for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+        parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
+
+
+def by_hand(model, loss, seed=None):
     for task in model.tasks:
-        gradients = torch.autograd.grad(task, list(model.parameters()), retain_graph=True)
-        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
-            parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
+        add(model, torch.autograd.grad(task, list(model.parameters()), seed, retain_graph=True))
+
+
+def functionally(model, loss):
+    def errors(values):
+        return (model.hidden.detach() @ values["weight"].T + values["bias"]).square().mean()
+
+    add(model.last, torch.func.grad(errors)({k: v.detach() for k, v in model.last.named_parameters()}).values())
 
 
 FAITHFUL = {
@@ -45,6 +60,7 @@ FAITHFUL = {
     "derived": lambda model, loss: torch.autograd.backward([loss / 2, loss / 2]),
     "in two stages": in_two_stages,
     "with a measurement": measuring,
+    "with a seeded measurement": measuring_with_a_seed,
     "from an edge": lambda model, loss: torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)]),
     "beside another graph": lambda model, loss: (loss.backward(), torch.ones(2, requires_grad=True).sum().backward()),
 }
@@ -52,6 +68,9 @@ STRAY = {
     "the tasks": lambda model, loss: torch.autograd.backward(model.tasks),
     "one more task": lambda model, loss: (loss.backward(retain_graph=True), model.tasks[0].backward()),
     "by hand": by_hand,
+    "by hand with a seed": lambda model, loss: by_hand(model, loss, torch.ones_like(loss)),
+    "with torch.func": functionally,
+    "with no pass at all": lambda model, loss: add(model, map(torch.ones_like, model.parameters())),
 }
 
 
