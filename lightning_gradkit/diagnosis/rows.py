@@ -102,8 +102,7 @@ class Rows:
             held = held_tensors(model)
             try:
                 self._window.loss(self.held, self.select(rows))
-                # What an earlier batch of the epoch has not left behind, a hook clears.
-                if any(key in held or not self._window.batches[0].index for key in assigned_since(model, held)):
+                if any(key in held or self._window.may_carry(key) for key in assigned_since(model, held)):
                     self._window.loss(replace(self.held, arguments=as_next(self.held.arguments)))
             except SHAPE_ERRORS as error:
                 return not (is_numeric_error(error) or is_out_of_memory(error))

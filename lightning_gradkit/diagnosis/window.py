@@ -14,7 +14,7 @@ from lightning_gradkit.batches.trees import cloned, spare_copy, tensors_in
 from lightning_gradkit.core.batch import MicroBatch, MicroBatchStatus
 from lightning_gradkit.diagnosis.trace import loss_of
 from lightning_gradkit.distributed.ddp import forget_gradients
-from lightning_gradkit.model.bindings import Binding
+from lightning_gradkit.model.bindings import Binding, held_tensors
 from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.model.randomness import Randomness, RandomState
@@ -30,6 +30,8 @@ from lightning_gradkit.utils.classes import is_a
 from lightning_gradkit.utils.patches import Patches
 
 MOST_HELD_UNREPLAYED = 64
+# So many batches show whether a hook clears a hidden state before each.
+MOST_STARTS_SEEN = 16
 
 
 @dataclass
@@ -114,6 +116,8 @@ class HeldWindow:
         self._takes_iterator = data.takes_iterator(context.trainer)
         self._randomness = Randomness(context.backend.model)
         self._copies = False
+        self._carried: set[tuple[str, str]] = set()
+        self._starts_seen = 0
         self._is_on_host = is_cpu(context.backend.device)
         self.batches: list[HeldBatch] = []
         self.obstacle = why_no_replay(context.trainer)
@@ -132,6 +136,9 @@ class HeldWindow:
             self.batches = []
         if batch.is_filler:
             return
+        if self._guards_data and batch.index and self._starts_seen < MOST_STARTS_SEEN:
+            self._starts_seen += 1
+            self._carried.update(held_tensors(self.model))
         copy = _copy if self._copies else spare_copy
         arguments = {key: copy(value) for key, value in batch.arguments.items() if not self._takes_iterator}
         marks = TensorMarks(arguments.get("batch") if self._guards_data else ())
@@ -142,6 +149,10 @@ class HeldWindow:
             del self.batches[:-MOST_HELD_UNREPLAYED]
         if self._copies:
             self.make_room()
+
+    def may_carry(self, key: tuple[str, str]) -> bool:
+        """Whether a batch may find what the one before has left in this place of `held_tensors`."""
+        return key in self._carried or not self._starts_seen
 
     def make_room(self) -> None:
         """Call it before a pass that would have the held batches' memory, were it not for the guard."""

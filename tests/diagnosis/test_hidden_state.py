@@ -75,6 +75,22 @@ def test_no_row_is_dropped_if_the_next_batch_would_miss_its_state(window):
     assert_same_training(weights(model), weights(wanted), Streaming(None))
 
 
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_batch_end"])
+@pytest.mark.parametrize("window", [1, 2])
+def test_nor_in_the_first_batch_of_a_document(window, hook):
+    def clear(self, *arguments):
+        if arguments[-1] % 4 == (3 if hook.endswith("end") else 0):
+            self.state = None
+
+    model = type("ByDocument", (Streaming,), {hook: clear})(RESETS["never"])
+    bad, _ = spoiled(regression(8), {4: [3]})
+    with pack_warnings() as said:
+        trainer = fit(model, bad, dropping(), kit.GradientAccumulation(window))
+    assert "hidden state that is too small" in said[0]
+    assert trainer.callback_metrics["grad/skipped_steps"] == 1
+    assert weights(model).isfinite().all()
+
+
 class ClearedByAHook(Streaming):
     def on_train_batch_start(self, *_):
         self.state = None
