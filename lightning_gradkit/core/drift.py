@@ -33,19 +33,27 @@ class Drift(Stage):
     def __init__(self, backend: Backend, notices: Notices) -> None:
         self._backend, self._notices = backend, notices
         self._windows = self._position = 0
+        self._suspects: list[str] = []
         self._before: dict[tuple[str, int], float] = {}
 
     def before_forward(self, batch: MicroBatch) -> None:
         self._windows += batch.opens_window
         self._position = 0 if batch.opens_window else self._position + 1
         # The second pass has no `zero_grad` hook in it, and the first has shown which weights get a gradient.
-        self._before = self._norms() if self._position == 1 and self._windows in WINDOWS else {}
+        is_due = self._suspects or (self._position == 1 and self._windows in WINDOWS)
+        self._before = self._norms() if is_due else {}
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
         if not self._before:
             return
         before, self._before = self._before, {}
-        if moved := [key[0] for key, now in self._norms().items() if has_moved(before.get(key, now), now)]:
+        moved = [key[0] for key, now in self._norms().items() if has_moved(before.get(key, now), now)]
+        suspects, self._suspects = self._suspects, []
+        if suspects:
+            moved = [name for name in moved if name in suspects]
+        elif not self._backend.progress.accumulating:  # to move only in a window's last pass is exact, so ask the next
+            self._suspects, moved = moved, []
+        if moved:
             self._notices.warn_once(
                 "coupled_rows",
                 f"`training_step` changes {truncate_list(moved, 3)} in each micro-batch, where one big batch would do "

@@ -1,5 +1,7 @@
 """State that `training_step` moves, under accumulation. Each verdict is held against the big batch."""
 
+from itertools import cycle
+
 import pytest
 import torch
 from torch import nn
@@ -88,6 +90,18 @@ def test_nor_a_teacher_that_moves_once_a_window_or_a_trained_weight_that_is_clam
     with pack_warnings() as said:
         fit(Tidy(lambda model: model.first.weight.data.clamp_(-0.3, 0.3)), regression(10), kit.GradientAccumulation(2))
     assert said == []
+
+
+def test_nor_one_that_the_last_pass_of_each_window_moves():
+    model, wanted = Stateful(lambda model: next(turns) and follow(model)), Stateful(follow)
+    turns, batches = cycle([False, True]), regression(12)
+    with pack_warnings() as said:
+        fit(model, batches, kit.GradientAccumulation(2))
+    fit(wanted, [tuple(map(torch.cat, zip(*window, strict=True))) for window in in_windows(batches, 2)])
+    assert (relative_error(weights(model), weights(wanted), weights(Stateful(None))), said) == (
+        pytest.approx(0, abs=1e-5),
+        [],
+    )
 
 
 def test_a_teacher_that_the_optimizer_holds_is_named_too():
