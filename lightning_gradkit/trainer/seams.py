@@ -56,6 +56,7 @@ ALSO_USED = (
     f"{_AUTOMATIC}.optim_progress.optimizer.step.total.completed",
     f"{_AUTOMATIC}._skip_backward",
     f"{_AUTOMATIC}.output_result_cls.from_training_step_output",
+    "strategy._lightning_optimizers",
     "_signal_connector._slurm_sigusr_handler_fn",
     "_logger_connector._callback_metrics",
     "_logger_connector._progress_bar_metrics",
