@@ -9,8 +9,8 @@ from lightning_gradkit.ops.pooling import (
     LINEAR,
     LINEAR_POOLS,
     bent_pools,
+    ends_loop_of_one,
     has_rows_first,
-    loops_over_one_row,
     pools_everything,
 )
 from lightning_gradkit.ops.row_loops import holds_one
@@ -23,7 +23,7 @@ _TURNS = frozenset({"T", "Transpose", "Permute"})
 
 def bends_lone_row(loss: Tensor) -> bool:
     """Whether the loss takes a ratio, root or power of a sum along the rows, and not in a loop over them."""
-    pools = () if loops_over_one_row(loss) else bent_pools(loss, 1)
+    pools = bent_pools(loss, 1, stops_at=ends_loop_of_one)
     return any(pools_everything(each, 1) or (each.op in LINEAR_POOLS and _takes_the_row(each)) for each in pools)
 
 

@@ -4,7 +4,7 @@ No weights make such losses of the parts add up to that of the whole. Only the a
 read, since inside a model a first dimension as long as the batch may be anything.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
@@ -42,14 +42,14 @@ def bends_pooled_rows(loss: Tensor, samples: int) -> bool:
     return bool(selections) and (len(selections) != samples if samples > 1 else not loops_over_one_row(loss))
 
 
-def bent_pools(loss: Tensor, samples: int) -> Iterator[Value]:
+def bent_pools(loss: Tensor, samples: int, stops_at: Callable[[Value], bool] = lambda _: False) -> Iterator[Value]:
     """The reductions that the loss is not linear in."""
     if loss.grad_fn is None:
         return
     pending, seen = [(Value(loss.grad_fn, loss.output_nr), False)], set()
     while pending:
         value, bent = pending.pop()
-        if (key := (value.node, value.output, bent)) in seen:
+        if (key := (value.node, value.output, bent)) in seen or stops_at(value):
             continue
         seen.add(key)
         if (norm := _norm_as_sum(value)) is not None and not bent:
@@ -90,7 +90,11 @@ def has_rows_first(value: Value, samples: int) -> bool:
 
 def loops_over_one_row(loss: Tensor) -> bool:
     """Whether it stacks a single value, or divides by a `len(x)` of 1."""
-    return any(holds_one(each) or python_divisor(each) == 1 for each in tail(loss, lambda each: each.op in ARITHMETIC))
+    return any(map(ends_loop_of_one, tail(loss, lambda each: each.op in ARITHMETIC)))
+
+
+def ends_loop_of_one(value: Value) -> bool:
+    return holds_one(value) or python_divisor(value) == 1
 
 
 def pools_everything(pool: Value, samples: int) -> bool:

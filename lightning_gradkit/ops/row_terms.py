@@ -84,8 +84,8 @@ class RowLoop:
         alike = [
             value
             for term, value, scale in found
-            if term.op == terms[0].op and math.isclose(term.coefficient * samples, 1.0)
-            if samples > 1 or (scale.constant == 1 and scale.outer)
+            if term.op == terms[0].op
+            if (math.isclose(term.coefficient * samples, 1.0) if samples > 1 else scale.constant == 1 and scale.outer)
         ]
         looks = looks_of([each.value for each in found], alike, samples)
         if looks is Looks.HEADS and samples == 1 and any(each.scale.stacks_one for each in found):
@@ -143,7 +143,7 @@ def _whole(rows: list[Found], samples: int) -> Term:
     share = term.coefficient
     if term.kind is Kind.CONSTANT:
         share /= samples if _has_own_constant(rows[0], samples) else term.size
-    is_mean = outer is not None and (outer.averages or (outer.constant == len(rows) > outer.factor))
+    is_mean = outer is not None and (outer.averages or not {len(rows), samples}.isdisjoint(outer.constants))
     if share >= 1 and samples > 1 and len(rows) > 1 and not is_mean:
         return Term("Sum", Kind.NOTHING, share)
     looped = round(1 / share) if share and math.isclose(share * len(rows), 1.0) else samples

@@ -10,7 +10,15 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from lightning_gradkit.ops.nodes import SUMS, TRANSPARENT, Value, ignores_batch, reduced_and_kept, saved_scalar
+from lightning_gradkit.ops.nodes import (
+    SUMS,
+    TRANSPARENT,
+    Value,
+    ignores_batch,
+    python_divisor,
+    reduced_and_kept,
+    saved_scalar,
+)
 from lightning_gradkit.ops.row_loops import are_heads, ends_on_all_rows, holds_one
 
 MOST_NODES = 8192
@@ -196,13 +204,19 @@ def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[V
     source, is_mean = value.inputs[0], value.op == "Mean"
     size = source.size
     outer = scale.mean("Mean", size) if is_mean else scale.sum()
-    linear = True
+    linear, between = True, 0.0  # `between` is the Python number that divides the values, if any does
+
+    def nested(inner: Value) -> Term:
+        # Over a sum, that number may be a count which batches of some sizes would show, and others not.
+        divided = scale.over(between) if between and inner.op == "Mean" else scale
+        return _nested(inner, size, linear and (not between or inner.op == "Mean"), is_mean, divided, samples) or outer
+
     for inner, inputs in _batch_chain(source):
         op = inner.op
         if not inputs or inner.size != size:
             break
         if op in ("Slice", "Index") and (inputs[0].op == "Mean" or inputs[0].op in SUMS):
-            return _nested(inputs[0], size, linear, is_mean, scale, samples) or outer
+            return nested(inputs[0])
         if (op in ("Stack", "Cat") and _are_scalars(inputs)) or (is_mean and _holds_terms(inner, samples)):
             if not linear:
                 return outer if size == samples else scale.unknown()
@@ -213,8 +227,11 @@ def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[V
         if _filled_with(inner) or (op == "Copy" and size == samples == 1 and _is_scalar(inputs[0])):
             return replace(outer, op="Rows") if is_mean and size == samples else outer
         if op == "Mean" or op in SUMS:
-            return _nested(inner, size, linear, is_mean, scale, samples) or outer
-        if linear and (count := _count_dividing(inner)) is not None:
+            return nested(inner)
+        if linear and len(inputs) == 1 and (number := python_divisor(inner)):
+            between = (between or 1.0) * number
+            continue
+        if linear and not between and (count := _count_dividing(inner)) is not None:
             is_shared = samples > 1 or ("Mean" if is_mean else "Div", count.dim()) in scale.shared
             # A lone row's length is one value too, but it has the row's dimensions, and the rows' sum is divided again.
             fits_row = samples == 1 and count.dim() == len(inner.shape) and inner.shape[:1] == (1,)

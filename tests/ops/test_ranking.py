@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_gradkit import GradientAccumulation
-from lightning_gradkit.ops.coupling import PAIRS, coupling, needs_other_rows
+from lightning_gradkit.ops.coupling import PAIRS, POOLED, coupling, needs_other_rows
 from tests.helpers import Regressor, fit, pack_warnings, regression
 
 STEPS, CLASSES = 4, 3
@@ -88,6 +88,16 @@ def test_so_is_one_whose_einsum_leaves_no_negatives_but_not_its_own_dot_product(
     table = torch.einsum("id,jd->ij", out, out)
     assert coupling(table[~torch.eye(1, dtype=torch.bool)].sum() - table.mean(), single_row=True) == PAIRS
     assert coupling(torch.einsum("id,id->i", out, out).mean(), single_row=True) is None
+
+
+@pytest.mark.parametrize(
+    "other", [lambda out: out.square().sum() / 1, lambda out: torch.stack([out.abs().mean()]).sum()]
+)
+def test_a_term_that_may_be_a_loop_of_one_row_excuses_no_other(other):
+    out = nn.Linear(2, 3)(torch.ones(1, 4, 2)).sigmoid()
+    dice = (out.square().sum((0, 1)) / out.sum((0, 1))).mean()
+    assert coupling(dice + other(out), single_row=True) == POOLED
+    assert coupling(other(out), single_row=True) is None
 
 
 @pytest.mark.parametrize("bias", [False, True])
