@@ -155,7 +155,7 @@ class _ActivationStage(Stage):
             warn(
                 f"In {PATIENCE} logged steps, ActivationStatsLogger has read nothing from {truncate_list(self._unread)}"
                 ". Call a module as `module(...)` and not through `.forward`, and run backward through Lightning, as "
-                "`manual_backward` does. Complex outputs and those under `torch.vmap` can't be read."
+                "`manual_backward` does. A loss, a complex output and one under `torch.vmap` are not read."
             )
 
     def _hook(self, module: nn.Module, hook: Callable[..., None]) -> None:
@@ -170,7 +170,7 @@ class _ActivationStage(Stage):
         return original()
 
     def _on_output(self, index: int, module: nn.Module, inputs: object, output: object) -> None:
-        tensor = next((t for _, t in tensors_in(output) if t.is_floating_point() and t.numel()), None)
+        tensor = next((t for _, t in tensors_in(output) if t.is_floating_point() and t.numel() and t.dim()), None)
         if tensor is None or in_trial():
             return
         if not in_backward():  # there, checkpointing is computing the output a second time

@@ -202,3 +202,25 @@ def test_modules_that_are_never_read_are_named_once(modules, backward):
         fit(model, regression(8), kit.ActivationStatsLogger(1, modules), logger=MemoryLogger())
     wanted = {"own": ["first, middle, last"], "Lightning's": ["first"], None: []}[backward]
     assert [text.partition("from ")[2].partition(". ")[0] for text in texts] == wanted
+
+
+@pytest.mark.parametrize("gives_logits", [False, True])
+def test_a_loss_is_no_activation(gives_logits):
+    class Head(nn.Linear):
+        def forward(self, hidden):
+            logits = super().forward(hidden)
+            return logits.square().mean(), logits if gives_logits else None
+
+    class WithHead(Regressor):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.head = Head(2, 3)
+
+        def loss(self, batch):
+            return self.head(self(batch[0]))[0]
+
+    whole, model = logged(WithHead(), regression(1)), WithHead()
+    short_at(model, {0: "forward"}, fits=2)
+    assert logged(model, regression(1), kit.OOMSplit()) == pytest.approx(whole, rel=1e-5)
+    assert ("activation_rms/head" in whole) == gives_logits
