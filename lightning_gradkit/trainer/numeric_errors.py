@@ -18,14 +18,14 @@ from lightning_gradkit.trainer.seams import wrap_own_step
 from lightning_gradkit.utils.patches import Patches
 
 _KINDS = (ValueError, RuntimeError, AssertionError)
-# The checks of torch, torchmetrics, SciPy and torchdiffeq. A check that the user has written still ends the run.
+# The checks of torch, torchmetrics, SciPy, torchdiffeq and transformers. One of the user's own still ends the run.
 _MESSAGES = re.compile(
     r"but found invalid values"
     r"|probability tensor contains either|invalid multinomial distribution"
     r"|all elements of (input|target) should be between 0 and 1|Expected p_in >= 0|normal expects .*std >= 0"
     r"|linalg\.\w+: The (algorithm failed to converge|factorization could not be completed)"
     r"|Encountered `nan` values in tensor|matrix contains invalid numeric entries|cost matrix is infeasible"
-    r"|underflow in dt|non-finite values in state"
+    r"|underflow in dt|non-finite values in state|boxes\d must be in"
 )
 
 

@@ -193,7 +193,14 @@ def solved(state):
     return state
 
 
+def checked_boxes(boxes):
+    if not (boxes[:, 2:] >= boxes[:, :2]).all():
+        raise ValueError(f"boxes1 must be in [x0, y0, x1, y1] (corner) format, but got {boxes}")
+    return boxes
+
+
 LOSSES = {
+    "boxes": lambda output, y: checked_boxes(torch.cat([output, output + 1], 1)).square().mean(),
     "solver": lambda output, y: solved(output).square().mean(),
     "normal": lambda output, y: -torch.distributions.Normal(output, 1.0).log_prob(y).mean(),
     "categorical": lambda output, y: -torch.distributions.Categorical(logits=output).log_prob(y.argmax(1)).mean(),
