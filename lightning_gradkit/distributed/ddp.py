@@ -18,7 +18,7 @@ from lightning_gradkit.distributed.handshake import Handshake
 from lightning_gradkit.distributed.reduced import reduced_by
 from lightning_gradkit.distributed.sync import Action, Agreement, GradSync, RankStatus
 from lightning_gradkit.ops.graph import dummy_loss, leaves, without_tensor_hooks
-from lightning_gradkit.ops.tensors import is_cpu, sparse_zeros
+from lightning_gradkit.ops.tensors import gradient_dtype, is_cpu, sparse_zeros
 from lightning_gradkit.utils.patches import Patches
 
 
@@ -117,7 +117,7 @@ class DDPSync(GradSync):
             if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse:
                 weight = module.weight
                 if weight.requires_grad and weight.grad is None:  # DDP insists on a gradient for these
-                    weight.grad = sparse_zeros(weight.shape, 1, weight.dtype, weight.device)
+                    weight.grad = sparse_zeros(weight.shape, 1, gradient_dtype(weight), weight.device)
         # DDP's hooks run on the stream that it was built on, and autograd orders that stream with ours
         # only where a gradient passes between them. The dummy loss passes none.
         _synchronize(parameters)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_gradkit.ops.foreach import copy_all_, is_plain, kinds, multiply_all_
 from lightning_gradkit.ops.gradients import Gradients, scale_all_
-from lightning_gradkit.ops.tensors import assign_gradient
+from lightning_gradkit.ops.tensors import assign_gradient, gradient_dtype
 
 
 def add_gradients_(sums: dict[Tensor, Tensor], parameters: Sequence[Tensor], weight: float) -> None:
@@ -51,7 +51,7 @@ def move_to_gradients_(sums: dict[Tensor, Tensor], gradients: Gradients, factor:
         if total is None:
             parameter.grad = None
         elif parameter.grad is None or total.is_sparse or parameter.grad.is_sparse:
-            assign_gradient(parameter, total.to(weight.dtype))
+            assign_gradient(parameter, total.to(torch.promote_types(weight.dtype, gradient_dtype(parameter))))
         elif is_plain(total):
             dense.append((parameter.grad, total))
         else:

@@ -122,15 +122,20 @@ def not_finite(tensor: Tensor) -> list[float]:
     return [end for end in ends if not math.isfinite(end)]
 
 
+def gradient_dtype(parameter: Tensor) -> torch.dtype:
+    """What torch wants of its `.grad`. Newer versions let the user choose that."""
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
 def assign_gradient(parameter: Tensor, gradient: Tensor) -> None:
     """Set `.grad`, also to an fp32 gradient for a half parameter, which plain assignment refuses."""
-    if gradient.dtype == parameter.dtype:
+    if gradient.dtype == (dtype := gradient_dtype(parameter)):
         parameter.grad = gradient
         return
     if type(gradient) is Tensor and gradient.layout is torch.strided:
-        holder = gradient.new_empty_strided(gradient.shape, [0] * gradient.dim(), dtype=parameter.dtype)
+        holder = gradient.new_empty_strided(gradient.shape, [0] * gradient.dim(), dtype=dtype)
     else:
-        holder = torch.empty_like(gradient, dtype=parameter.dtype)
+        holder = torch.empty_like(gradient, dtype=dtype)
     parameter.grad = holder
     holder.data = gradient
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from lightning_gradkit.ops.tensors import assign_gradient, is_dtensor
+from lightning_gradkit.ops.tensors import assign_gradient, gradient_dtype, is_dtensor
 
 
 def _trainable(source: nn.Module | Iterable[Tensor]) -> list[Tensor]:
@@ -53,7 +53,7 @@ def vector_to_gradients(vector: Tensor, model: nn.Module | Iterable[Tensor]) -> 
         gradient = parameter.grad
         if gradient is None:
             if part.any():
-                parameter.grad = torch.empty_like(parameter).copy_(part)
+                parameter.grad = torch.empty_like(parameter, dtype=gradient_dtype(parameter)).copy_(part)
         elif gradient.is_sparse:
             assign_gradient(parameter, part.to(gradient.device, gradient.dtype).to_sparse(gradient.sparse_dim()))
         else:

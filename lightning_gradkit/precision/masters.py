@@ -18,7 +18,7 @@ from lightning_gradkit.model.groups import plain_name
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.model.training_state import with_inner
 from lightning_gradkit.ops.foreach import Pack, copy_all_, is_plain, kinds, pack_size, packs
-from lightning_gradkit.ops.tensors import CHUNK, assign_gradient, flat_view, is_cpu, main_device
+from lightning_gradkit.ops.tensors import CHUNK, assign_gradient, flat_view, gradient_dtype, is_cpu, main_device
 from lightning_gradkit.utils.patches import Patches
 
 _BATCH_NORM = nn.modules.batchnorm._NormBase
@@ -104,7 +104,8 @@ class MasterWeights:
 
     @torch.no_grad()
     def narrow_gradients(self, parameters: Iterable[Tensor]) -> None:
-        _cast_gradients([p for p in parameters if p.grad is not None and p.grad.dtype != p.dtype], lambda p: p.dtype)
+        wide = [p for p in parameters if p.grad is not None and p.grad.dtype != gradient_dtype(p)]
+        _cast_gradients(wide, gradient_dtype)
 
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:

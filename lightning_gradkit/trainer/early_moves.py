@@ -12,7 +12,7 @@ from torch.optim import LBFGS, Optimizer
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.model.snapshots import OptimizerSnapshot
 from lightning_gradkit.ops.quantised import is_quantised
-from lightning_gradkit.ops.tensors import is_dtensor, local
+from lightning_gradkit.ops.tensors import gradient_dtype, is_dtensor, local
 
 # An optimizer that is not torch's own is on trial for this many steps. Some begin to move early only in their second.
 TRIAL_STEPS = 3
@@ -111,7 +111,7 @@ def _is_torchs(optimizer: Optimizer) -> bool:
 
 def _restore_gradients(parameters: list[Tensor], gradients: list[Tensor | None]) -> None:
     for parameter, gradient in zip(parameters, gradients, strict=True):
-        parameter.grad = None if gradient is None else gradient.to(parameter.device, parameter.dtype)
+        parameter.grad = None if gradient is None else gradient.to(parameter.device, gradient_dtype(parameter))
 
 
 class EarlyMoves:

@@ -2,11 +2,19 @@
 
 import pytest
 import torch
+from lightning.pytorch.plugins import HalfPrecision
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_gradkit import GradientNormClipping, GradientStatsLogger, GradKitPrecision
+from lightning_gradkit import (
+    GradientAccumulation,
+    GradientGuard,
+    GradientNormClipping,
+    GradientStatsLogger,
+    GradKitPrecision,
+)
 from tests.helpers import (
+    Applied,
     Given,
     MemoryLogger,
     Regressor,
@@ -203,3 +211,26 @@ def test_a_layer_that_is_built_or_grown_in_the_run_gets_a_master():
     masters = plugin.state_dict()["masters"]
     assert masters["first.weight"].bfloat16().equal(model.first.weight)
     assert masters["last.weight"].bfloat16().equal(model.last.weight[:3])
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this torch has no `grad_dtype`")
+@pytest.mark.parametrize("manual", [False, True])
+@pytest.mark.parametrize("has_masters", [False, True])
+def test_half_weights_may_ask_for_fp32_gradients(has_masters, manual):
+    class Wide(Given):
+        automatic_optimization = not manual
+
+        def on_train_start(self):
+            self.weight.grad_dtype = torch.float32
+
+        def training_step(self, batch):
+            if not manual:
+                return self.loss(batch)
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+            return self.optimizers().zero_grad()
+
+    model, applied = Wide(), Applied()
+    plugin = GradKitPrecision("bf16-true") if has_masters else HalfPrecision("bf16-true")
+    fit(model, rows(512, 1, 2, 4), GradientAccumulation(2), GradientGuard(), applied, plugins=plugin)
+    assert applied.values == [256.5, 3]  # bf16 would round the first to 256
