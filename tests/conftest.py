@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from torch._dynamo import convert_frame
 
 from lightning_gradkit.ops import tensors
 
@@ -44,6 +45,8 @@ def _isolated(tmp_path, monkeypatch):
     # The first torch.compile in a process turns this off for good.
     torch.distributions.Distribution.set_default_validate_args(True)
     yield
+    if convert_frame.FRAME_COUNTER:  # accumulation follows no pass in a process that has compiled
+        torch.compiler.reset()
     os.environ.clear()
     os.environ.update(environment)
 

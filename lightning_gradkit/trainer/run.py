@@ -30,6 +30,7 @@ from lightning_gradkit.trainer.piece import Piece
 from lightning_gradkit.trainer.recovery import PassBuilder
 from lightning_gradkit.trainer.refresh import WithoutGraph
 from lightning_gradkit.trainer.shared_counts import watch_for_shared_counts
+from lightning_gradkit.trainer.statistics_watch import StatisticsWatch
 from lightning_gradkit.trainer.wiring import make_context, make_timer, plan_of, route_backward, window_ranks
 from lightning_gradkit.utils.patches import Patches
 
@@ -55,8 +56,9 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
     weigher = make_weigher(plan, context.reader, state.stats)
     if plan.counting.reads_loss and isinstance(trainer.strategy.model, DistributedDataParallel):
         watch_for_shared_counts(trainer.strategy.model, weigher, patches)
-    if weigher.vouches_for_windows and kind is AutomaticBackend and trainer.is_global_zero:
-        stages.append(Drift(backend, state.stats.notices))
+    if weigher.vouches_for_windows and trainer.is_global_zero:
+        stages.append(StatisticsWatch(context))
+        stages += [Drift(backend, state.stats.notices)] if kind is AutomaticBackend else []
     policy = make_policy(plan, backend.progress, context.reader, control, strategies.batch_copies(trainer.strategy))
     accumulator = Accumulator()
     if isinstance(backend, AutomaticBackend) and plan.needs_window:

@@ -1,0 +1,88 @@
+"""Following a batch through one forward pass, to find a statistic of its rows that the loss depends on."""
+
+import sys
+import traceback
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_gradkit.ops.graph import nodes
+from lightning_gradkit.ops.nodes import Value, ignores_batch
+from lightning_gradkit.ops.provenance import Call, Role, role_of
+
+_MARK = "lightning_gradkit.statistic"
+_NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+
+
+def can_follow(model: nn.Module) -> bool:
+    """Under a torch function mode, compiled code is compiled anew, and frozen attention leaves its fast path."""
+    has_compiled = getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0)
+    return not (has_compiled or any(isinstance(m, nn.MultiheadAttention) and not m.training for m in model.modules()))
+
+
+def statistic_in(loss: Tensor) -> str | None:
+    """Where a statistic was taken that the loss depends on, if its pass ran under `FollowRows`."""
+    for node in nodes(loss):
+        # A learned temperature or multiplier is linear in the mean that it is trained on.
+        if _MARK in node.metadata and not ignores_batch(Value(node, 0)):
+            return str(node.metadata[_MARK])
+    return None
+
+
+class FollowRows(TorchFunctionMode):
+    """Marks the graph's nodes that a statistic reaches. It changes no value, reads none, and keeps no tensor alive."""
+
+    def __init__(self, tensors: Iterable[Tensor], samples: int) -> None:
+        super().__init__()
+        self._samples = samples
+        rows = (each for each in tensors if not each.is_nested and each.shape[:1] == (samples,))
+        self._known = WeakIdKeyDictionary(dict.fromkeys(rows, (Role.ROWS, "")))
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            with suppress(Exception):  # a tensor may have no plain shape, and that must not end the run
+                name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.strip("_")
+                self._follow(name, args, kwargs, result)
+        return result
+
+    def _follow(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: object) -> None:
+        results = [args[0]] if name == "setitem" else list(_tensors([result]))
+        known = [each for each in _tensors((*args, *kwargs.values())) if each in self._known] if results else []
+        if not known:
+            return
+        call = Call(name, args, kwargs, [(each, self._known[each][0]) for each in known])
+        origins = sorted((self._known[each] for each in known), key=lambda each: each[0].value)
+        # Only the node at which a statistic enters the graph is marked. One that is written in place gets a new one.
+        earlier = call.having(Role.STATISTIC)
+        is_marked = bool(earlier) and all(each.requires_grad and each is not result for each in earlier)
+        for place, tensor in enumerate(results):
+            role = role_of(tensor, call, self._samples)
+            # The further results of an RNN have their layers first.
+            if role is None or (role is Role.ROWS and place and not tensor._is_view()):
+                continue
+            origin = "" if role in (Role.ROWS, Role.COLUMNS) else origins[-1][1] or f"`{name}` at {_users_line()}"
+            self._known[tensor] = role, origin
+            if role is Role.STATISTIC and tensor.grad_fn is not None and not is_marked:
+                tensor.grad_fn.metadata[_MARK] = origin  # type: ignore[index]
+
+
+def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
+    for value in values:
+        members = value if isinstance(value, (list, tuple)) else (value,)
+        yield from (each for each in members if isinstance(each, Tensor))
+
+
+def _users_line() -> str:
+    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    file, line = next(each for each in frames if not each[0].startswith(_NOT_THE_USERS))
+    return f"{Path(file).name}:{line}"
