@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from lightning_gradkit.batches.trees import tensors_in
 from lightning_gradkit.batches.weighing import Chunk, Weigher, Weight
 from lightning_gradkit.ops.denominator import Reduction
 from lightning_gradkit.ops.lone_rows import may_sum_rows
@@ -36,6 +37,7 @@ class SplitWeigher:
                 weigher.say_doubt(found)
             count = weigher.count_of(found, whole.samples) if whole.count is None else whole.count
             return Weight(count * chunk.samples / whole.samples, count)
+        may_be_sum = may_be_sum or (chunk.samples == 1 and weigher.detects_sums and _is_given(found.count, chunk))
         if chunk.count is not None:
             self.is_guess |= may_be_sum
             return weigher.weigh(chunk, output, loss)
@@ -57,3 +59,8 @@ class SplitWeigher:
     def corrected(self, total: float) -> "SplitWeigher":
         """A weigher for running the same chunks again, now that their total is known."""
         return SplitWeigher(self._weigher, self._whole, self._scale and self._scale / self.excess(total))
+
+
+def _is_given(count: float | None, chunk: Chunk) -> bool:
+    """Whether it is a number that the batch carries, as `num_items_in_batch` is, and so is the same for each chunk."""
+    return any(not tensor.dim() and tensor.item() == count for _, tensor in tensors_in(chunk.data))

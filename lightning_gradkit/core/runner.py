@@ -109,7 +109,8 @@ class ChunkRunner:
         return None
 
     def _is_trained(self, leaf: Tensor) -> bool:
-        if isinstance(leaf, nn.Parameter):
+        # A hook on a leaf may run the real backward pass, as in sentence-transformers' cached losses.
+        if isinstance(leaf, nn.Parameter) or leaf._backward_hooks:
             return True
         return any(leaf is p for each in self._backend.optimizers for p in parameters_of(each))
 

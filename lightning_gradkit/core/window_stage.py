@@ -14,10 +14,21 @@ from lightning_gradkit.distributed.control import ControlGroup
 from lightning_gradkit.ops.tensors import is_cpu, wide_dtype
 from lightning_gradkit.utils.messages import announce
 
-_EMPTY = "every `training_step` in it returned None or had a count of 0"
+_EMPTY = "every `training_step` in it returned None or a loss that reaches no parameter, or had a count of 0"
 
 
-class WindowStage(Stage):
+class EmptySteps(Stage):
+    """Announces the steps that no rank had a loss for."""
+
+    def __init__(self, stats: RunStats, control: ControlGroup) -> None:
+        self._stats, self._control = stats, control
+
+    def on_record(self, record: StepRecord) -> None:
+        if record.skip_reason is SkipReason.EMPTY and self._control.rank == 0:
+            announce(f"Step {record.step} was skipped: {_EMPTY}.", self._stats.counts[SkipReason.EMPTY.counter])
+
+
+class WindowStage(EmptySteps):
     """The stage of `GradientAccumulation`.
 
     Args:
@@ -40,7 +51,8 @@ class WindowStage(Stage):
         copies: int,
         is_monitored: bool,
     ) -> None:
-        self._backend, self._stats, self._control = backend, stats, control
+        super().__init__(stats, control)
+        self._backend = backend
         self._max_consecutive, self._copies = max_consecutive, copies
         self._always = is_monitored or (control.size == 1 and is_cpu(backend.device))
         self._empty_in_a_row = 0
@@ -61,8 +73,7 @@ class WindowStage(Stage):
             if record.logs:
                 self._backend.log(metrics, record.log_step)
         self._empty_in_a_row = self._empty_in_a_row + 1 if record.skip_reason is SkipReason.EMPTY else 0
-        if self._empty_in_a_row and self._control.rank == 0:
-            announce(f"Step {record.step} was skipped: {_EMPTY}.", self._stats.counts[SkipReason.EMPTY.counter])
+        super().on_record(record)
 
     def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
         if self._empty_in_a_row >= self._max_consecutive:

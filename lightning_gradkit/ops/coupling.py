@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from lightning_gradkit.ops.attached import ATTACHED, attaches_loss
 from lightning_gradkit.ops.graph import nodes
 from lightning_gradkit.ops.lone_rows import bends_lone_row
 from lightning_gradkit.ops.nodes import SUMS, Value, ignores_batch
@@ -21,6 +22,8 @@ def coupling(loss: Tensor, *, single_row: bool) -> str | None:
         value = Value(node, 0)
         if value.op.endswith("BatchNorm") and _uses_batch_statistics(value):
             return BATCH_NORM
+        if attaches_loss(value):
+            return ATTACHED
         if _is_root_of_mean(value, single_row):
             return ROOT
         if single_row and _pairs_rows(value):
@@ -34,6 +37,8 @@ def needs_other_rows(loss: Tensor, samples: int) -> str | None:
         value = Value(node, 0)
         if value.op.endswith("BatchNorm") and _uses_batch_statistics(value):
             return "BatchNorm in training mode normalizes each micro-batch by its own statistics"
+        if attaches_loss(value):
+            return ATTACHED
         if value.op == "Pdist" or (samples > 1 and any(_is_table_of_pairs(value, n * samples) for n in (1, 2))):
             return _CONTRASTIVE
     if matches_rows(loss, samples):

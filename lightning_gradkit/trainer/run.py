@@ -17,6 +17,7 @@ from lightning_gradkit.core.engine import Engine
 from lightning_gradkit.core.in_place import InPlaceAccumulator
 from lightning_gradkit.core.state import RunState
 from lightning_gradkit.core.units import UnitAgreement
+from lightning_gradkit.core.window_stage import EmptySteps
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
 from lightning_gradkit.trainer.automatic_loop import AutomaticLoop, WindowedLoop
@@ -51,6 +52,8 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
         stages += [Latecomers(trainer.strategy.model, state.stats.notices)] if trainer.world_size > 1 else []
 
     control = window_ranks(plan, context)
+    if plan.accumulation is None and control.size > 1:
+        stages.append(EmptySteps(state.stats, control))
     passes = PassBuilder(plan, context, control)
     sync = passes.sync
     weigher = make_weigher(plan, context.reader, state.stats)
