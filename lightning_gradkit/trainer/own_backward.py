@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_gradkit.model.parameters import trained_by
 from lightning_gradkit.ops.graph import leaves, nodes
 from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
 from lightning_gradkit.trainer.context import RunContext
@@ -47,8 +48,9 @@ class _Passes(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _gradients(model: nn.Module) -> list[Tensor]:
-    return [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+def _gradients(backend: AutomaticBackend) -> list[Tensor]:
+    """From the optimizers, since FSDP1 shows views in the parameters' place during a pass."""
+    return [parameter.grad for parameter in trained_by(backend.optimizers) if parameter.grad is not None]
 
 
 def watch_own_backward(context: RunContext) -> None:
@@ -58,12 +60,12 @@ def watch_own_backward(context: RunContext) -> None:
     def backward(original: Callable[..., object], loss: Tensor, *args: object, **kwargs: object) -> object:
         if not backend.is_loss_weighted or backend.loses_weight:
             return original(loss, *args, **kwargs)
-        versions = WeakIdKeyDictionary({gradient: gradient._version for gradient in _gradients(backend.model)})
+        versions = WeakIdKeyDictionary({gradient: gradient._version for gradient in _gradients(backend)})
         arrivals: list[None] = []
         with loss.register_hook(lambda _: arrivals.append(None)), _Passes(loss) as passes:
             result = original(loss, *args, **kwargs)
         # One that takes no gradient from `loss` and writes none has left the batch out, as for a loss of NaN.
-        goes_round = not arrivals and any(versions.get(each) != each._version for each in _gradients(backend.model))
+        goes_round = not arrivals and any(versions.get(each) != each._version for each in _gradients(backend))
         if goes_round or passes.has_stray:
             backend.loses_weight = True
             notices.warn_once("own_backward", _MESSAGE)
