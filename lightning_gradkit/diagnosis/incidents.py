@@ -17,7 +17,7 @@ from lightning_gradkit.diagnosis.window import HeldBatch
 from lightning_gradkit.model.groups import plain_name
 from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.randomness import Randomness, RandomState
-from lightning_gradkit.trainer.files import read_bytes, write_atomically
+from lightning_gradkit.trainer.files import read_bytes, unused_name, write_atomically
 from lightning_gradkit.trainer.stand_in import lend_trainer
 from lightning_gradkit.utils.messages import truncate_list, warn
 from lightning_gradkit.utils.patches import Patches
@@ -59,7 +59,8 @@ def write_incident(
         ],
         weights={name: pack(value) for name, value in _tensors(model).items()} if weights else None,
     )
-    return write_atomically(folder, f"step{summary['step']}-rank{summary['rank']}.pt", write_archive(content))
+    name = unused_name(folder, f"step{summary['step']}-rank{summary['rank']}", ".pt")
+    return write_atomically(folder, name, write_archive(content))
 
 
 def replay_incident(path: str | os.PathLike[str], model: nn.Module) -> Finding | None:

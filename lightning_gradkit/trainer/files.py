@@ -1,5 +1,6 @@
 """Finding a run's folder, and writing files wherever Lightning can, object stores included."""
 
+import itertools
 import posixpath
 import re
 import uuid
@@ -46,6 +47,13 @@ def write_atomically(folder: str, name: str, content: bytes) -> str:
         if files.exists(partial):
             files.rm(partial)
     return path
+
+
+def unused_name(folder: str, stem: str, extension: str) -> str:
+    """Runs may share a folder, as the folds of a cross-validation without a logger do."""
+    files = get_filesystem(folder)
+    names = (f"{stem}{f'-{number}' if number > 1 else ''}{extension}" for number in itertools.count(1))
+    return next(name for name in names if not files.exists(posixpath.join(folder, name)))
 
 
 def read_bytes(path: str) -> bytes:

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from lightning_gradkit import GradientGuard, replay_incident
+from lightning_gradkit.diagnosis.packing import unpack
 from tests.diagnosis.traps import WHERE, Trapped, diagnosed, planted
 from tests.helpers import Regressor, fit, pack_warnings, poisoned, regression, weights
 from tests.ranks import on_ranks, parallel
@@ -21,6 +22,14 @@ def test_files_are_capped_and_a_failed_write_does_not_end_the_run(tmp_path):
     assert sorted(path.name for path in (tmp_path / "here").iterdir()) == ["step0-rank0.pt", "step1-rank0.pt"]
     Path("file").touch()
     assert "No file was written" in diagnosed(Regressor(), bad, incident_dir="file/below")
+
+
+def test_runs_that_share_a_folder_keep_each_other_s_files():
+    names = ["step0-rank0.pt", "step0-rank0-2.pt", "step0-rank0-3.pt"]
+    for rows, name in enumerate(names, 1):
+        assert diagnosed(Regressor(), [poisoned(regression(1, rows)[0])]).endswith(name)
+    saved = [torch.load(Path("incidents", name), weights_only=True)["batches"][0] for name in names]
+    assert [len(unpack(each["arguments"], torch.device("cpu"))["batch"][0]) for each in saved] == [1, 2, 3]
 
 
 def test_saved_weights_are_used_for_the_replay_and_then_put_back():
