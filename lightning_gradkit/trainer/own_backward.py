@@ -58,7 +58,7 @@ def watch_own_backward(context: RunContext) -> None:
     assert isinstance(backend, AutomaticBackend)
 
     def backward(original: Callable[..., object], loss: Tensor, *args: object, **kwargs: object) -> object:
-        if not backend.is_loss_weighted or backend.loses_weight:
+        if not (backend.is_loss_weighted and loss.requires_grad) or backend.loses_weight:
             return original(loss, *args, **kwargs)
         versions = WeakIdKeyDictionary({gradient: gradient._version for gradient in _gradients(backend)})
         arrivals: list[None] = []

@@ -117,6 +117,16 @@ def test_nor_does_one_that_leaves_out_a_bad_loss():
     assert train(model, batches, kit.GradientAccumulation(2))[1] == []
 
 
+def test_or_one_without_a_graph():
+    class Idle(Tasks):
+        def training_step(self, batch, batch_idx):
+            return torch.zeros(()) if batch_idx == 1 else self.loss(batch)
+
+    model, batches = Idle(lambda _, loss: loss.requires_grad and loss.backward()), regression(2)
+    assert train(model, batches, kit.GradientAccumulation(2, "samples"))[1] == []
+    assert not torch.equal(weights(model), weights(Tasks()))
+
+
 def test_passes_inside_a_pass_are_not_strays():
     class Checkpointed(Tasks):
         def loss(self, batch):
