@@ -250,6 +250,7 @@ def test_batches_weighted_by_their_counts_give_the_gradient_of_one_big_batch(nam
         (lambda b: b.errors.sum(0)[1:].mean(), Denominator(Reduction.SUM)),
         (lambda b: sum(b.each_row()), Denominator(Reduction.SUM)),
         (lambda b: sum(b.each_row()) * 10 / 7, Denominator(Reduction.SUM)),
+        (lambda b: (torch.stack(b.each_row()) / 2).sum(), Denominator(Reduction.SUM)),
         (lambda b: b.errors.sum() / 1000, Denominator(Reduction.SCALED_SUM, 1000)),
         (lambda b: b.errors.mean().sqrt(), Denominator(Reduction.UNKNOWN)),
         (lambda b: b.errors.mean().log().mean(), Denominator(Reduction.UNKNOWN)),
