@@ -1,6 +1,7 @@
 """Finds a loss that is attached to an activation, and whose gradient so ignores the weight of the main loss."""
 
 from lightning_gradkit.ops.nodes import Value, ignores_batch
+from lightning_gradkit.ops.pooling import LINEAR_POOLS
 
 ATTACHED = (
     "a custom autograd Function gives an auxiliary loss a gradient of its own, as DeepSeek's `AddAuxiliaryLoss` does, "
@@ -11,11 +12,14 @@ _FRAMEWORKS = ("torch", "deepspeed")
 
 
 def attaches_loss(value: Value) -> bool:
-    """Whether a Function takes a tensor and a number that depends on the batch, and gives back only the tensor."""
+    """Whether a Function takes a tensor and a mean or sum over the batch, and gives back only the tensor."""
     function = getattr(value.node, "_forward_cls", None)
     if function is None or function.__module__.partition(".")[0] in _FRAMEWORKS:
         return False
     if len(value.inputs) != 2 or len(value.node._input_metadata) != 1:
         return False
     number, tensor = sorted(value.inputs, key=lambda each: len(each.shape))
-    return number.size == 1 and tensor.shape == value.shape != number.shape and not ignores_batch(number)
+    if number.size != 1 or not tensor.shape == value.shape != number.shape:
+        return False
+    is_loss = any(each.op in LINEAR_POOLS or hasattr(each.node, "_saved_reduction") for each in number.chain())
+    return is_loss and not ignores_batch(number)

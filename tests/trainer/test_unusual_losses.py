@@ -115,7 +115,7 @@ class WithFunction(Regressor):
         hidden = self.first(x)
         if self.attaches:
             return self.last(Attach.apply(hidden.tanh(), self.middle(hidden).square().mean()))
-        return self.last(Scale.apply(self.middle(hidden), self.first.bias.mean().exp()))
+        return self.last(Scale.apply(self.middle(hidden), self.first.bias.abs().max()))
 
 
 @pytest.mark.parametrize("attaches", [False, True])
