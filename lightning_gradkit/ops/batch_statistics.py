@@ -8,22 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
+from typing_extensions import override
 
 from lightning_gradkit.ops.graph import nodes
 from lightning_gradkit.ops.nodes import Value, ignores_batch
 from lightning_gradkit.ops.provenance import Call, Role, role_of
+from lightning_gradkit.ops.watching_mode import WatchingMode
 
 _MARK = "lightning_gradkit.statistic"
 _NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 
-def can_follow(model: nn.Module) -> bool:
-    """Under a torch function mode, compiled code is compiled anew, and frozen attention leaves its fast path."""
-    has_compiled = getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0)
-    return not (has_compiled or any(isinstance(m, nn.MultiheadAttention) and not m.training for m in model.modules()))
+def has_compiled() -> bool:
+    """Whether this process has. Under a torch function mode, that code would be compiled anew."""
+    return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
 
 
 def statistic_in(loss: Tensor) -> str | None:
@@ -35,25 +35,19 @@ def statistic_in(loss: Tensor) -> str | None:
     return None
 
 
-class FollowRows(TorchFunctionMode):
+class FollowRows(WatchingMode):
     """Marks the graph's nodes that a statistic reaches. It changes no value, reads none, and keeps no tensor alive."""
 
-    def __init__(self, tensors: Iterable[Tensor], samples: int) -> None:
+    def __init__(self, rows: Iterable[Tensor], samples: int) -> None:
         super().__init__()
         self._samples = samples
-        rows = (each for each in tensors if not each.is_nested and each.shape[:1] == (samples,))
         self._known = WeakIdKeyDictionary(dict.fromkeys(rows, (Role.ROWS, "")))
 
-    def __torch_function__(
-        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> object:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if not torch.compiler.is_compiling():
-            with suppress(Exception):  # a tensor may have no plain shape, and that must not end the run
-                name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.strip("_")
-                self._follow(name, args, kwargs, result)
-        return result
+    @override
+    def see(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: object) -> None:
+        with suppress(Exception):  # a tensor may have no plain shape, and that must not end the run
+            name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.strip("_")
+            self._follow(name, args, kwargs, result)
 
     def _follow(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: object) -> None:
         results = [args[0]] if name == "setitem" else list(_tensors([result]))

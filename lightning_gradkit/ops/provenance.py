@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-_SUMS = frozenset({"sum", "nansum", "mean", "nanmean", "count_nonzero", "bincount"})
+_SUMS = frozenset({"sum", "nansum", "mean", "nanmean", "count_nonzero", "bincount", "unique"})
 _NORMS = frozenset({"norm", "linalg_norm", "linalg_vector_norm"})
 _STATISTICS = frozenset(
     {"std", "var", "std_mean", "var_mean", "max", "min", "amax", "amin", "aminmax", "median", "nanmedian"}
@@ -79,7 +79,7 @@ def role_of(result: Tensor, call: Call, samples: int) -> Role | None:
         return Role.STATISTIC if result.is_floating_point() or result.numel() > 1 else None
     if not rows:
         return _of_pools(result, call) if pools and result.dtype is not torch.bool else None
-    if any(_acts_on_rows(pool, call) for pool in pools if not pool.requires_grad):
+    if any(_centres(pool, call) if pool.requires_grad else _acts_on_rows(pool, call) for pool in pools):
         return Role.STATISTIC
     if call.name in ("matmul", "mm") and [role for _, role in call.known] == [Role.ROWS, Role.COLUMNS]:
         return Role.STATISTIC
@@ -126,6 +126,12 @@ def _of_pools(result: Tensor, call: Call) -> Role | None:
     return Role.SHARE if call.name in _INVERSIONS or call.having(Role.SHARE) else Role.SUM
 
 
+def _centres(pool: Tensor, call: Call) -> bool:
+    """As in `x - x.mean()`. Another pool that has a gradient may be a term that each row's loss is given."""
+    source = pool.grad_fn.next_functions[0][0] if pool.grad_fn else None
+    return call.name == "sub" and source is not None and any(e.grad_fn is source for e in call.having(Role.ROWS))
+
+
 def _acts_on_rows(pool: Tensor, call: Call) -> bool:
     """Whole numbers that are counted and looked up, as in a router's dispatch, only arrange the work."""
     rows, role = call.having(Role.ROWS), call.role(pool)
@@ -162,10 +168,18 @@ def _keeps_rows(result: Tensor, call: Call, samples: int) -> bool:
         return result.shape[0] % samples == 0
     if call.name in ("getitem", "masked_select") and result.dim() == 1 and rows[-1].dtype is torch.bool:
         return len(rows) == 2 or rows[0].shape == result.shape
-    if call.name in ("stack", "einsum"):
+    if call.name == "setitem":
+        return call.role(result) is Role.ROWS or (isinstance(call.args[1], tuple) and _takes_all(call.args[1][0]))
+    if call.name == "stack":
+        return bool(call.kwargs.get("dim", call.args[1] if len(call.args) > 1 else 0) % result.dim())
+    if call.name in ("vstack", "einsum") or (call.name in ("repeat", "tile") and result.dim() > rows[0].dim()):
         return False
     if result._base is (rows[0] if rows[0]._base is None else rows[0]._base):
         return result.shape[0] == rows[0].shape[0] and result.stride(0) == rows[0].stride(0)
     # An operand with more dimensions has put its own first.
     most = max(each.dim() for each in (*call.args, *rows) if isinstance(each, Tensor))
     return any(each.shape[0] == result.shape[0] and (each.dim() == most or call.name == "embedding") for each in rows)
+
+
+def _takes_all(index: object) -> bool:
+    return index is Ellipsis or (isinstance(index, slice) and index == slice(None))

@@ -99,6 +99,20 @@ def logged(p):
     return p.errors.mean() + accuracy
 
 
+def discounted(p, *, stacks):
+    filled, steps, later = torch.zeros_like(p.mask), [], 0
+    for step in reversed(range(STEPS)):
+        filled[:, step] = later = p.y[:, step, 0] + 0.9 * later
+        steps.insert(0, later)
+    return (standardised(torch.stack(steps, dim=1) if stacks else filled) * p.out[..., 0]).mean()
+
+
+def by_unique(p):
+    labels = p.y.argmax(-1).flatten()
+    counts = labels.unique(return_counts=True)[1]
+    return F.cross_entropy(p.out.flatten(0, 1), labels, 1 / F.pad(counts.double(), (0, CLASSES - len(counts)), value=1))
+
+
 class Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx, errors):
@@ -116,6 +130,12 @@ COUPLED = {
     "one that leaves the row out": lambda p: -((p.reward - (p.reward.sum() - p.reward) / 7) * p.chosen).mean(),
     "whitened tokens": lambda p: p.masked_mean((p.y[..., 0] - p.masked_mean(p.y[..., 0])) * p.out[..., 0]),
     "whitened selections": lambda p: (standardised(p.y[p.y > -1]) * p.out[p.y > -1]).mean(),
+    "discounted and stacked": lambda p: discounted(p, stacks=True),
+    "discounted and filled in": lambda p: discounted(p, stacks=False),
+    "a critic's, detached late": lambda p: (
+        ((gain := p.reward - p.scores[:, 0]) - gain.mean()).detach() * p.chosen
+    ).mean(),
+    "counts of unique labels": by_unique,
     "targets": lambda p: F.mse_loss(p.out, standardised(p.y, 0)),
     "inputs": lambda p: F.mse_loss(p.model.last(p.model.first(standardised(p.x))), p.y),
     "balanced classes": balanced,
@@ -146,6 +166,10 @@ APART = {
     "by index": lambda p: sum(F.mse_loss(p.out[i], p.y[i] / p.y[i].std()) for i in range(len(p.x))) / len(p.x),
     "time first": lambda p: F.mse_loss(p.out.transpose(0, 1), standardised(p.y.transpose(0, 1), 0)),
     "the lesser of two critics": lambda p: torch.stack([p.scores[:, 0], p.scores[:, 1]]).min(0).values.exp().mean(),
+    "the same by vstack": lambda p: torch.vstack([p.scores[:, 0], p.scores[:, 1]]).min(0).values.exp().mean(),
+    "repeats for importance weights": lambda p: p.scores.repeat(8, 1, 1).logsumexp(0).square().mean(),
+    "a mean term on each row": lambda p: (p.chosen - 0.1 * p.errors.mean()).mean(),
+    "weights for l1_loss": lambda p: F.l1_loss(p.out, p.y, reduction="none", weight=p.y.abs()).mean(),
     "the same by pairs": lambda p: torch.min(p.scores[:, 0], p.scores[:, 1]).exp().mean(),
     "a count": lambda p: p.masked_mean(p.errors),
     "a count under the mask": lambda p: (p.errors * (p.mask / (p.mask.sum() + 1e-12))).sum(),
@@ -277,17 +301,40 @@ def test_code_that_first_compiles_in_that_pass_runs():
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors", "ignore:Found .* module.s. in eval mode")
-def test_a_frozen_encoder_keeps_its_fast_path():
+def test_an_encoder_in_eval_mode_keeps_its_fast_path():
     def loss_of(p):
         with torch.no_grad():
-            encoded = p.model.encoder(p.x, src_key_padding_mask=p.mask == 0)
+            encoded = encoder.eval()(p.x, src_key_padding_mask=p.mask == 0)
         padding.append(float(encoded[p.mask == 0].abs().sum()))
-        return p.errors.mean()
+        encoder.train()
+        return COUPLED["advantages"](p)
 
-    model, padding = Learner(loss_of), []
-    model.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 2, 4, batch_first=True), 1).double().eval()
-    named(model, batches(4))
+    encoder, padding = nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 2, 4, batch_first=True), 1).double(), []
+    before = dict(vars(nn.TransformerEncoder))
+    assert len(named(Learner(loss_of), batches(4))) == 1
     assert padding == [0, 0, 0]
+    assert vars(nn.TransformerEncoder) == before
+
+
+@pytest.mark.parametrize("label", [torch.ones(()), torch.ones(1), torch.ones(STEPS)])
+def test_a_first_dimension_that_may_be_time_or_a_bag_is_not_followed(label):
+    class Pooling(Learner):
+        def loss(self, batch):
+            return (self.first(batch[0]).amax(0).mean(-1).squeeze() - batch[1]).square().mean()
+
+    assert named(Pooling(None), [(each["x"], label) for each in batches(7)]) == []
+
+
+def test_it_is_found_where_ranks_retry_together():
+    def loss_of(p):
+        torch.distributed.all_reduce(torch.ones(()))
+        return COUPLED["advantages"](p)
+
+    def run(rank):
+        callbacks = kit.GradientAccumulation(3), kit.OOMSplit()
+        return len(named(Learner(loss_of), batches(4, seed=rank), *callbacks, **parallel("ddp")))
+
+    assert on_ranks(2, run) == [1, 0]
 
 
 def test_no_tensor_is_kept_alive():
