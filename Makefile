@@ -8,7 +8,7 @@ PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -n auto --maxprocesse
 QUICK := tests/core tests/test_properties.py tests/test_compatibility.py tests/trainer/test_promises.py \
 	tests/callbacks/test_accumulation.py tests/callbacks/test_guard.py
 OLDEST_TORCH_SAMPLE := tests/core tests/distributed/test_ddp.py tests/model tests/ops tests/test_compatibility.py \
-	tests/test_support.py tests/trainer/test_own_backward.py
+	tests/test_support.py tests/trainer/test_own_backward.py tests/trainer/test_statistics_watch.py
 NEWEST_TORCH ?= 2.16.0
 SOAK ?= 10000
 # Version 0.1.0.

@@ -36,7 +36,7 @@ class Role(Enum):
 
     Attributes:
         ROWS: Its first dimension runs over all the rows.
-        COLUMNS: It is the transpose of such a matrix.
+        COLUMNS: A matrix whose second dimension does.
         SUM: A sum over the rows, or a function of one. It may be a count, or a term of the loss.
         SHARE: One over such a sum.
         FIGURE: A ratio of sums, or a term cut off from its graph. It may be only logged.
@@ -77,13 +77,15 @@ def role_of(result: Tensor, call: Call, samples: int) -> Role | None:
     if call.having(Role.STATISTIC):
         # A single whole number or flag is a length to pad to, or a check.
         return Role.STATISTIC if result.is_floating_point() or result.numel() > 1 else None
+    if call.having(Role.COLUMNS) and call.name in _TURNS:
+        return Role.ROWS
     if not rows:
         return _of_pools(result, call) if pools and result.dtype is not torch.bool else None
     if any(_centres(pool, call) if pool.requires_grad else _acts_on_rows(pool, call) for pool in pools):
         return Role.STATISTIC
     if call.name in ("matmul", "mm") and [role for _, role in call.known] == [Role.ROWS, Role.COLUMNS]:
         return Role.STATISTIC
-    if call.name in _TURNS and result.dim() == 2:
+    if result.dim() == 2 and (call.name in _TURNS or (call.name == "stack" and not _stacks_behind(result, call))):
         return Role.COLUMNS
     if _reduces_rows(call):
         if call.name in _STATISTICS:
@@ -171,7 +173,7 @@ def _keeps_rows(result: Tensor, call: Call, samples: int) -> bool:
     if call.name == "setitem":
         return call.role(result) is Role.ROWS or (isinstance(call.args[1], tuple) and _takes_all(call.args[1][0]))
     if call.name == "stack":
-        return bool(call.kwargs.get("dim", call.args[1] if len(call.args) > 1 else 0) % result.dim())
+        return _stacks_behind(result, call)
     if call.name in ("vstack", "einsum") or (call.name in ("repeat", "tile") and result.dim() > rows[0].dim()):
         return False
     if result._base is (rows[0] if rows[0]._base is None else rows[0]._base):
@@ -179,6 +181,10 @@ def _keeps_rows(result: Tensor, call: Call, samples: int) -> bool:
     # An operand with more dimensions has put its own first.
     most = max(each.dim() for each in (*call.args, *rows) if isinstance(each, Tensor))
     return any(each.shape[0] == result.shape[0] and (each.dim() == most or call.name == "embedding") for each in rows)
+
+
+def _stacks_behind(result: Tensor, call: Call) -> bool:
+    return bool(call.kwargs.get("dim", call.args[1] if len(call.args) > 1 else 0) % result.dim())
 
 
 def _takes_all(index: object) -> bool:

@@ -99,12 +99,12 @@ def logged(p):
     return p.errors.mean() + accuracy
 
 
-def discounted(p, *, stacks):
+def discounted(p, join=None):
     filled, steps, later = torch.zeros_like(p.mask), [], 0
     for step in reversed(range(STEPS)):
         filled[:, step] = later = p.y[:, step, 0] + 0.9 * later
         steps.insert(0, later)
-    return (standardised(torch.stack(steps, dim=1) if stacks else filled) * p.out[..., 0]).mean()
+    return (standardised(join(steps) if join else filled) * p.out[..., 0]).mean()
 
 
 def by_unique(p):
@@ -130,8 +130,9 @@ COUPLED = {
     "one that leaves the row out": lambda p: -((p.reward - (p.reward.sum() - p.reward) / 7) * p.chosen).mean(),
     "whitened tokens": lambda p: p.masked_mean((p.y[..., 0] - p.masked_mean(p.y[..., 0])) * p.out[..., 0]),
     "whitened selections": lambda p: (standardised(p.y[p.y > -1]) * p.out[p.y > -1]).mean(),
-    "discounted and stacked": lambda p: discounted(p, stacks=True),
-    "discounted and filled in": lambda p: discounted(p, stacks=False),
+    "discounted and stacked": lambda p: discounted(p, lambda steps: torch.stack(steps, dim=1)),
+    "stacked and turned": lambda p: discounted(p, lambda steps: torch.stack(steps).transpose(0, 1)),
+    "discounted and filled in": lambda p: discounted(p),
     "a critic's, detached late": lambda p: (
         ((gain := p.reward - p.scores[:, 0]) - gain.mean()).detach() * p.chosen
     ).mean(),
