@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from contextlib import nullcontext
 from unittest import mock
 
 import torch
@@ -9,7 +10,9 @@ import torch
 import lightning_gradkit as kit
 from benchmarks.common import make_trainer, row, table, wait_for_device
 from benchmarks.steps import WARMUP, Transformer, batches, race, report
+from lightning_gradkit.batches.trees import tensors_in
 from lightning_gradkit.batches.weighing import Weigher
+from lightning_gradkit.ops.batch_statistics import FollowRows
 
 
 def _accumulating(weight_by):
@@ -22,6 +25,28 @@ def weighting():
     report('Against `weight_by="batches"`', results)
     step, weighing = _timed_inside_a_run()
     row("Weighing alone, timed inside the run", f"{1000 * step:.0f} ms", f"{100 * weighing / step:+.2f}%")
+    plain, followed = _forward_passes()
+    row(
+        "The one forward pass whose rows are followed",
+        f"{1000 * plain:.0f} ms",
+        f"{100 * (followed / plain - 1):+.0f}%",
+    )
+
+
+def _forward_passes(count=20):
+    """The median seconds of a forward pass as it is, and while it is searched for a statistic of the batch."""
+    model, seconds = Transformer(), ([], [])
+    model.log = lambda *_: None
+    for batch in batches(count):
+        tensors = [tensor for _, tensor in tensors_in(batch)]
+        for timings, context in zip(
+            seconds, (nullcontext(), FollowRows(tensors, len(tensors[0])).watching()), strict=True
+        ):
+            start = time.perf_counter()
+            with context:
+                model.training_step(batch)
+            timings.append(time.perf_counter() - start)
+    return [statistics.median(timings) for timings in seconds]
 
 
 def _timed_inside_a_run(count=60):
