@@ -218,7 +218,8 @@ def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[V
         if op in ("Slice", "Index") and (inputs[0].op == "Mean" or inputs[0].op in SUMS):
             return nested(inputs[0])
         if (op in ("Stack", "Cat") and _are_scalars(inputs)) or (is_mean and _holds_terms(inner, samples)):
-            if not linear or between not in (0, size):  # any other number may be a constant under a sum
+            # Any other number than theirs may be a constant under a sum.
+            if not linear or (not is_mean and between not in (0, size)):
                 return outer if size == samples else scale.unknown()
             return [(source, scale.over(float(size))._replace(averages=True) if is_mean else scale)]
         if not inner.shape and (samples > 1 or _reduces_all(inner)):

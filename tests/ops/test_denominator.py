@@ -101,6 +101,8 @@ MEANS = {
     "a loop with a small factor": lambda b: 0.5 * sum(b.each_row()) / len(b.out),
     "rows that are divided before their sum": lambda b: (torch.stack(b.each_row()) / len(b.out)).sum(),
     "terms that are halved before their sum": lambda b: (torch.stack([b.errors.mean(), b.out.abs().mean()]) / 2).sum(),
+    "rows that are halved before their mean": lambda b: (torch.stack(b.each_row()) / 2).mean(),
+    "terms in bits": lambda b: (torch.stack([b.tokens(), b.masked() / b.mask.sum()]) / 0.693).mean(),
     "columns' means that are halved": lambda b: (b.errors.mean(0) / 2).sum(),
     "terms written into slices": lambda b: in_slices(b.heads(2)).mean(),
     "labels in two dimensions": lambda b: F.cross_entropy(b.out.transpose(1, 2), b.labels),
