@@ -114,7 +114,7 @@ class WithFunction(Regressor):
     def forward(self, x):
         hidden = self.first(x)
         if self.attaches:
-            return self.last(Attach.apply(hidden.tanh(), self.middle(hidden).square().mean()))
+            return self.last(Attach.apply(hidden.tanh(), 0.1 * self.middle(hidden).norm(1) / len(x)))
         return self.last(Scale.apply(self.middle(hidden), self.first.bias.abs().max()))
 
 
