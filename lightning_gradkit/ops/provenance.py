@@ -90,7 +90,7 @@ def role_of(result: Tensor, call: Call, samples: int) -> Role | None:
     if _reduces_rows(call):
         if call.name in _STATISTICS:
             return Role.STATISTIC if call.args[0].is_floating_point() else None
-        return Role.SUM
+        return None if call.name == "unique" and result.is_floating_point() else Role.SUM
     if not result.dim():
         return Role.SUM if call.name.endswith(_LOSSES) else None
     return Role.ROWS if _keeps_rows(result, call, samples) else None
@@ -171,7 +171,7 @@ def _keeps_rows(result: Tensor, call: Call, samples: int) -> bool:
     if call.name in ("getitem", "masked_select") and result.dim() == 1 and rows[-1].dtype is torch.bool:
         return len(rows) == 2 or rows[0].shape == result.shape
     if call.name == "setitem":
-        return call.role(result) is Role.ROWS or (isinstance(call.args[1], tuple) and _takes_all(call.args[1][0]))
+        return call.role(result) is Role.ROWS or _fills_rows(result, call.args[1], rows[0])
     if call.name == "stack":
         return _stacks_behind(result, call)
     if call.name in ("vstack", "einsum") or (call.name in ("repeat", "tile") and result.dim() > rows[0].dim()):
@@ -187,5 +187,9 @@ def _stacks_behind(result: Tensor, call: Call) -> bool:
     return bool(call.kwargs.get("dim", call.args[1] if len(call.args) > 1 else 0) % result.dim())
 
 
-def _takes_all(index: object) -> bool:
-    return index is Ellipsis or (isinstance(index, slice) and index == slice(None))
+def _fills_rows(target: Tensor, index: object, value: Tensor) -> bool:
+    """As in `advantages[:, step] = later`."""
+    if not isinstance(index, tuple) or not all(isinstance(each, (int, slice)) or each is Ellipsis for each in index):
+        return False
+    dims = target.dim() - sum(isinstance(each, int) for each in index)
+    return index[0] in (Ellipsis, slice(None)) and value.dim() == dims

@@ -2,25 +2,21 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import wraps
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import nn
+from torch._dynamo.callback import callback_handler
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.shared import shared_change
 
-# Under a mode these leave their fast path, which gives padding other values.
-_FAST_IN_EVAL = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
-
 
 class WatchingMode(TorchFunctionMode):
-    """Enter it with `watching`. It sees nothing of torch's attention layers while they are in eval mode."""
+    """Enter it with `watching`."""
 
     def see(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: object) -> None:
         raise NotImplementedError
@@ -53,16 +49,19 @@ def _left_out(func: Any, given: int) -> dict[str, Any]:
 
 
 def _keep_fast_paths(patches: Patches) -> None:
-    for kind in _FAST_IN_EVAL:
-        patches.set(kind, "forward", _unwatched_in_eval(kind.forward))
+    """torch's attention layers ask this before they take their fast path, which gives padding other values."""
+    original = torch.overrides.has_torch_function
 
-
-def _unwatched_in_eval(original: Callable[..., object]) -> Callable[..., object]:
-    @wraps(original)
-    def forward(self: nn.Module, *args: object, **kwargs: object) -> object:
-        if self.training or torch.compiler.is_compiling() or not isinstance(_get_current_function_mode(), WatchingMode):
-            return original(self, *args, **kwargs)
+    def has_torch_function(arguments: Sequence[object]) -> bool:
+        if not isinstance(_get_current_function_mode(), WatchingMode):
+            return original(arguments)
         with _pop_mode_temporarily():
-            return original(self, *args, **kwargs)
+            return original(arguments)
 
-    return forward
+    def restore(*_: object) -> None:
+        torch.overrides.has_torch_function = original
+
+    patches.set(torch.overrides, "has_torch_function", has_torch_function)
+    # The compiler knows that function by its identity, and remembers the one that it finds first.
+    callback_handler.register_start_callback(restore)
+    patches.callback(callback_handler.remove_start_callback, restore)

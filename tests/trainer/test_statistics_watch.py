@@ -113,6 +113,12 @@ def by_unique(p):
     return F.cross_entropy(p.out.flatten(0, 1), labels, 1 / F.pad(counts.double(), (0, CLASSES - len(counts)), value=1))
 
 
+def masked_ensemble(p):
+    members = torch.stack([p.errors, p.errors.square(), p.errors.tanh()])
+    members[:, p.mask == 0] = 0
+    return members.logsumexp(0).mean()
+
+
 class Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx, errors):
@@ -167,6 +173,7 @@ APART = {
     "by index": lambda p: sum(F.mse_loss(p.out[i], p.y[i] / p.y[i].std()) for i in range(len(p.x))) / len(p.x),
     "time first": lambda p: F.mse_loss(p.out.transpose(0, 1), standardised(p.y.transpose(0, 1), 0)),
     "the lesser of two critics": lambda p: torch.stack([p.scores[:, 0], p.scores[:, 1]]).min(0).values.exp().mean(),
+    "a masked ensemble": masked_ensemble,
     "the same by vstack": lambda p: torch.vstack([p.scores[:, 0], p.scores[:, 1]]).min(0).values.exp().mean(),
     "repeats for importance weights": lambda p: p.scores.repeat(8, 1, 1).logsumexp(0).square().mean(),
     "a mean term on each row": lambda p: (p.chosen - 0.1 * p.errors.mean()).mean(),
@@ -294,7 +301,11 @@ def test_compiled_code_is_not_compiled_again():
 
 
 def test_code_that_first_compiles_in_that_pass_runs():
-    bend, calls = torch.compile(lambda values: values.tanh(), backend="aot_eager", fullgraph=True), iter(range(3))
+    def tanh(values):
+        torch.overrides.has_torch_function([values])  # as torch's attention layers do
+        return values.tanh()
+
+    bend, calls = torch.compile(tanh, backend="aot_eager", fullgraph=True), iter(range(3))
     model = Learner(lambda p: F.mse_loss((bend if next(calls) else torch.tanh)(p.out), p.y))
     wanted = Learner(lambda p: F.mse_loss(p.out.tanh(), p.y))
     assert named(model, batches(4)) == named(wanted, batches(4)) == []
@@ -302,19 +313,23 @@ def test_code_that_first_compiles_in_that_pass_runs():
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors", "ignore:Found .* module.s. in eval mode")
-def test_an_encoder_in_eval_mode_keeps_its_fast_path():
+@pytest.mark.parametrize("way", ["whole", "by layer", "wrapped"])
+def test_an_encoder_in_eval_mode_keeps_its_fast_path(way):
     def loss_of(p):
         with torch.no_grad():
-            encoded = encoder.eval()(p.x, src_key_padding_mask=p.mask == 0)
+            (encoder.layers if way == "by layer" else encoder).eval()
+            encoded = encoder(p.x, src_key_padding_mask=p.mask == 0)
         padding.append(float(encoded[p.mask == 0].abs().sum()))
         encoder.train()
         return COUPLED["advantages"](p)
 
     encoder, padding = nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 2, 4, batch_first=True), 1).double(), []
-    before = dict(vars(nn.TransformerEncoder))
+    if way == "wrapped":
+        encoder.forward = torch.no_grad()(encoder.forward)
+    before = torch.overrides.has_torch_function
     assert len(named(Learner(loss_of), batches(4))) == 1
     assert padding == [0, 0, 0]
-    assert vars(nn.TransformerEncoder) == before
+    assert torch.overrides.has_torch_function is before
 
 
 @pytest.mark.parametrize("label", [torch.ones(()), torch.ones(1), torch.ones(STEPS)])
