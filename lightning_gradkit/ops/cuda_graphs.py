@@ -26,10 +26,15 @@ def lasting(tensor: Tensor) -> Tensor:
 @contextmanager
 def lasting_gradients(parameters: Callable[[], Iterable[Tensor]]) -> Iterator[None]:
     """Around a backward pass that another will add to. Autograd takes a graph's memory itself for a first `.grad`."""
-    empty = [parameter for parameter in parameters() if parameter.grad is None] if may_replay_graphs() else []
+    empty = [each for each in parameters() if _owns_gradient(each) and each.grad is None] if may_replay_graphs() else []
     try:
         yield
     finally:
         filled = [(parameter, parameter.grad) for parameter in empty if parameter.grad is not None]
         for (parameter, _), copy in zip(filled, clone_all([gradient for _, gradient in filled]), strict=True):
             parameter.grad = copy
+
+
+def _owns_gradient(parameter: Tensor) -> bool:
+    """FSDP1 joins a unit's gradients in memory of its own, and gives them shapes that can't be assigned."""
+    return parameter.is_leaf and not getattr(parameter, "_fsdp_flattened", False)

@@ -7,7 +7,17 @@ import pytest
 import torch
 
 import lightning_gradkit as kit
-from tests.helpers import Given, MemoryLogger, fit, out_of_memory
+from tests.helpers import (
+    Given,
+    MemoryLogger,
+    Regressor,
+    assert_same_training,
+    fit,
+    out_of_memory,
+    plain_torch,
+    regression,
+)
+from tests.ranks import all_weights, on_ranks, parallel
 
 
 class Replayed(torch.autograd.Function):
@@ -53,3 +63,18 @@ def test_later_chunks_and_batches_overwrite_nothing(fits, window, monkeypatch):
     assert model.outputs == values.tolist()
     assert logger.values("loss") == [values[-4:].mean()]
     assert logger.values("grad/window_loss") == [values.mean()]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("ddp", {}), ("fsdp1", {}), ("fsdp1", {"use_orig_params": False}), ("fsdp2", {})]
+)
+def test_ranks_accumulate_in_a_process_that_has_graphs(kind, options, monkeypatch):
+    def run(rank):
+        model = Regressor()
+        return all_weights(fit(model, data[rank], kit.GradientAccumulation(3), **parallel(kind, model, **options)))
+
+    monkeypatch.setitem(sys.modules, "torch._inductor.cudagraph_trees", ModuleType("stand-in"))
+    data = [regression(6, seed=rank) for rank in range(2)]
+    windows = [[*data[0][start : start + 3], *data[1][start : start + 3]] for start in (0, 3)]
+    for found in on_ranks(2, run):
+        assert_same_training(found, plain_torch(Regressor(), windows), Regressor())
