@@ -45,8 +45,9 @@ def _isolated(tmp_path, monkeypatch):
     # The first torch.compile in a process turns this off for good.
     torch.distributions.Distribution.set_default_validate_args(True)
     yield
-    if convert_frame.FRAME_COUNTER:  # accumulation follows no pass in a process that has compiled
-        torch.compiler.reset()
+    # Accumulation follows no pass in a process that has compiled. A whole reset would import torch's CUDA graphs.
+    convert_frame.FRAME_COUNTER = 0
+    convert_frame.FRAME_COMPILE_COUNTER.clear()
     os.environ.clear()
     os.environ.update(environment)
 
