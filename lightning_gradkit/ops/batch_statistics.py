@@ -44,10 +44,12 @@ class FollowRows(WatchingMode):
         self._known = WeakIdKeyDictionary(dict.fromkeys(rows, (Role.ROWS, "")))
 
     @override
-    def see(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: object) -> None:
+    def call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+        result = func(*args, **kwargs)
         with suppress(Exception):  # a tensor may have no plain shape, and that must not end the run
             name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.strip("_")
             self._follow(name, args, kwargs, result)
+        return result
 
     def _follow(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: object) -> None:
         results = [args[0]] if name == "setitem" else list(_tensors([result]))

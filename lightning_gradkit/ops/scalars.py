@@ -14,7 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+from typing_extensions import override
+
+from lightning_gradkit.ops.watching_mode import WatchingMode
 
 DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
 # What torch raises for a dtype, such as fp8, that a comparison or an index does not take.
@@ -73,7 +75,7 @@ class Derived:
 Scalar = Reduced | Derived
 
 
-class ObservedScalars(TorchFunctionMode):
+class ObservedScalars(WatchingMode):
     """Follows the scalars inside the block by their identity, also through `item()`."""
 
     def __init__(self) -> None:
@@ -83,11 +85,9 @@ class ObservedScalars(TorchFunctionMode):
         self._chosen_lengths: set[int] = set()
         self._counts: list[Tensor | float] = []
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> object:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not args or torch._C._functorch.peek_interpreter_stack() is not None:
+    @override
+    def call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+        if not args or torch._C._functorch.peek_interpreter_stack() is not None:
             return func(*args, **kwargs)
         name, arguments = getattr(func, "__name__", ""), None
         is_cast = name in ("to", "type_as") and _is_scalar(args[0])
@@ -186,6 +186,8 @@ def _reduction(
     if len(args) < 2 or (fold := _REDUCTIONS.get(kwargs.get("reduction", "mean"))) is None:
         return None
     scores, labels, weight = args[0], args[1], kwargs.get("weight")
+    if func in (F.l1_loss, F.mse_loss) and weight is not None:
+        return fold, weight.sum()
     if func in _ENTRYWISE_LOSSES:
         return fold, scores.numel()
     if labels.is_floating_point():

@@ -18,7 +18,8 @@ from lightning_gradkit.utils.shared import shared_change
 class WatchingMode(TorchFunctionMode):
     """Enter it with `watching`."""
 
-    def see(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: object) -> None:
+    def call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+        """Run the operation, and give its result as it is."""
         raise NotImplementedError
 
     @contextmanager
@@ -34,9 +35,7 @@ class WatchingMode(TorchFunctionMode):
             return func(*args, **kwargs)
         if getattr(func, "__module__", None) == "torch.nn.functional":
             kwargs = {**_left_out(func, len(args)), **kwargs}
-        result = func(*args, **kwargs)
-        self.see(func, args, kwargs, result)
-        return result
+        return self.call(func, args, kwargs)
 
 
 def _left_out(func: Any, given: int) -> dict[str, Any]:

@@ -73,6 +73,9 @@ def f1(z, y):
 EXACT = {
     "a loss and a penalty": lambda z, y: entropy(z, y) + 0.01 * z.square().mean(),
     "class weights": lambda z, y: entropy(z, y, weight=torch.tensor([1.0, 5, 0.2]).double()),
+    "weighted distances": lambda z, y: F.l1_loss(z, z.sin(), reduction="none", weight=z.abs()).mean(),
+    "their weighted mean": lambda z, y: F.l1_loss(z, z.sin(), weight=z.abs()),
+    "that of squares": lambda z, y: F.mse_loss(z, z.sin(), weight=z.abs()),
     "perplexity": lambda z, y: entropy(z, y).exp(),
     "a Python float": lambda z, y: entropy(z, y).item(),
     "in place": in_place,

@@ -82,7 +82,7 @@ class Attempts:
         self._latest, scalars = None, ObservedScalars() if is_part else None
         if is_part and self._overwrites is None:
             self._overwrites = Overwrites(self._module)
-        with self._logs.holding() as calls, scalars or nullcontext():
+        with self._logs.holding() as calls, scalars.watching() if scalars else nullcontext():
             output = step(chunk.data)
             if is_part:  # the next chunk may fill the same containers, or the same memory
                 output = cloned(output) if may_replay_graphs() else spare_copy(output)
