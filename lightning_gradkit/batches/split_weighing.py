@@ -30,14 +30,15 @@ class SplitWeigher:
         if weigher.counting.summed or weigher.counting.weight_by == "output":
             return weigher.weigh(chunk, output, loss)
         found = weigher.denominator(loss, chunk.samples)
-        may_be_sum = chunk.samples == 1 and weigher.detects_sums and may_sum_rows(loss)
+        is_lone_row = chunk.samples == 1 and weigher.detects_sums
+        may_be_sum = is_lone_row and may_sum_rows(loss)
         if found.reduction is Reduction.SUM and weigher.detects_sums:
             self.summed = self.is_guess = True
             if not may_be_sum:  # or the mean in it is none over the rows
                 weigher.say_doubt(found)
             count = weigher.count_of(found, whole.samples) if whole.count is None else whole.count
             return Weight(count * chunk.samples / whole.samples, count)
-        may_be_sum = may_be_sum or (chunk.samples == 1 and weigher.detects_sums and _is_given(found.count, chunk))
+        may_be_sum = may_be_sum or (is_lone_row and _is_given(found.count, chunk))
         if chunk.count is not None:
             self.is_guess |= may_be_sum
             return weigher.weigh(chunk, output, loss)

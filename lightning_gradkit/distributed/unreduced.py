@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_gradkit.distributed.fsdp2 import groups_of
+from lightning_gradkit.ops.tensors import gradient_dtype
 
 
 def prepare_step(states: Sequence[Any], parameters: Sequence[Tensor]) -> None:
@@ -77,7 +78,7 @@ def _add_zeros(group: Any) -> None:
     for each, is_needed in zip(parameters, needed.tolist(), strict=True):
         if is_needed and not has_gradient(each):
             whole = each._unsharded_param
-            whole.grad = torch.zeros_like(whole, dtype=getattr(whole, "grad_dtype", None))
+            whole.grad = torch.zeros_like(whole, dtype=gradient_dtype(whole))
             if hasattr(each, "to_accumulated_grad_if_needed"):  # before torch 2.16, for a `reduce_dtype`
                 each.to_accumulated_grad_if_needed()
 

@@ -1,6 +1,5 @@
 """Following a batch through one forward pass, to find a statistic of its rows that the loss depends on."""
 
-import sys
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo import convert_frame
 from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
@@ -23,7 +23,7 @@ _NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1
 
 def has_compiled() -> bool:
     """Whether this process has. Under a torch function mode, that code would be compiled anew."""
-    return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
+    return bool(convert_frame.FRAME_COUNTER)
 
 
 def statistic_in(loss: Tensor) -> str | None:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from lightning_gradkit.ops.foreach import clone_all
+from lightning_gradkit.ops.tensors import is_flattened
 
 
 def may_replay_graphs() -> bool:
@@ -37,4 +38,4 @@ def lasting_gradients(parameters: Callable[[], Iterable[Tensor]]) -> Iterator[No
 
 def _owns_gradient(parameter: Tensor) -> bool:
     """FSDP1 joins a unit's gradients in memory of its own, and gives them shapes that can't be assigned."""
-    return parameter.is_leaf and not getattr(parameter, "_fsdp_flattened", False)
+    return parameter.is_leaf and not is_flattened(parameter)

@@ -122,6 +122,11 @@ def not_finite(tensor: Tensor) -> list[float]:
     return [end for end in ends if not math.isfinite(end)]
 
 
+def is_flattened(parameter: Tensor) -> bool:
+    """Whether FSDP1 has made it a unit's flat parameter, or a part of one."""
+    return getattr(parameter, "_fsdp_flattened", False)
+
+
 def gradient_dtype(parameter: Tensor) -> torch.dtype:
     """What torch wants of its `.grad`. Newer versions let the user choose that."""
     return getattr(parameter, "grad_dtype", None) or parameter.dtype

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from lightning_gradkit.ops.tensors import assign_gradient, gradient_dtype, is_dtensor
+from lightning_gradkit.ops.tensors import assign_gradient, gradient_dtype, is_dtensor, is_flattened
 
 
 def _trainable(source: nn.Module | Iterable[Tensor]) -> list[Tensor]:
     parameters = source.parameters() if isinstance(source, nn.Module) else source
     trainable: list[Tensor] = [parameter for parameter in parameters if parameter.requires_grad]
-    if any(is_dtensor(p) or getattr(p, "_fsdp_flattened", False) for p in trainable):
+    if any(is_dtensor(p) or is_flattened(p) for p in trainable):
         raise ValueError(
             "The model is sharded, so no rank holds its whole gradient. Work on each parameter's `.grad` instead."
         )
