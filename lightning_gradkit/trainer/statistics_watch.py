@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lightning_gradkit.batches.trees import tensors_in
@@ -13,8 +14,8 @@ from lightning_gradkit.ops.batch_statistics import FollowRows, has_compiled, sta
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.seams import wrap_seam
 
-# It gives up after this many micro-batches that had no plain rows, did not fit or gave no loss.
-MOST_TRIED = 8
+# It gives up after the first micro-batch and eight more that had no plain rows, did not fit or gave no loss.
+MOST_TRIED = 9
 
 
 class StatisticsWatch(Stage):
@@ -29,11 +30,13 @@ class StatisticsWatch(Stage):
     def before_forward(self, batch: MicroBatch) -> None:
         if not (self._tries_left and self._has_trained):
             return
-        self._tries_left -= 1
+        if has_compiled():
+            self._give_up("this process has used `torch.compile`", "To check it, run a few batches without that.")
+            return
         tensors = [tensor for _, tensor in tensors_in(batch.data) if not tensor.is_nested]
         # Where the tensors disagree, the first dimension may be time, or the members of one bag.
         lengths = {tensor.shape[0] if tensor.dim() else 0 for tensor in tensors}
-        if len(lengths) == 1 and max(lengths) > 1 and not has_compiled():
+        if len(lengths) == 1 and max(lengths) > 1:
             self._mode, self._is_following = FollowRows(tensors, max(lengths)), True
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
@@ -53,6 +56,21 @@ class StatisticsWatch(Stage):
 
     def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
         self._mode, self._is_following = None, False
+        if self._tries_left and self._has_trained:
+            self._tries_left -= 1
+            if not self._tries_left:
+                self._give_up(
+                    "no early micro-batch ran whole with two or more rows in all of its tensors",
+                    "If it does, take that figure ahead of time.",
+                )
+
+    def _give_up(self, cause: str, remedy: str) -> None:
+        """It is no warning, since most such runs are exact."""
+        self._tries_left = 0
+        rank_zero_info(
+            "GradientAccumulation has not checked whether the loss depends on a statistic of its micro-batch, such as "
+            f"the mean of its advantages: {cause}. {remedy}"
+        )
 
     def _around_step(self, original: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
         return original() if self._mode is None else self._following(original(), self._mode)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import logging
 import weakref
 
 import pytest
@@ -298,6 +299,17 @@ def test_compiled_code_is_not_compiled_again():
     bend = torch.compile(lambda values: values.tanh(), backend=counter, fullgraph=True)
     named(Learner(lambda p: F.mse_loss(bend(p.out), p.y)), batches(4))
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_compiled", "cause"),
+    [(4, False, None), (4, True, "has used `torch.compile`"), (1, False, "two or more rows")],
+)
+def test_the_run_says_once_that_it_has_not_looked(rows, is_compiled, cause, caplog):
+    bend = torch.compile(lambda values: values.tanh(), backend="eager") if is_compiled else torch.tanh
+    with caplog.at_level(logging.INFO, "lightning.pytorch.utilities.rank_zero"):
+        fit(Learner(lambda p: F.mse_loss(bend(p.out), p.y)), batches(rows, 20), kit.GradientAccumulation(2))
+    assert [cause in text for text in caplog.messages if "has not checked" in text] == [True] * bool(cause)
 
 
 def test_code_that_first_compiles_in_that_pass_runs():
