@@ -8,7 +8,9 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch._dynamo.callback import callback_handler
+from torch import Tensor
+from torch._C import _has_torch_function
+from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from lightning_gradkit.utils.patches import Patches
@@ -33,7 +35,10 @@ class WatchingMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        if getattr(func, "__module__", None) == "torch.nn.functional":
+        if func is Tensor.to_padded_tensor and len(args) == 3 and not args[0].numel():
+            # The fast path ends in this, which fails for a chunk that is all padding.
+            return torch.full(args[2], args[1], dtype=args[0].dtype, device=args[0].device)
+        if getattr(func, "__module__", None) == "torch.nn.functional" and not _others_have_torch_function(args):
             kwargs = {**_left_out(func, len(args)), **kwargs}
         return self.call(func, args, kwargs)
 
@@ -47,20 +52,18 @@ def _left_out(func: Any, given: int) -> dict[str, Any]:
     return {}
 
 
+def _others_have_torch_function(arguments: Sequence[object]) -> bool:
+    """What torch would answer if nothing were watching."""
+    if torch.compiler.is_compiling() or not isinstance(_get_current_function_mode(), WatchingMode):
+        return _has_torch_function(arguments)
+    with _pop_mode_temporarily():
+        return _others_have_torch_function(arguments)
+
+
 def _keep_fast_paths(patches: Patches) -> None:
     """torch's attention layers ask this before they take their fast path, which gives padding other values."""
-    original = torch.overrides.has_torch_function
-
-    def has_torch_function(arguments: Sequence[object]) -> bool:
-        if not isinstance(_get_current_function_mode(), WatchingMode):
-            return original(arguments)
-        with _pop_mode_temporarily():
-            return original(arguments)
-
-    def restore(*_: object) -> None:
-        torch.overrides.has_torch_function = original
-
-    patches.set(torch.overrides, "has_torch_function", has_torch_function)
-    # The compiler knows that function by its identity, and remembers the one that it finds first.
-    callback_handler.register_start_callback(restore)
-    patches.callback(callback_handler.remove_start_callback, restore)
+    # Both compilers know torch's function by its identity. This one remembers what it finds the first time it looks.
+    TorchInGraphFunctionVariable._get_handlers()
+    if hasattr(torch.jit, "script"):
+        torch.jit._builtins._register_builtin(_others_have_torch_function, "aten::has_torch_function")
+    patches.set(torch.overrides, "has_torch_function", _others_have_torch_function)

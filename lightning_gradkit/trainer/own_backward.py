@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
+from typing_extensions import override
 
 from lightning_gradkit.model.parameters import trained_by
 from lightning_gradkit.ops.graph import leaves, nodes
+from lightning_gradkit.ops.watching_mode import WatchingMode
 from lightning_gradkit.trainer.automatic_backend import AutomaticBackend
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.internals import overriders
@@ -22,7 +23,7 @@ _MESSAGE = (
 )
 
 
-class _Passes(TorchFunctionMode):
+class _Passes(WatchingMode):
     """Sees the backward passes that the block starts, and none that run inside those.
 
     Attributes:
@@ -34,10 +35,8 @@ class _Passes(TorchFunctionMode):
         self._node = loss.grad_fn
         self.has_stray = False
 
-    def __torch_function__(
-        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> object:
-        kwargs = kwargs or {}
+    @override
+    def call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
         # On torch 2.6, `autograd.backward` shows only by the seed that it makes for each loss.
         is_seed = func is torch.ones_like and "memory_format" in kwargs and args[0].numel() == 1
         is_second_stage = any(kwargs.get(name) is not None for name in _SEEDS)
@@ -62,7 +61,8 @@ def watch_own_backward(context: RunContext) -> None:
             return original(loss, *args, **kwargs)
         versions = WeakIdKeyDictionary({gradient: gradient._version for gradient in _gradients(backend)})
         arrivals: list[None] = []
-        with loss.register_hook(lambda _: arrivals.append(None)), _Passes(loss) as passes:
+        passes = _Passes(loss)
+        with loss.register_hook(lambda _: arrivals.append(None)), passes.watching():
             result = original(loss, *args, **kwargs)
         # One that takes no gradient from `loss` and writes none has left the batch out, as for a loss of NaN.
         goes_round = not arrivals and any(versions.get(each) != each._version for each in _gradients(backend))
