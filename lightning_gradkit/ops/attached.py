@@ -3,13 +3,14 @@
 from itertools import islice
 
 from lightning_gradkit.ops.nodes import Value, ignores_batch
+from lightning_gradkit.ops.pooling import LINEAR_POOLS
 
 ATTACHED = (
     "a custom autograd Function gives an auxiliary loss a gradient of its own, as DeepSeek's `AddAuxiliaryLoss` does, "
     "and no weight on the main loss reaches that. Add it to the loss that `training_step` returns"
 )
 MOST_NODES = 4096
-_LAYERS = frozenset({"Addmm", "Bmm", "Convolution", "Mm"})
+_LAYERS = frozenset({"Addmm", "Bmm", "Convolution", "Embedding", "Mm"})
 # Their Functions pass on whatever a module takes or gives.
 _FRAMEWORKS = ("torch", "deepspeed")
 
@@ -24,14 +25,15 @@ def attaches_loss(value: Value) -> bool:
     number, tensor = sorted(value.inputs, key=lambda each: len(each.shape))
     if number.size != 1 or not tensor.shape == value.shape != number.shape:
         return False
-    return _follows_a_layer(number) and not ignores_batch(number)
+    is_pooled = any(each.op in LINEAR_POOLS or hasattr(each.node, "_saved_reduction") for each in number.chain())
+    return (is_pooled or _follows_a_layer(number)) and not ignores_batch(number)
 
 
 def _follows_a_layer(number: Value) -> bool:
-    """A scale that is taken from a weight or learned does not."""
+    """A scale that is taken from a weight or learned does not, even if that weight is a product, as in LoRA."""
     found = [number]
     for value in islice(found, MOST_NODES):
-        if value.op in _LAYERS:
+        if value.op in _LAYERS and not ignores_batch(value):
             return True
         found += value.inputs
     return False

@@ -6,6 +6,7 @@ of the batch, such as the mean that advantages are centred by. The graph does no
 
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -189,7 +190,10 @@ def _stacks_behind(result: Tensor, call: Call) -> bool:
 
 def _fills_rows(target: Tensor, index: object, value: Tensor) -> bool:
     """As in `advantages[:, step] = later`."""
-    if not isinstance(index, tuple) or not all(isinstance(each, (int, slice)) or each is Ellipsis for each in index):
+    if not isinstance(index, tuple) or not (
+        index[0] is Ellipsis or (isinstance(index[0], slice) and index[0] == slice(None))
+    ):
         return False
-    dims = target.dim() - sum(isinstance(each, int) for each in index)
-    return index[0] in (Ellipsis, slice(None)) and value.dim() == dims
+    numbers = [each for each in index if not isinstance(each, slice) and each is not Ellipsis]
+    are_single = all(isinstance(each, Integral) or (isinstance(each, Tensor) and not each.dim()) for each in numbers)
+    return are_single and value.dim() == target.dim() - len(numbers)

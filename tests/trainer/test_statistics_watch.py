@@ -5,6 +5,7 @@ import gc
 import logging
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -100,9 +101,9 @@ def logged(p):
     return p.errors.mean() + accuracy
 
 
-def discounted(p, join=None):
+def discounted(p, join=None, count=range):
     filled, steps, later = torch.zeros_like(p.mask), [], 0
-    for step in reversed(range(STEPS)):
+    for step in reversed(count(STEPS)):
         filled[:, step] = later = p.y[:, step, 0] + 0.9 * later
         steps.insert(0, later)
     return (standardised(join(steps) if join else filled) * p.out[..., 0]).mean()
@@ -140,6 +141,8 @@ COUPLED = {
     "discounted and stacked": lambda p: discounted(p, lambda steps: torch.stack(steps, dim=1)),
     "stacked and turned": lambda p: discounted(p, lambda steps: torch.stack(steps).transpose(0, 1)),
     "discounted and filled in": lambda p: discounted(p),
+    "filled in at NumPy's numbers": lambda p: discounted(p, count=np.arange),
+    "filled in at torch's numbers": lambda p: discounted(p, count=torch.arange),
     "a critic's, detached late": lambda p: (
         ((gain := p.reward - p.scores[:, 0]) - gain.mean()).detach() * p.chosen
     ).mean(),

@@ -106,23 +106,36 @@ class Scale(torch.autograd.Function):
         return gradient * factor, (gradient * hidden).sum()
 
 
+def looked_up(model, x):
+    return F.embedding((x[:, 0] > 0).long(), model.middle.weight)
+
+
+ATTACHED = {
+    "a norm after a layer": lambda model, x: 0.1 * model.middle(model.first(x)).norm(1) / len(x),
+    "a mean with no layer": lambda model, x: (x @ model.first.weight[0]).square().mean(),
+    "a norm of embeddings": lambda model, x: looked_up(model, x).norm(1) / len(x),
+}
+SCALES = {
+    "a weight's range": lambda model, x: model.first.bias.abs().max(),
+    "the range of a product of weights": lambda model, x: (model.middle.weight @ model.first.weight).abs().max(),
+}
+
+
 class WithFunction(Regressor):
-    def __init__(self, attaches):
+    def __init__(self, name):
         super().__init__()
-        self.attaches = attaches
+        self.name = name
 
     def forward(self, x):
-        hidden = self.first(x)
-        if self.attaches:
-            return self.last(Attach.apply(hidden.tanh(), 0.1 * self.middle(hidden).norm(1) / len(x)))
-        return self.last(Scale.apply(self.middle(hidden), self.first.bias.abs().max()))
+        function, number = (Attach, ATTACHED[self.name]) if self.name in ATTACHED else (Scale, SCALES[self.name])
+        return self.last(function.apply(self.middle(self.first(x)).tanh(), number(self, x)))
 
 
-@pytest.mark.parametrize("attaches", [False, True])
+@pytest.mark.parametrize("name", [*ATTACHED, *SCALES])
 @pytest.mark.parametrize("fits", [None, 1, 4])
-def test_a_loss_that_is_attached_to_an_activation_is_named(fits, attaches):
-    model, batches = WithFunction(attaches), regression(0, [8] if fits else [7, 1])
+def test_a_loss_that_is_attached_to_an_activation_is_named(fits, name):
+    model, batches, attaches = WithFunction(name), regression(0, [8] if fits else [7, 1]), name in ATTACHED
     said = said_by(model, batches, kit.OOMSplit() if fits else kit.GradientAccumulation(2), fits=fits)
     assert ["AddAuxiliaryLoss" in text for text in said] == [True] * attaches
-    error = relative_error(weights(model), plain_torch(WithFunction(attaches), [batches]), weights(Regressor()))
+    error = relative_error(weights(model), plain_torch(WithFunction(name), [batches]), weights(Regressor()))
     assert (error > 1e-5) == attaches
