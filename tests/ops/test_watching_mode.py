@@ -63,9 +63,12 @@ def test_the_compiler_may_be_reset_in_a_chunk():
 
 
 def test_compiled_attention_is_not_compiled_again_for_each_chunk():
-    counter = CompileCounter()
-    hidden = torch.compile(lambda model, x: model.encoder(x), backend=counter, fullgraph=True)
-    assert_as_stock(lambda model, x, _: hidden(model, x)[..., 0].abs().mean(), 2, lengths=[5] * 4)
+    def attend(x):
+        torch.overrides.has_torch_function([x])  # as torch's attention layers do
+        return x.tanh()
+
+    hidden = torch.compile(attend, backend=(counter := CompileCounter()), fullgraph=True)
+    assert_as_stock(lambda model, x, _: hidden(x).abs().mean(), 2, lengths=[5] * 4)
     assert counter.frame_count <= 3  # for chunks of the batch, for those of its copy, and for stock
 
 
