@@ -164,9 +164,14 @@ class Surveyor:
         found.containers.append(each)
         below: list[Field] = []
         for key, value in entries.items():
-            is_cached = type(key) is Attribute and isinstance(getattr(type(node), key.name, None), cached_property)
+            is_cached = type(key) is Attribute and _is_cached(type(node), key.name)
             (found.cached if is_cached else below).append(Field(value, (*each.path, key), each))
         return below
+
+
+def _is_cached(cls: type, name: str) -> bool:
+    """`getattr` would run the class's descriptor, which may work only on an instance."""
+    return isinstance(next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None), cached_property)
 
 
 def is_setting(each: Field) -> bool:

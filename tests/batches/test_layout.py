@@ -115,6 +115,22 @@ def test_counting_reads_no_values_after_the_first_batches():
         assert not reads.count, kind
 
 
+def test_a_descriptor_is_not_run_on_the_class():
+    class Checked:
+        def __get__(self, instance, owner):
+            return vars(instance)["x"]
+
+        def __set__(self, instance, value):
+            vars(instance)["x"] = value
+
+    class Batch:
+        x = Checked()
+
+    batch = Batch()
+    batch.x = torch.arange(4)
+    assert BatchReader().take(batch, 1, 3).x.tolist() == [1, 2]
+
+
 def test_a_cached_result_is_computed_again_for_the_chunk():
     class Lazy(Plain):
         @cached_property
