@@ -182,7 +182,7 @@ class DenominatorReader:
 
     def _read_sum(self, terms: list[Term]) -> Denominator:
         """A later phase of training may have a mean beside it, or in its place. A loop of few rows only looks so."""
-        has_mean = not self._loop.is_loop and any(term.kind < Kind.NOTHING for term in terms)
+        has_mean = not self._loop.is_loop and any(term.kind < Kind.NOTHING and not term.is_guess for term in terms)
         if self._had_mean is None:
             self._had_mean = has_mean
         mixed = any(term.kind is not Kind.NOTHING for term in terms)

@@ -4,7 +4,16 @@ from contextlib import suppress
 
 from torch import Tensor
 
-from lightning_gradkit.ops.nodes import SUMS, Value, arrangements, ignores_batch, python_divisor, reduced_and_kept, tail
+from lightning_gradkit.ops.nodes import (
+    SUMS,
+    Value,
+    arrangements,
+    ignores_batch,
+    python_divisor,
+    reduced_and_kept,
+    saved_scalar,
+    tail,
+)
 from lightning_gradkit.ops.pooling import (
     LINEAR,
     LINEAR_POOLS,
@@ -30,13 +39,23 @@ def bends_lone_row(loss: Tensor) -> bool:
 def may_sum_rows(loss: Tensor) -> bool:
     """Whether a sum that no count divides may run over the rows, as in `errors.sum(0).mean()`."""
     with suppress(RuntimeError, AttributeError, IndexError):  # some nodes have no plain shape to give
-        return any(each.op in SUMS and _may_take_the_row(each) for each in tail(loss, _keeps_a_sum))
+        sums = (each for each in tail(loss, _keeps_a_sum) if each.op in SUMS)
+        return any(_may_take_the_row(each) or _sums_a_ratio(each) for each in sums)
     return False
 
 
 def _keeps_a_sum(value: Value) -> bool:
     """A tensor or a 1, as `len(x)` is here, divides it into a mean. What a loop has stacked is one row's own."""
     return (value.op in _PASSED and not holds_one(value)) or python_divisor(value) not in (None, 1)
+
+
+def _sums_a_ratio(total: Value) -> bool:
+    """As a sum of relative errors does. With the row's dimensions, its divisor may be the row's own or the batch's."""
+    quotient = next((each for each in total.inputs[0].chain() if each.op == "Div" or each.op not in _PASSED), None)
+    if quotient is None or quotient.op != "Div" or len(quotient.inputs) != 1 or quotient.shape[:1] != (1,):
+        return False
+    divisor = saved_scalar(quotient.node, "other")
+    return isinstance(divisor, Tensor) and divisor.dim() == len(quotient.shape)
 
 
 def _takes_the_row(pool: Value) -> bool:

@@ -139,3 +139,25 @@ def test_a_loss_that_is_attached_to_an_activation_is_named(fits, name):
     assert ["AddAuxiliaryLoss" in text for text in said] == [True] * attaches
     error = relative_error(weights(model), plain_torch(WithFunction(name), [batches]), weights(Regressor()))
     assert (error > 1e-5) == attaches
+
+
+class Relative(Regressor):
+    """A plain sum of each row's relative error, as neuraloperator's `LpLoss` is."""
+
+    def loss(self, batch):
+        return ((self(batch[0]) - batch[1]).norm(dim=1) / batch[1].norm(dim=1)).sum()
+
+
+@pytest.mark.parametrize("weight_by", ["auto", "samples"])
+def test_a_sum_of_ratios_on_single_rows_names_its_remedy(weight_by):
+    model, batches = Relative(), regression(1)
+    said = said_by(Relative(), batches, kit.OOMSplit(), kit.GradientAccumulation(1, weight_by), fits=1)
+    assert any("set `loss_reduction='sum'`" in text for text in said)
+    assert said_by(model, batches, kit.OOMSplit(loss_reduction="sum"), fits=1) == []
+    assert_same_training(weights(model), plain_torch(Relative(), [batches]), Relative())
+
+
+def test_a_single_row_among_its_chunks_is_no_news():
+    model, batches = Relative(), regression(0, [5, 5])
+    assert said_by(model, batches, kit.OOMSplit(), fits=2) == []
+    assert_same_training(weights(model), plain_torch(Relative(), in_windows(batches, 1)), Relative())
