@@ -10,6 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_gradkit.batches.merging import weighted_mean
+from lightning_gradkit.trainer.logged_sizes import LoggedSizes, Steadiness, is_fixed
 
 
 @dataclass
@@ -20,6 +21,7 @@ class LogCall:
     options: dict[str, Any]
     # What a Metric showed for its latest batch when it was logged.
     shown: Any = None
+    steadiness: Steadiness = Steadiness.VARIES
     is_made: bool = False
 
     @property
@@ -34,6 +36,7 @@ class DeferredLogs:
     def __init__(self) -> None:
         self._calls: list[LogCall] | None = None
         self._log: Callable[..., None] | None = None
+        self._sizes = LoggedSizes()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def intercept(self, original: Callable[..., None], fx: str, name: str, value: Any, **options: Any) -> None:
@@ -43,7 +46,8 @@ class DeferredLogs:
             return
         if isinstance(value, Tensor) and not options.get("enable_graph"):
             value = value.detach()
-        self._calls.append(LogCall(fx, name, value, options, getattr(value, "_forward_cache", None)))
+        steadiness = self._sizes.note(fx, name, options.get("batch_size"))
+        self._calls.append(LogCall(fx, name, value, options, getattr(value, "_forward_cache", None), steadiness))
 
     @contextmanager
     def holding(self) -> Iterator[list[LogCall]]:
@@ -62,6 +66,7 @@ class DeferredLogs:
         """Make each call, once. With `local_only`, leave out those that a rank without this batch would not join."""
         for call in (call for call in calls if not call.is_made):
             call.is_made = True
+            self._sizes.note_whole(call.hook, call.name, call.options.get("batch_size"))
             if self._log is not None and not (local_only and call.involves_other_ranks):
                 if isinstance(call.value, Metric) and call.shown is not None:
                     call.value._forward_cache = call.shown
@@ -100,7 +105,7 @@ def merged_calls(
         options = dict(last.options)
         shares = [0 if index in sound and is_nan(call.value) else weights[index] for index, call in entries]
         given = [call.options.get("batch_size") for _, call in entries]
-        if None not in given and not _is_constant(given, [sizes[index] for index, _ in entries], samples):
+        if None not in given and not is_fixed(given, [sizes[index] for index, _ in entries], samples, last.steadiness):
             counts = [count or 0 for count in given]
             options["batch_size"] = sum(counts)
             # `batch_size=len(x)` weighs the batch in its epoch, and need not be what the value is a mean over.
@@ -126,11 +131,6 @@ def merged_calls(
 def reduction_of(call: LogCall) -> str:
     reduction = call.options.get("reduce_fx", "mean")
     return str(getattr(reduction, "__name__", reduction)).lower()
-
-
-def _is_constant(given: Sequence[Any], sizes: Sequence[int], samples: int) -> bool:
-    """Whether the chunks' `batch_size` is a fixed number, and no count of their rows or tokens."""
-    return len(set(given)) == 1 and (given[0] == samples or (given[0] == 1 and max(sizes) > 1))
 
 
 def _is_void(call: LogCall, weight: float) -> bool:
