@@ -82,11 +82,12 @@ class Attempts:
         self._latest, scalars = None, ObservedScalars() if is_part else None
         if is_part and self._overwrites is None:
             self._overwrites = Overwrites(self._module)
+        given = spare_copy(chunk.data) if is_part else None
         with self._logs.holding() as calls, scalars.watching() if scalars else nullcontext():
             output = step(chunk.data)
             if is_part:  # the next chunk may fill the same containers, or the same memory
                 output = cloned(output) if may_replay_graphs() else spare_copy(output)
-        return Result(chunk, output, calls, scalars)
+        return Result(chunk, output, calls, scalars, given)
 
     def overwritten(self, sizes: list[int]) -> list[str]:
         """After a batch's chunks, the attributes in which each has taken the place of the one before."""

@@ -147,13 +147,21 @@ class Evaluation:
         if splitter is not None and self._runner.error is not None:
             splitter.note_recovery()
             self._announce(whole, f"the batch ran in {len(results)} chunks", dropped=False)
-        output, calls = (results[0].output, results[0].calls) if len(results) == 1 else self._merged(results)
+        output, calls = (results[0].output, results[0].calls) if len(results) == 1 else self._merged(results, batch)
         self._logs.release(self._log_order.sorted(calls, [result.calls for result in results]), local_only=False)
         return output
 
-    def _merged(self, results: list[Result]) -> tuple[object, list[LogCall]]:
+    def _merged(self, results: list[Result], batch: object) -> tuple[object, list[LogCall]]:
         whole, opening = Whole(results), f"After a split in `{self._name}`,"
         merged = whole.output(is_prediction=self._name == "predict_step"), whole.calls()
+        try:
+            whole.write_into(batch)
+        except Exception as error:  # the step may have stored anything, and the hooks seldom need it
+            self._notices.warn_once(
+                "unwritten",
+                f"{opening} what the step has stored in its batch could not be put together: {error!r}. If a hook "
+                "reads it from the batch, return it and read it from the outputs.",
+            )
         for guess, names in whole.guesses.items():
             listed = truncate_list([f"`{name}`" if name else "the output" for name in names], 4)
             self._notices.warn_once(guess.name, f"{opening} {'each of ' * (len(names) > 1)}{listed} {guess.value}.")

@@ -9,18 +9,23 @@ from lightning_gradkit.batches.joining import Guess
 from lightning_gradkit.batches.merging import Clues, merged
 from lightning_gradkit.batches.rebuilding import Rebuilt, rebuilt
 from lightning_gradkit.batches.weighing import Chunk
+from lightning_gradkit.batches.writing_back import Written, write_back
 from lightning_gradkit.ops.scalars import ObservedScalars
 from lightning_gradkit.trainer.deferred_logs import LogCall, is_nan, merged_calls, reduction_of
 
 
 @dataclass(frozen=True)
 class Result:
-    """One step's output, its `self.log` calls, and for part of a batch how it computed its scalars."""
+    """One step's output, its `self.log` calls, and for part of a batch how it computed its scalars.
+
+    `given` is that part as it was before the step, which may write into it.
+    """
 
     chunk: Chunk
     output: object
     calls: list[LogCall]
     scalars: ObservedScalars | None
+    given: object = None
 
 
 class Whole:
@@ -57,6 +62,14 @@ class Whole:
         outputs, chunks = [result.output for result in self._results], [result.chunk.data for result in self._results]
         clues = Clues(self._if_sure, self._weights, self._note, is_prediction)
         return merged(outputs, self._sizes, self._sizes, chunks, clues)
+
+    def write_into(self, batch: object) -> None:
+        chunks, clues = [result.given for result in self._results], Clues(self._if_sure, self._weights, self._note)
+
+        def merge(name: str, values: list[object]) -> object:
+            return merged([{name: value} for value in values], self._sizes, self._sizes, chunks, clues)[name]
+
+        write_back(batch, [Written(result.given, result.chunk.data) for result in self._results], merge)
 
     def _note(self, guess: Guess, name: str) -> None:
         self.guesses.setdefault(guess, {})[name] = None
