@@ -280,7 +280,7 @@ class GuardStage(RepairingStage):
         if routine and not (verdict and verdict.finding):
             step.skip(SkipReason.OVERFLOW)
         elif diagnosis is None or verdict is None:
-            raised = self._errors.latest and f"`training_step` raised {self._errors.latest}."
+            raised = self._errors.latest and f"`training_step` {self._errors.latest}."
             self._skip(step, SkipReason.NONFINITE, raised or "its gradient is not finite.")
         else:
             step.skip(SkipReason.NONFINITE)

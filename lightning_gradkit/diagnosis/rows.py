@@ -19,6 +19,7 @@ from lightning_gradkit.diagnosis.window import HeldBatch, HeldWindow
 from lightning_gradkit.model.bindings import assigned_since, held_tensors
 from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
 from lightning_gradkit.ops.graph import leaves
+from lightning_gradkit.ops.losses import replaces_nan
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory
 from lightning_gradkit.ops.ranking import halves_rows
 from lightning_gradkit.trainer.numeric_errors import is_numeric_error
@@ -145,7 +146,7 @@ class Rows:
         with uncompiled():  # each new size would be compiled anew
             loss = self._window.loss(self.held, self.select(rows))
             if loss is None or not loss.requires_grad:
-                return Outcome(None)
+                return Outcome("the loss is replaced by a constant" if replaces_nan(loss) else None)
             denominator, pairs = self._denominators.read(loss, len(rows)), halves_rows(loss, len(rows))
             reached = len(leaves(loss))
             # A head with no label in these rows has a loss of NaN, which is no fault unless its gradient has.

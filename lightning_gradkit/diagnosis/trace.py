@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lightning_gradkit.batches.trees import tensors_in
 from lightning_gradkit.model.groups import plain_name
 from lightning_gradkit.ops.graph import nodes, preserve_grads
-from lightning_gradkit.ops.losses import returned_loss
+from lightning_gradkit.ops.losses import replaces_nan, returned_loss
 from lightning_gradkit.ops.norms import tensor_norms
 from lightning_gradkit.ops.tensors import not_finite, stored_values
 from lightning_gradkit.trainer.numeric_errors import is_numeric_error, summary
@@ -70,6 +70,9 @@ def trace(model: nn.Module, batch: Any, compute_loss: Callable[[], Tensor | None
                 raise
             cause = tracer.culprit(in_input) or Finding("forward", tracer.running, "a value is not finite")
             return replace(cause, detail=f"{cause.detail}, which ends in {summary(error)}")
+    if replaces_nan(loss):
+        cause = tracer.culprit(in_input) or Finding("forward", ROOT, "every module's output is finite")
+        return replace(cause, detail=f"{cause.detail}, and the loss is replaced by a constant")
     if loss is None or not loss.requires_grad:
         return None
     if loss.isfinite().all():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
@@ -23,6 +24,11 @@ def plain_value(loss: Tensor) -> Tensor:
 def as_scalar(loss: Tensor) -> Tensor:
     """A module that overrides `backward` may return a loss for each sample."""
     return loss.mean() if loss.dim() else loss
+
+
+def replaces_nan(loss: object) -> bool:
+    """Whether it is a constant, as pytorch-forecasting gives for a loss of NaN. A 0 says that nothing was counted."""
+    return isinstance(loss, Tensor) and not loss.requires_grad and torch.is_grad_enabled() and bool(loss.any())
 
 
 def trains_nothing(loss: Tensor, is_trained: Callable[[Tensor], bool]) -> bool:

@@ -1,18 +1,21 @@
-"""Turning an error that NaN or inf has caused in `training_step` into a bad step."""
+"""Turning what NaN or inf has caused in `training_step`, an error or a constant loss, into a bad step."""
 
 import math
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_gradkit.batches.trees import tensors_in
 from lightning_gradkit.batches.weighing import ERROR_KEY
 from lightning_gradkit.distributed.exchange import collectives_issued
+from lightning_gradkit.ops.losses import replaces_nan, returned_loss
 from lightning_gradkit.ops.tensors import stored_values
 from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.internals import overriders
 from lightning_gradkit.trainer.interruptions import Interruptions
 from lightning_gradkit.trainer.seams import wrap_own_step
 from lightning_gradkit.utils.patches import Patches
@@ -36,6 +39,10 @@ def is_numeric_error(error: BaseException) -> bool:
     if re.search(r"\bnan\b.*\]", str(error), re.DOTALL) or "invalid numeric entries" in str(error):
         return True
     values = (value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values())
+    return _any_not_finite(values)
+
+
+def _any_not_finite(values: Iterable[object]) -> bool:
     tensors = (value for value in values if isinstance(value, Tensor) and value.is_floating_point())
     return any(not tensor.is_nested and not stored_values(tensor.detach()).isfinite().all() for tensor in tensors)
 
@@ -47,7 +54,7 @@ class NumericErrors:
     `can_heal` is asked for each such error.
 
     Attributes:
-        latest: The first line of the latest error, with its type.
+        latest: What `training_step` did in the latest such batch.
     """
 
     def __init__(
@@ -61,6 +68,9 @@ class NumericErrors:
         self.latest: str | None = None
         # None until a pass has come through.
         self._makes_collectives: bool | None = None if trainer.world_size > 1 else False
+        self._has_had_graph = False
+        # A `backward` of the module's own may well take a constant.
+        self._needs_graph = trainer.lightning_module not in overriders(trainer, "backward")
         strategy = trainer.strategy
         # Other ranks may be waiting inside the forward pass, and a manual step may be half taken.
         if strategies.why_backward_is_needed(strategy) or not trainer.lightning_module.automatic_optimization:
@@ -81,15 +91,25 @@ class NumericErrors:
             is_alone = self._makes_collectives is not None and self._collectives() == before
             if not (is_alone and is_numeric_error(error) and self._can_heal()):
                 raise
-            self.latest = summary(error)
+            self.latest = f"raised {summary(error)}"
             self._interruptions.tidy_up()
         else:
             if output is not None:
                 self._makes_collectives = self._collectives() != before
-            return output
+            if not self._has_lost_graph(returned_loss(output), (args, kwargs)):
+                return output
+            self.latest = "returned a loss that has no graph, as some libraries do in place of NaN"
         parameters = [p for p in self._trainer.lightning_module.parameters() if p.requires_grad]
         total = torch.stack([p.sum().real.float().to(parameters[0].device) for p in parameters]).sum()
         return {"loss": total * math.nan, ERROR_KEY: self.latest}
+
+    def _has_lost_graph(self, loss: object, given: object) -> bool:
+        """A loss that never had one is a mistake, such as a `detach()`, which torch's own error tells best."""
+        if not replaces_nan(loss):
+            self._has_had_graph |= isinstance(loss, Tensor) and loss.requires_grad
+            return False
+        is_news = self._has_had_graph or _any_not_finite(tensor for _, tensor in tensors_in(given))
+        return self._needs_graph and is_news and self._can_heal()
 
     def _collectives(self) -> float:
         return collectives_issued() if self._trainer.world_size > 1 else 0
