@@ -45,8 +45,9 @@ class Counting:
                 return reader.size(batch)
             except UnknownLayoutError as error:
                 raise ValueError(
-                    f"`weight_by='samples'` can't tell the size of the batch: {error}. Give `weight_by` a callable "
-                    "that counts a batch, or use 'batches' for equal weights."
+                    f"GradientAccumulation can't tell the size of the batch: {error}. Give `weight_by` a callable "
+                    "that counts a batch. For a window of so many of that count, set `tokens_per_step`, and not "
+                    "`samples_per_step`."
                 ) from None
         return 1.0 if self.weight_by == "batches" else None
 

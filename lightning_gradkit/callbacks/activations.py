@@ -155,7 +155,8 @@ class _ActivationStage(Stage):
             warn(
                 f"In {PATIENCE} logged steps, ActivationStatsLogger has read nothing from {truncate_list(self._unread)}"
                 ". Call a module as `module(...)` and not through `.forward`, and run backward through Lightning, as "
-                "`manual_backward` does. A loss, a complex output and one under `torch.vmap` are not read."
+                "`manual_backward` does. A loss, a complex output, one under `torch.vmap` and one without a tensor, "
+                "such as a distribution, are not read."
             )
 
     def _hook(self, module: nn.Module, hook: Callable[..., None]) -> None:
