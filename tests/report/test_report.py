@@ -87,6 +87,17 @@ def test_vanishing_exploding_and_unguarded_nan_gradients_are_found():
     assert "2 steps were applied with a non-finite gradient" in findings(Given(), rows(1, math.nan, math.inf))
 
 
+@pytest.mark.parametrize(("optimizer", "is_found"), [(adamw(0.01), False), (sgd(0.1), True), (adamw(1e-5), True)])
+def test_a_small_gradient_is_no_finding_if_its_block_and_the_run_learn(optimizer, is_found):
+    class Gated(Regressor):
+        def forward(self, x):
+            return self.last(self.middle(x.repeat(1, 2)) + 1e-5 * self.first(x))
+
+    batches = [(x, x[:, :2]) for x, _ in regression(1)] * 60
+    fit(Gated().using(optimizer), batches, report := kit.GradientReport(print_summary=False))
+    assert ["vanishing in first:" in finding for finding in report.findings] == [True] * is_found
+
+
 def test_the_page_is_written_on_a_crash(capsys):
     class Crashing(Given):
         def on_train_batch_end(self, outputs, batch, batch_idx):

@@ -13,6 +13,8 @@ from lightning_gradkit.utils.messages import truncate_list
 
 # A block's gradient is called vanishing below this share of the strongest block's, value for value.
 VANISHING = 1e-4
+# It does no harm if the block's update ratio is still this share of that block's.
+KEEPING_UP = 0.1
 EXPLODING = 100
 NEARLY_ALWAYS = 0.95
 # Update ratios. The first is far below what float32 can add to a weight.
@@ -68,7 +70,8 @@ def vanishing_gradients(run: Run, suffix: str, history: History) -> Iterator[Fin
         if norm > 0 and sizes.get(group, 0) > 0 and group not in starved
     }
     strongest = max(strengths, key=strengths.__getitem__, default="")
-    if weak := [group for group, strength in strengths.items() if strength < VANISHING * strengths[strongest]]:
+    weak = [group for group, strength in strengths.items() if strength < VANISHING * strengths[strongest]]
+    if weak := [group for group in weak if not _keeps_up(run, suffix, group, strongest)]:
         yield Finding(
             f"Gradients are vanishing in {truncate_list(weak)}: they are over {1 / VANISHING:,.0f} times smaller "
             f"than in {strongest}.",
@@ -76,6 +79,14 @@ def vanishing_gradients(run: Run, suffix: str, history: History) -> Iterator[Fin
             "residual connections or normalization. A branch that can't affect the loss, as behind a softmax over one "
             "value, looks the same and does no harm.",
         )
+
+
+def _keeps_up(run: Run, suffix: str, group: str, strongest: str) -> bool:
+    """Adam makes up for a small gradient, as in the gated branches of a Temporal Fusion Transformer."""
+    ratios = run.standing(UPDATE_RATIO + suffix)
+    if group not in ratios or strongest not in ratios or has_hardly_fallen(run, suffix):
+        return False
+    return bool(ratios[group].means[-1] > KEEPING_UP * ratios[strongest].means[-1])
 
 
 def growing_norm(run: Run, suffix: str, history: History) -> Iterator[Finding]:
