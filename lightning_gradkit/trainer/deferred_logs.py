@@ -1,8 +1,9 @@
 """Holding `self.log` calls back until it is known that their batch counts."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_gradkit.batches.merging import weighted_mean
-from lightning_gradkit.trainer.logged_sizes import LoggedSizes, Steadiness, is_fixed
+from lightning_gradkit.trainer.logged_sizes import LoggedSize
 
 
 @dataclass
@@ -21,7 +22,7 @@ class LogCall:
     options: dict[str, Any]
     # What a Metric showed for its latest batch when it was logged.
     shown: Any = None
-    steadiness: Steadiness = Steadiness.VARIES
+    size: LoggedSize = field(default_factory=LoggedSize)
     is_made: bool = False
 
     @property
@@ -36,7 +37,7 @@ class DeferredLogs:
     def __init__(self) -> None:
         self._calls: list[LogCall] | None = None
         self._log: Callable[..., None] | None = None
-        self._sizes = LoggedSizes()
+        self._sizes: dict[tuple[str, str], LoggedSize] = defaultdict(LoggedSize)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def intercept(self, original: Callable[..., None], fx: str, name: str, value: Any, **options: Any) -> None:
@@ -46,8 +47,9 @@ class DeferredLogs:
             return
         if isinstance(value, Tensor) and not options.get("enable_graph"):
             value = value.detach()
-        steadiness = self._sizes.note(fx, name, options.get("batch_size"))
-        self._calls.append(LogCall(fx, name, value, options, getattr(value, "_forward_cache", None), steadiness))
+        size = self._sizes[fx, name]
+        size.note(options.get("batch_size"))
+        self._calls.append(LogCall(fx, name, value, options, getattr(value, "_forward_cache", None), size))
 
     @contextmanager
     def holding(self) -> Iterator[list[LogCall]]:
@@ -66,7 +68,6 @@ class DeferredLogs:
         """Make each call, once. With `local_only`, leave out those that a rank without this batch would not join."""
         for call in (call for call in calls if not call.is_made):
             call.is_made = True
-            self._sizes.note_whole(call.hook, call.name, call.options.get("batch_size"))
             if self._log is not None and not (local_only and call.involves_other_ranks):
                 if isinstance(call.value, Metric) and call.shown is not None:
                     call.value._forward_cache = call.shown
@@ -105,7 +106,7 @@ def merged_calls(
         options = dict(last.options)
         shares = [0 if index in sound and is_nan(call.value) else weights[index] for index, call in entries]
         given = [call.options.get("batch_size") for _, call in entries]
-        if None not in given and not is_fixed(given, [sizes[index] for index, _ in entries], samples, last.steadiness):
+        if None not in given and not last.size.is_fixed(given, [sizes[index] for index, _ in entries], samples):
             counts = [count or 0 for count in given]
             options["batch_size"] = sum(counts)
             # `batch_size=len(x)` weighs the batch in its epoch, and need not be what the value is a mean over.

@@ -40,7 +40,17 @@ def logged(loop, size_of, rows, fits):
 
 
 @pytest.mark.parametrize("loop", ["fit", "validate"])
-@pytest.mark.parametrize(("rows", "fits"), [([8, 8, 7], 4), ([7, 4, 3], 3), ([8, 8, 4], 2), ([1, 8, 3], 1)])
-@pytest.mark.parametrize("name", SIZES)
+@pytest.mark.parametrize(
+    ("name", "rows", "fits"),
+    [(name, *split) for name in SIZES for split in [([8, 8, 7], 4), ([7, 4, 3], 3), ([8, 8, 4], 2)]]
+    # On single rows, any other fixed number than the batch's rows looks like a count of tokens.
+    + [(name, [8, 8, 3], 1) for name in SIZES if name != "the number of targets"],
+)
 def test_the_epochs_value_is_that_of_whole_batches(name, rows, fits, loop):
     assert logged(loop, SIZES[name], rows, fits) == pytest.approx(logged(loop, SIZES[name], rows, 8))
+
+
+@pytest.mark.parametrize("loop", ["fit", "validate"])
+@pytest.mark.parametrize("size_of", [lambda x: 20 * len(x), lambda x: len(x) // 2], ids=["tokens", "pairs"])
+def test_a_count_is_no_fixed_number_where_each_half_is_like_the_batch_before(size_of, loop):
+    assert logged(loop, size_of, [4, 8], 4) == pytest.approx(logged(loop, size_of, [4, 8], 8))
