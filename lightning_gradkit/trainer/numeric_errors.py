@@ -20,6 +20,7 @@ from lightning_gradkit.trainer.interruptions import Interruptions
 from lightning_gradkit.trainer.seams import wrap_own_step
 from lightning_gradkit.utils.patches import Patches
 
+_PACKAGES = ("lightning", "pytorch_lightning", "lightning_gradkit")
 _KINDS = (ValueError, RuntimeError, AssertionError)
 # The checks of torch, torchmetrics, SciPy, torchdiffeq and transformers. One of the user's own still ends the run.
 _MESSAGES = re.compile(
@@ -69,8 +70,7 @@ class NumericErrors:
         # None until a pass has come through.
         self._makes_collectives: bool | None = None if trainer.world_size > 1 else False
         self._has_had_graph = False
-        # A `backward` of the module's own may well take a constant.
-        self._needs_graph = trainer.lightning_module not in overriders(trainer, "backward")
+        self._needs_graph = not _may_take_constant(trainer)
         strategy = trainer.strategy
         # Other ranks may be waiting inside the forward pass, and a manual step may be half taken.
         if strategies.why_backward_is_needed(strategy) or not trainer.lightning_module.automatic_optimization:
@@ -96,7 +96,7 @@ class NumericErrors:
         else:
             if output is not None:
                 self._makes_collectives = self._collectives() != before
-            if not self._has_lost_graph(returned_loss(output), (args, kwargs)):
+            if self._makes_collectives or not self._has_lost_graph(returned_loss(output), (args, kwargs)):
                 return output
             self.latest = "returned a loss that has no graph, as some libraries do in place of NaN"
         parameters = [p for p in self._trainer.lightning_module.parameters() if p.requires_grad]
@@ -113,6 +113,13 @@ class NumericErrors:
 
     def _collectives(self) -> float:
         return collectives_issued() if self._trainer.world_size > 1 else 0
+
+
+def _may_take_constant(trainer: Trainer) -> bool:
+    """Whether code of the user's own comes between the loss and its backward pass."""
+    methods = (type(each).backward for each in (trainer.strategy, trainer.precision_plugin))
+    is_foreign = any(method.__module__.partition(".")[0] not in _PACKAGES for method in methods)
+    return is_foreign or any(overriders(trainer, hook) for hook in ("backward", "on_before_backward"))
 
 
 def summary(error: BaseException) -> str:

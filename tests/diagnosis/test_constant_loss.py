@@ -79,12 +79,39 @@ def test_a_loss_that_is_detached_by_mistake_still_ends_the_run(first_step, tmp_p
         fit(Detached(), regression(8), kit.GradientGuard(max_consecutive=3, incident_dir=tmp_path))
 
 
-def test_an_own_backward_may_take_the_constant():
-    class Tolerant(Capped):
-        def backward(self, loss):
-            if loss.requires_grad:
-                loss.backward()
+class OwnBackward(Capped):
+    def backward(self, loss):
+        if loss.requires_grad:
+            loss.backward()
 
-    first, bad, last = regression(3)
-    fit(model := Tolerant(), [first, poisoned(bad), last], kit.GradientGuard())
+
+class OwnHook(Capped):
+    def on_before_backward(self, loss):
+        loss.requires_grad_()
+
+
+class OwnPlugin(pl.plugins.Precision):
+    def backward(self, tensor, *args, **kwargs):
+        if tensor.requires_grad:
+            super().backward(tensor, *args, **kwargs)
+
+
+@pytest.mark.parametrize("make", [OwnBackward, OwnHook, Capped])
+def test_the_users_own_code_may_take_the_constant(make):
+    (first, bad, last), model = regression(3), make()
+    fit(model, [first, poisoned(bad), last], kit.GradientGuard(), plugins=[OwnPlugin()] * (make is Capped))
     assert_same_training(weights(model), plain_torch(Capped(), [[first], [last]]), Capped())
+
+
+def test_no_rank_is_left_waiting_in_a_collective_of_the_backward_pass():
+    class Gathering(Capped):
+        def forward(self, x):
+            return self.all_gather(super().forward(x), sync_grads=True)[self.global_rank]
+
+    def run(rank):
+        (batch,) = regression(1)
+        with pytest.raises(RuntimeError) as raised:
+            fit(Gathering(), [poisoned(batch)] if rank else [batch], kit.GradientGuard(), **parallel("ddp"))
+        return str(raised.value)
+
+    assert "does not require grad" in on_ranks(2, run)[1]
