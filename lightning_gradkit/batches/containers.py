@@ -151,9 +151,10 @@ class TensorDict:
 
     def filled(self, node: Any, blank: Any, entries: Entries) -> Any:
         put = blank.tensordicts.__setitem__ if "tensordicts" in vars(node) else blank.set
-        for key, old in self.entries(node).items():
-            if entries[key] is not old:
-                put(key, entries[key])
+        held = self.entries(node)
+        for key, value in entries.items():
+            if value is not held.get(key):
+                put(key, value)
         return blank
 
 

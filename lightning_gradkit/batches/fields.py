@@ -164,14 +164,16 @@ class Surveyor:
         found.containers.append(each)
         below: list[Field] = []
         for key, value in entries.items():
-            is_cached = type(key) is Attribute and _is_cached(type(node), key.name)
-            (found.cached if is_cached else below).append(Field(value, (*each.path, key), each))
+            (found.cached if is_cached(node, key) else below).append(Field(value, (*each.path, key), each))
         return below
 
 
-def _is_cached(cls: type, name: str) -> bool:
-    """`getattr` would run the class's descriptor, which may work only on an instance."""
-    return isinstance(next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None), cached_property)
+def is_cached(node: object, key: object) -> bool:
+    """Whether the entry is a `cached_property`'s. `getattr` would run a descriptor that may need an instance."""
+    if type(key) is not Attribute:
+        return False
+    members = (vars(base)[key.name] for base in type(node).__mro__ if key.name in vars(base))
+    return isinstance(next(members, None), cached_property)
 
 
 def is_setting(each: Field) -> bool:

@@ -18,7 +18,7 @@ class Images:
 
 
 def by_key(batch):
-    batch["score"], batch["largest"] = batch["x"].sum(1), batch["x"].max()
+    batch["score"], batch["more"] = batch["x"].sum(1), {"rows": list(batch["x"]), "sign": batch["x"] > 0}
 
 
 def over_a_placeholder(batch):
@@ -38,6 +38,10 @@ def in_each_sample(batch):
         target["score"] = row.sum()
 
 
+def scalar_cast(batch):
+    batch["task"] = batch["task"].clone()
+
+
 def offsets_copied(batch):
     batch["cu_seqlens"] = batch["cu_seqlens"].clone()
 
@@ -48,6 +52,7 @@ CASES = {
     twice: lambda x: [x, x[:, 0]],
     by_attribute: Images,
     in_each_sample: lambda x: (x, [{"boxes": row[: 1 + index % 2]} for index, row in enumerate(x)]),
+    scalar_cast: lambda x: {"x": x, "task": torch.tensor(3)},
     offsets_copied: lambda x: {"input_ids": x.flatten().long(), "cu_seqlens": 3 * torch.arange(len(x) + 1)},
 }
 
@@ -69,11 +74,11 @@ class Writing(pl.LightningModule):
         self.seen = dict(tensors_in(batch))
 
 
-def seen_by_hook(write, fits):
+def seen_by_hook(write, fits, **options):
     x = torch.randn(7, 3, generator=torch.Generator().manual_seed(0))
     model, data = Writing(write, fits), torch.utils.data.DataLoader([CASES[write](x)], None, collate_fn=as_it_is)
     with pack_warnings() as said:
-        make_trainer(kit.OOMSplit()).validate(model, data)
+        make_trainer(kit.OOMSplit(**options)).validate(model, data)
     assert ["the batch ran in" in text for text in said] == [True] * (fits < 7)
     return model.seen
 
@@ -82,3 +87,12 @@ def seen_by_hook(write, fits):
 @pytest.mark.parametrize("write", CASES)
 def test_a_hook_finds_the_whole_batchs_entries(write, fits):
     torch.testing.assert_close(seen_by_hook(write, fits), seen_by_hook(write, 7))
+
+
+def test_rows_are_not_put_in_the_order_of_a_users_splitter():
+    def strided(batch):
+        return [[value[part::2] for value in batch] for part in range(2)]
+
+    x = torch.randn(7, 3, generator=torch.Generator().manual_seed(0))
+    found = seen_by_hook(twice, 4, splitter=strided)
+    torch.testing.assert_close(found["batch[0]"], x.square())  # as the attempt at the whole batch has left it

@@ -155,8 +155,9 @@ class Evaluation:
         whole, opening = Whole(results), f"After a split in `{self._name}`,"
         merged = whole.output(is_prediction=self._name == "predict_step"), whole.calls()
         try:
-            whole.write_into(batch)
-        except Exception as error:  # the step may have stored anything, and the hooks seldom need it
+            if self._splitting and self._splitting.cut is None:  # a user's own may put the rows in any order
+                whole.write_into(batch)
+        except Exception as error:  # it takes memory, and the hooks seldom need it
             self._notices.warn_once(
                 "unwritten",
                 f"{opening} what the step has stored in its batch could not be put together: {error!r}. If a hook "

@@ -64,12 +64,7 @@ class Whole:
         return merged(outputs, self._sizes, self._sizes, chunks, clues)
 
     def write_into(self, batch: object) -> None:
-        chunks, clues = [result.given for result in self._results], Clues(self._if_sure, self._weights, self._note)
-
-        def merge(name: str, values: list[object]) -> object:
-            return merged([{name: value} for value in values], self._sizes, self._sizes, chunks, clues)[name]
-
-        write_back(batch, [Written(result.given, result.chunk.data) for result in self._results], merge)
+        write_back(batch, [Written(each.given, each.chunk.data, each.chunk.samples) for each in self._results])
 
     def _note(self, guess: Guess, name: str) -> None:
         self.guesses.setdefault(guess, {})[name] = None
