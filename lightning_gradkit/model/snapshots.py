@@ -13,6 +13,7 @@ from torchmetrics import Metric, MetricCollection
 from lightning_gradkit.model.attributes import MOST_OBJECTS
 from lightning_gradkit.model.bindings import Bindings
 from lightning_gradkit.model.buffers import BufferSnapshot as BufferSnapshot
+from lightning_gradkit.model.metric_states import ListCopies, MetricSnapshot
 from lightning_gradkit.model.tree import ModuleTree
 from lightning_gradkit.ops.copies import Copier
 from lightning_gradkit.ops.foreach import clone_all, copy_all_, is_plain
@@ -32,6 +33,7 @@ class ModuleState:
         self._copier = Copier(self._room)
         self._modules: list[nn.Module] = []
         self._metrics: list[Metric] = []
+        self._lists = ListCopies()
         self._empty: Snapshot | None = None
 
     def bindings(self) -> Bindings:
@@ -46,7 +48,8 @@ class ModuleState:
         return self._empty
 
     def _snapshot(self) -> "Snapshot":
-        return Snapshot(BufferSnapshot(self._modules, self._copier), self._metrics, self._copy_states)
+        buffers = BufferSnapshot(self._modules, self._copier)
+        return Snapshot(buffers, self._metrics, MetricSnapshot(self._metrics, self._copy_states, self._lists))
 
     def _copy_states(self, values: list[Tensor]) -> list[Tensor]:
         if self._room.grants(self, Kept.STATE, values):
@@ -55,7 +58,7 @@ class ModuleState:
 
     def _follow_changes(self) -> None:
         if (modules := self._tree.modules()) is not self._modules:
-            self._modules, self._metrics = modules, _metrics_in(modules)
+            self._modules, self._metrics, self._lists = modules, _metrics_in(modules), ListCopies()
 
 
 def _metrics_in(modules: Sequence[nn.Module]) -> list[Metric]:
@@ -74,38 +77,15 @@ def _metrics_in(modules: Sequence[nn.Module]) -> list[Metric]:
 class Snapshot:
     """Buffers and torchmetrics state."""
 
-    _BOOKKEEPING = ("_update_count", "_computed", "_forward_cache", "_to_sync", "_should_unsync", "_enable_grad")
-
-    def __init__(
-        self, buffers: BufferSnapshot, metrics: Sequence[Metric], copied: Callable[[list[Tensor]], list[Tensor]]
-    ) -> None:
-        self.buffers, self.metrics = buffers, metrics
-        states = [(metric, name, getattr(metric, name)) for metric in metrics for name in metric._defaults]
-        # List states only grow, so their length is enough.
-        self._lists = [(metric, name, value, len(value)) for metric, name, value in states if isinstance(value, list)]
-        self._slots = [(metric, name, value.device) for metric, name, value in states if not isinstance(value, list)]
-        self._values = copied([value for _, _, value in states if not isinstance(value, list)])
-        self._bookkeeping = [
-            (metric, {name: vars(metric)[name] for name in self._BOOKKEEPING if name in vars(metric)})
-            for metric in metrics
-        ]
+    def __init__(self, buffers: BufferSnapshot, metrics: Sequence[Metric], states: MetricSnapshot) -> None:
+        self.buffers, self.metrics, self._states = buffers, metrics, states
 
     def restore(self) -> None:
         self.buffers.restore()
         self.restore_metrics(lambda _: True)
 
     def restore_metrics(self, wanted: Callable[[Metric], bool]) -> None:
-        chosen = {id(metric) for metric in self.metrics if wanted(metric)}
-        for metric, name, items, length in self._lists:
-            if id(metric) in chosen:
-                setattr(metric, name, items[:length])
-        for (metric, name, device), value in zip(self._slots, self._values, strict=True):
-            if id(metric) in chosen:
-                setattr(metric, name, value)  # first, which frees the memory that the copy needs
-                setattr(metric, name, value.to(device, copy=True))
-        for metric, bookkeeping in self._bookkeeping:
-            if id(metric) in chosen:
-                vars(metric).update(bookkeeping)
+        self._states.restore({id(metric) for metric in self.metrics if wanted(metric)})
 
 
 class OptimizerSnapshot:
