@@ -1,14 +1,16 @@
 """Copies of what torchmetrics have collected."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from numbers import Number
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 from torchmetrics import Metric
+from torchmetrics.wrappers.abstract import WrapperMetric
 
-from lightning_gradkit.model.attributes import TORCHS_OWN, AttributeSnapshot
+from lightning_gradkit.model.attributes import AttributeSnapshot
 
 # What `Metric.forward` sets, and sets back only if it comes through.
 _BOOKKEEPING = (
@@ -38,7 +40,7 @@ class ListCopies:
 
 
 class MetricSnapshot:
-    """The metrics' states, and the totals that a user's own metric keeps without `add_state`."""
+    """The metrics' states, and the totals that a wrapper or a user's own metric keeps without `add_state`."""
 
     def __init__(
         self, metrics: Sequence[Metric], copied: Callable[[list[Tensor]], list[Tensor]], lists: ListCopies
@@ -50,7 +52,7 @@ class MetricSnapshot:
         self._bookkeeping = [
             (metric, {name: vars(metric)[name] for name in _BOOKKEEPING if name in vars(metric)}) for metric in metrics
         ]
-        self._totals = [_Totals(each) for each in metrics if not type(each).__module__.startswith("torchmetrics.")]
+        self._totals = [_Totals(each) for each in metrics if _may_have_totals(each)]
 
     def restore(self, chosen: set[int]) -> None:
         """The metrics whose `id` is among those."""
@@ -70,14 +72,14 @@ class MetricSnapshot:
 
 
 class _Totals:
-    """A metric's public attributes that are no states."""
+    """A metric's own attributes that are no states."""
 
     def __init__(self, metric: Metric) -> None:
         self.metric, holder = metric, nn.Module()
         self._saved = {
             name: value
             for name, value in vars(metric).items()
-            if isinstance(value, _TOTALS) and not (name[0] == "_" or name in metric._defaults or name in TORCHS_OWN)
+            if isinstance(value, _TOTALS) and not (name in _common_names() or name in metric._defaults)
         }
         vars(holder).update(self._saved)
         self._contents = AttributeSnapshot([holder])
@@ -86,3 +88,18 @@ class _Totals:
         self._contents.restore()
         attributes = vars(self.metric)
         attributes.update({name: value for name, value in self._saved.items() if name in attributes})
+
+
+def _may_have_totals(metric: Metric) -> bool:
+    return isinstance(metric, WrapperMetric) or not type(metric).__module__.startswith("torchmetrics.")
+
+
+class _Bare(Metric):
+    def update(self) -> None: ...
+
+    def compute(self) -> None: ...
+
+
+@cache
+def _common_names() -> frozenset[str]:
+    return frozenset(vars(_Bare()))

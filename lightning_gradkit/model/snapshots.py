@@ -8,7 +8,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import Metric, MetricCollection, MetricTracker
 
 from lightning_gradkit.model.attributes import MOST_OBJECTS
 from lightning_gradkit.model.bindings import Bindings
@@ -70,7 +70,8 @@ def _metrics_in(modules: Sequence[nn.Module]) -> list[Metric]:
         if isinstance(each, (dict, list, tuple))
         for member in islice(each.values() if isinstance(each, dict) else each, MOST_OBJECTS)
     ]
-    inner = [each for member in members if isinstance(member, (Metric, MetricCollection)) for each in member.modules()]
+    holders = (member for member in members if isinstance(member, (Metric, MetricCollection, MetricTracker)))
+    inner = [each for holder in holders for each in holder.modules()]
     return list({id(each): each for each in (*modules, *inner) if isinstance(each, Metric)}.values())
 
 

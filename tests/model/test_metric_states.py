@@ -32,15 +32,15 @@ class FullState(Collected):
 class WithoutStates(torchmetrics.Metric):
     def __init__(self):
         super().__init__()
-        self.count, self.total, self.rows = 0, torch.zeros(()), []
+        self._count, self.total, self.rows = 0, torch.zeros(()), []
 
     def update(self, values):
-        self.count += len(values)
+        self._count += len(values)
         self.total += values.sum()
         self.rows.append(values)
 
     def compute(self):
-        assert self.count == sum(map(len, self.rows))
+        assert self._count == sum(map(len, self.rows))
         torch.testing.assert_close(self.total, torch.cat(self.rows).sum())
         return self.total
 
@@ -97,6 +97,35 @@ def test_after_a_bad_window(drops, kind, method, tmp_path):
         fit(model, batches, guard, kit.GradientAccumulation(2), default_root_dir=tmp_path)
     kept = [batches[2], [each[1:] for each in batches[3]]] if drops else []
     assert_rows(model, [*batches[:2], *kept, *batches[4:]])
+
+
+def tracked():
+    (tracker := torchmetrics.MetricTracker(torchmetrics.SumMetric(), maximize=True)).increment()
+    return tracker
+
+
+@pytest.mark.parametrize("method", ["update", "forward"])
+@pytest.mark.parametrize(
+    "make",
+    [lambda: torchmetrics.RunningMean(4), lambda: torchmetrics.MinMaxMetric(torchmetrics.MeanMetric()), tracked],
+    ids=["running", "min and max", "tracker"],
+)
+def test_a_wrapper_in_a_plain_dict(make, method):
+    class Wrapping(Regressor):
+        def loss(self, batch):
+            getattr(self.held["metric"], method)(batch[1][:, 0])
+            return super().loss(batch)
+
+    def run(batches, *callbacks):
+        model = Wrapping()
+        model.held = {"metric": make()}
+        with pack_warnings():
+            fit(model, batches, *callbacks)
+        return model.held["metric"].compute()
+
+    batches = regression(6)
+    bad = batches[0][0] * math.nan, batches[0][1] + 100
+    torch.testing.assert_close(run([*batches[:3], bad, *batches[3:]], kit.GradientGuard(diagnose=False)), run(batches))
 
 
 def test_a_list_that_only_grows_is_not_copied_again():
