@@ -17,6 +17,7 @@ class _Reading(NamedTuple):
     size: float
     denominator: float
     samples: int
+    width: float
 
 
 class FactorWatch:
@@ -43,7 +44,7 @@ class FactorWatch:
         factor = term.coefficient * abs(math.prod(read([each.reshape(()) for each in term.factors])))
         if not all(0 < each < math.inf for each in (factor, term.size, count, samples)):
             return False
-        now, last = _Reading(factor, term.size, count, samples), self._last
+        now, last = _Reading(factor, term.size, count, samples, term.width or 1.0), self._last
         self._last, self.first = now, self.first or factor
         if last is None or math.isclose(now.factor, last.factor, rel_tol=TOLERANCE):
             return False

@@ -46,6 +46,7 @@ class Term:
         coefficient: The size of the constant that the loss multiplies the term by.
         factors: The tensors of one value that it multiplies the term by as well.
         is_guess: Whether a lone row's divisor may be its own length as well as its batch's count.
+        width: How many values of each row it adds up first.
     """
 
     op: str
@@ -55,6 +56,7 @@ class Term:
     divisors: tuple[Tensor, ...] = ()
     factors: tuple[Tensor, ...] = ()
     is_guess: bool = False
+    width: float = 1.0
 
 
 class _Scale(NamedTuple):
@@ -228,7 +230,7 @@ def _reduction(value: Value, scale: _Scale, samples: int) -> Term | list[tuple[V
         if _filled_with(inner) or (op == "Copy" and size == samples == 1 and _is_scalar(inputs[0])):
             return replace(outer, op="Rows") if is_mean and size == samples else outer
         if op == "Mean" or op in SUMS:
-            return nested(inner)
+            return replace(nested(inner), width=inputs[0].size / (size or 1) if op in SUMS else 1.0)
         if linear and len(inputs) == 1 and (number := python_divisor(inner)):
             between = (between or 1.0) * number
             continue

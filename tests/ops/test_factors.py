@@ -83,6 +83,16 @@ def test_the_run_warns():
     assert ["changes with the batch" in text for text in said] == [True]
 
 
+def test_it_warns_of_a_division_by_the_padded_width():
+    class ByWidth(Padded):
+        def loss(self, batch):
+            return (self.weight * batch).sum(1).mean() / batch.size(1)
+
+    with pack_warnings() as said:
+        fit(ByWidth(), [torch.ones(2, 7), torch.ones(3, 5)], kit.GradientAccumulation(2))
+    assert ["changes with the batch" in text for text in said] == [True]
+
+
 def test_the_remedy_is_exact_and_is_not_called_wrong():
     fit(model := Padded(), BATCHES, kit.GradientAccumulation(2, weight_by=lambda batch: batch.count_nonzero()))
     assert model.weight.item() == pytest.approx(-2)
