@@ -184,6 +184,14 @@ class Weigher:
             return Chunk(batch, int(count or 0), count)
         return Chunk(batch, samples_in(batch, self._count_samples), count)
 
+    def can_count(self, batch: object) -> bool:
+        """Whether its samples are known, and no guess."""
+        try:
+            self._count_samples(batch)
+        except Exception:  # a user's `count_samples` may miss an entry that the step has popped
+            return False
+        return True
+
     def parts(self, chunk: Chunk, pieces: list[Any], sizes: list[int]) -> list[Chunk]:
         """Share a chunk's count among the pieces that it was cut into."""
         if chunk.count is None or (self.counting.weight_by == "batches" and not self.counting.summed):

@@ -145,3 +145,13 @@ def test_a_mean_over_labels_that_is_logged_with_the_number_of_rows_stays_a_mean_
     with pack_warnings():
         found = run(Counted(4), kit.OOMSplit())
     torch.testing.assert_close(found, run(Counted()))
+
+
+def test_no_guess_at_a_batchs_size_is_given_for_the_samples_that_were_dropped():
+    class Short(Tagger):
+        def validation_step(self, batch):
+            raise out_of_memory()
+
+    with pack_warnings() as said:
+        make_trainer(kit.OOMSkip()).validate(Short(), loader([(torch.ones(2, 99), torch.ones(16))] * 3))
+    assert "dropped 3 batches of unknown size in" in said[-1]

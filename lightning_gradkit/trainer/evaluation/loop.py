@@ -71,7 +71,8 @@ class Evaluation:
         self._logs, self._log_order, self._notices = DeferredLogs(), LogOrder(trainer.world_size), Notices()
         self._attempts = Attempts(self._module, self._logs, room)
         self._loaders: dict[int, tuple[Weigher, Splitter | None]] = {}
-        self._loader = self._batch_index = self._dropped = self._dropped_in_a_row = 0
+        self._loader = self._batch_index = self._dropped_in_a_row = 0
+        self._dropped = Counter[str]()
         is_sharded, device = strategies.is_sharded(trainer.strategy), trainer.strategy.root_device
         self._runner: Runner = LoneRunner(self._attempts, device, trainer.world_size)
         # DDP's ranks can each split alone, but would wait for the metrics of a batch that only one has dropped.
@@ -87,8 +88,9 @@ class Evaluation:
     def end(self) -> None:
         if self._dropped:
             where = f" on rank {self._trainer.global_rank}" if self._trainer.world_size > 1 else ""
+            amount = " and ".join(f"{count} {unit}" for unit, count in self._dropped.items())
             warn(
-                f"{self._limit.who} dropped {self._dropped} samples{where} in `{self._name}` for lack of memory. This "
+                f"{self._limit.who} dropped {amount}{where} in `{self._name}` for lack of memory. This "
                 "loop's metrics and predictions cover only the others. Use smaller batches there."
             )
 
@@ -187,7 +189,8 @@ class Evaluation:
         return self._loaders[self._loader]
 
     def _drop(self, whole: Chunk, reason: str) -> None:
-        self._dropped += whole.samples
+        is_counted = self._tools()[0].can_count(whole.data)
+        self._dropped.update({"samples": whole.samples} if is_counted else {"batches of unknown size": 1})
         self._dropped_in_a_row += 1
         opening = f"{self._limit.who} stops the run: a batch ran out of memory in `{self._name}`, and {reason}."
         if not self._runner.may_drop:
