@@ -55,9 +55,10 @@ class FactorWatch:
 
 
 def _moves_with_sizes(last: _Reading, now: _Reading) -> bool:
-    change, *others = (new / old for new, old in zip(now, last, strict=True))
+    """The width may only divide: a warm-up doubles at first, and so do padded widths."""
+    change, *others, width = (new / old for new, old in zip(now, last, strict=True))
     products = (math.prod(map(pow, others, powers)) for powers in product((-1, 0, 1), repeat=len(others)))
-    return any(math.isclose(change, each, rel_tol=TOLERANCE) for each in products)
+    return any(math.isclose(change, each / by, rel_tol=TOLERANCE) for each in products for by in (1, width))
 
 
 def _undoes_a_mask(reading: _Reading) -> bool:
