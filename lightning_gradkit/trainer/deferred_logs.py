@@ -69,9 +69,17 @@ class DeferredLogs:
         for call in (call for call in calls if not call.is_made):
             call.is_made = True
             if self._log is not None and not (local_only and call.involves_other_ranks):
-                if isinstance(call.value, Metric) and call.shown is not None:
-                    call.value._forward_cache = call.shown
-                self._log(call.hook, call.name, call.value, **call.options)
+                _make(self._log, call)
+
+
+def _make(log: Callable[..., None], call: LogCall) -> None:
+    """A metric shows Lightning what it showed at the call, though the step may have gone on to update it."""
+    if not isinstance(metric := call.value, Metric) or call.shown is None:
+        log(call.hook, call.name, call.value, **call.options)
+        return
+    latest, metric._forward_cache = metric._forward_cache, call.shown
+    log(call.hook, call.name, metric, **call.options)
+    metric._forward_cache = latest
 
 
 def merged_calls(
