@@ -11,6 +11,7 @@ from torchmetrics import Metric
 
 from lightning_gradkit.model.attributes import MOST_SEARCHED, TORCHS_OWN
 from lightning_gradkit.model.groups import plain_name
+from lightning_gradkit.model.metric_search import METRICS
 from lightning_gradkit.ops.foreach import is_plain
 
 _STATE = (Number, Enum, Tensor, np.ndarray, tuple, list, dict, type(None))
@@ -35,7 +36,7 @@ class Bindings:
     """Holds the values by reference, so it is cheap enough for every step, and blind to writes in place."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._saved = [(module, vars(module).copy()) for module in modules if not isinstance(module, Metric)]
+        self._saved = [(module, vars(module).copy()) for module in modules if not isinstance(module, METRICS)]
 
     def replaced(self) -> list[Binding]:
         """The numbers, texts, tensors and containers that have been replaced since, as they were, on the class too."""

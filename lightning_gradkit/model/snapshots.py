@@ -2,17 +2,16 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from itertools import islice
 from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torchmetrics import Metric, MetricCollection, MetricTracker
+from torchmetrics import Metric
 
-from lightning_gradkit.model.attributes import MOST_OBJECTS
 from lightning_gradkit.model.bindings import Bindings
 from lightning_gradkit.model.buffers import BufferSnapshot as BufferSnapshot
+from lightning_gradkit.model.metric_search import Metrics
 from lightning_gradkit.model.metric_states import ListCopies, MetricSnapshot
 from lightning_gradkit.model.tree import ModuleTree
 from lightning_gradkit.ops.copies import Copier
@@ -32,7 +31,7 @@ class ModuleState:
         self._room = room or Room()
         self._copier = Copier(self._room)
         self._modules: list[nn.Module] = []
-        self._metrics: list[Metric] = []
+        self._metrics = Metrics.of(())
         self._lists = ListCopies()
         self._empty: Snapshot | None = None
 
@@ -42,14 +41,14 @@ class ModuleState:
 
     def snapshot(self) -> "Snapshot":
         self._follow_changes()
-        if self._metrics or any(map(attrgetter("_buffers"), self._modules)):
+        if self._metrics.single or any(map(attrgetter("_buffers"), self._modules)):
             return self._snapshot()
         self._empty = self._empty or self._snapshot()
         return self._empty
 
     def _snapshot(self) -> "Snapshot":
         buffers = BufferSnapshot(self._modules, self._copier)
-        return Snapshot(buffers, self._metrics, MetricSnapshot(self._metrics, self._copy_states, self._lists))
+        return Snapshot(buffers, self._metrics.single, MetricSnapshot(self._metrics, self._copy_states, self._lists))
 
     def _copy_states(self, values: list[Tensor]) -> list[Tensor]:
         if self._room.grants(self, Kept.STATE, values):
@@ -58,21 +57,9 @@ class ModuleState:
 
     def _follow_changes(self) -> None:
         if (modules := self._tree.modules()) is not self._modules:
-            self._modules, self._metrics, self._lists = modules, _metrics_in(modules), ListCopies()
-
-
-def _metrics_in(modules: Sequence[nn.Module]) -> list[Metric]:
-    """Also those that the first module keeps in a plain dict or list, where they are no submodules."""
-    held = [value for name, value in vars(modules[0]).items() if name != "_modules"] if modules else []
-    members = [
-        member
-        for each in held
-        if isinstance(each, (dict, list, tuple))
-        for member in islice(each.values() if isinstance(each, dict) else each, MOST_OBJECTS)
-    ]
-    holders = (member for member in members if isinstance(member, (Metric, MetricCollection, MetricTracker)))
-    inner = [each for holder in holders for each in holder.modules()]
-    return list({id(each): each for each in (*modules, *inner) if isinstance(each, Metric)}.values())
+            self._modules, self._metrics, self._lists = modules, Metrics.of(modules), ListCopies()
+        elif self._metrics.are_loose:
+            self._metrics = Metrics.of(modules)
 
 
 class Snapshot:

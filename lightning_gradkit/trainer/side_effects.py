@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from lightning.pytorch import Trainer
 
+from lightning_gradkit.model.metric_groups import without_grouping
 from lightning_gradkit.model.parameters import trained_by
 from lightning_gradkit.model.weights import Slot, Slots, has_moved, norms_of
 from lightning_gradkit.utils.messages import Notices
@@ -22,7 +23,8 @@ class SideEffects:
         self._passes += 1
         slots = self._untrained() if self._passes <= WATCHED_PASSES else []
         norms, schedule = norms_of(slots), self._schedule()
-        yield
+        with without_grouping(self._trainer.lightning_module):
+            yield
         if schedule != self._schedule():
             self._notices.warn_once(
                 "scheduler",

@@ -1,6 +1,7 @@
 """Undoing what a window's passes have left in buffers, in torchmetrics and in the epoch's logged values."""
 
 from collections.abc import Callable
+from operator import is_
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torchmetrics import Metric
 
 from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.model.bindings import Binding, Bindings
+from lightning_gradkit.model.metric_states import contents
 from lightning_gradkit.model.moving import MovingWeights
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
 from lightning_gradkit.ops.room import Room
@@ -66,6 +68,7 @@ class WindowUndo:
         self._updates_at_start: dict[int, int] = {}
         self._updates: dict[int, int] = {}
         self._updated_elsewhere: set[int] = set()
+        self._contents: list[tuple[Metric, list[object]]] = []
         self._is_suspect = self._has_buffers = False
         self._progress, self.is_first_window = TrainerProgress(trainer), False
         wrap_seam(patches, trainer, "advance", self._advance)
@@ -73,10 +76,12 @@ class WindowUndo:
 
     def begin_batch(self, batch: MicroBatch) -> None:
         self._weights.begin_batch(opens_window=batch.opens_window)
+        earlier, self._contents = self._contents, []
         if not batch.opens_window:
+            self._updated_elsewhere |= {id(each) for each, held in earlier if not all(map(is_, held, contents(each)))}
             self._updated_elsewhere |= {key for key, count in self._counts().items() if count != self._updates[key]}
             return
-        self._snapshot = None  # first, so that there are never two copies
+        self._snapshot, earlier = None, []  # first, so that there are never two copies
         self._snapshot, self._has_buffers = self._state.snapshot(), True
         self.is_first_window = self._progress.global_step == 0
         if self._keeps_bindings:
@@ -95,6 +100,7 @@ class WindowUndo:
 
     def watch_hooks(self) -> None:
         """Call it after a batch that leaves the window open. The hooks that follow will not run again."""
+        self._contents = [(each, contents(each)) for each in self._snapshot.metrics] if self._snapshot else []
         if self._keeps_bindings:
             self._after_batch = self._state.bindings()
 
@@ -121,11 +127,11 @@ class WindowUndo:
     def restore_after_overflow(self) -> None:
         """The run's first window may have initialised a buffer, behind a flag that would not let it do so again."""
         if not self.is_first_window or self._snapshot is None:
-            self.restore()
-            return
-        self._snapshot.buffers.restore(only_poisoned=True, always=(nn.modules.batchnorm._NormBase,))
-        self.restore_poisoned_weights()
-        self._restore_figures(only_poisoned=False)
+            self.restore_buffers()
+        else:
+            self._snapshot.buffers.restore(only_poisoned=True, always=(nn.modules.batchnorm._NormBase,))
+            self.restore_poisoned_weights()
+        self._restore_figures(only_poisoned=False, are_sound=True)
 
     def restore_poisoned(self) -> None:
         self.restore_buffers(only_poisoned=True)
@@ -141,11 +147,14 @@ class WindowUndo:
             self._snapshot.buffers.restore(only_poisoned=only_poisoned)
             self._weights.restore(only_poisoned=only_poisoned)
 
-    def _restore_figures(self, *, only_poisoned: bool) -> None:
+    def _restore_figures(self, *, only_poisoned: bool, are_sound: bool = False) -> None:
+        """Sound ones stay where nothing else is there to compute: that would raise, or give NaN to `EarlyStopping`."""
         self._is_suspect = True
+        ends_epoch = are_sound and self._progress.is_last_batch
 
         def is_wanted(metric: Metric) -> bool:
-            if not only_poisoned and id(metric) not in self._updated_elsewhere:
+            is_needed = are_sound and not self._updates_at_start[id(metric)] and (ends_epoch or _has_lists(metric))
+            if not (only_poisoned or is_needed or id(metric) in self._updated_elsewhere):
                 return True
             return metric._update_count != self._updates_at_start[id(metric)] and _is_poisoned(metric)
 
@@ -153,7 +162,8 @@ class WindowUndo:
             self._snapshot.restore_metrics(is_wanted)
         for key, entry in self._results.items():
             if entry.is_tensor and entry.meta.on_epoch:
-                is_own = not only_poisoned and entry.meta.fx in _PASS_HOOKS
+                is_needed = ends_epoch and _was_empty(entry, self._sums.get(key))
+                is_own = not (only_poisoned or is_needed) and entry.meta.fx in _PASS_HOOKS
                 if is_own or not entry.value.isfinite().all():
                     _restore_sums(entry, self._sums.get(key))
 
@@ -179,7 +189,23 @@ def _restore_sums(entry: Any, saved: list[Tensor | None] | None) -> None:
             setattr(entry, name, value.to(getattr(entry, name).device, copy=True))
 
 
+def _was_empty(entry: Any, saved: list[Tensor | None] | None) -> bool:
+    """Only a mean counts what it has taken in."""
+    return entry.meta.is_mean_reduction and (saved is None or not saved[1])
+
+
+def _has_lists(metric: Metric) -> bool:
+    return any(isinstance(default, list) for default in metric._defaults.values())
+
+
 def _is_poisoned(metric: Metric) -> bool:
-    states = (getattr(metric, name) for name in metric._defaults)
+    """A maximum starts from -inf."""
+    pairs = ((getattr(metric, name), default) for name, default in metric._defaults.items())
+    states = (state for state, default in pairs if not _is_at(state, default))
     tensors = (tensor for state in states for tensor in (state if isinstance(state, list) else [state]))
     return any(isinstance(t, Tensor) and t.layout is torch.strided and not_finite(t) for t in tensors)
+
+
+def _is_at(state: object, default: object) -> bool:
+    are_alike = isinstance(state, Tensor) and isinstance(default, Tensor) and state.layout is torch.strided
+    return are_alike and torch.equal(state, default.to(state))  # type: ignore[arg-type,attr-defined]

@@ -136,3 +136,11 @@ def test_a_list_that_only_grows_is_not_copied_again():
     assert copies.of(metric, "rows") is first
     metric.reset()
     assert (copies.of(metric, "rows"), torch.cat(first).tolist()) == ([], [1, 0])
+
+
+def test_a_sliding_list_of_flags_is_copied_anew():
+    metric, copies = Collected(), ListCopies()
+    metric.rows += [True, True, False, True]
+    copies.of(metric, "rows")
+    metric.rows[:] = [True, False, True, True]
+    assert copies.of(metric, "rows") == [True, False, True, True]

@@ -14,6 +14,7 @@ from lightning_gradkit.batches.splitting import Splitter
 from lightning_gradkit.batches.trees import Tree, cloned, spare_copy, tensors_in
 from lightning_gradkit.batches.weighing import Chunk
 from lightning_gradkit.model.attributes import AttributeSnapshot, MeterSnapshot
+from lightning_gradkit.model.metric_groups import without_grouping
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
 from lightning_gradkit.ops.cuda_graphs import may_replay_graphs
 from lightning_gradkit.ops.foreach import clone_all, is_plain
@@ -83,7 +84,8 @@ class Attempts:
         if is_part and self._overwrites is None:
             self._overwrites = Overwrites(self._module)
         given = spare_copy(chunk.data) if is_part else None
-        with self._logs.holding() as calls, scalars.watching() if scalars else nullcontext():
+        apart = without_grouping(self._module) if is_part else nullcontext()
+        with self._logs.holding() as calls, apart, scalars.watching() if scalars else nullcontext():
             output = step(chunk.data)
             if is_part:  # the next chunk may fill the same containers, or the same memory
                 output = cloned(output) if may_replay_graphs() else spare_copy(output)

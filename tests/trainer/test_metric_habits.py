@@ -1,0 +1,191 @@
+"""Ways in which modules hold, call and reset their torchmetrics, under splits and skips."""
+
+import math
+
+import pytest
+import torch
+import torchmetrics
+from lightning.pytorch.callbacks import EarlyStopping
+from torch import nn
+
+import lightning_gradkit as kit
+from tests.helpers import Regressor, Shortage, fit, loader, make_trainer, poisoned, regression, stock_fp16
+
+pytestmark = pytest.mark.filterwarnings("ignore:Out of memory", "ignore:GradientGuard (skipped|dropped)")
+
+
+def short(model, fits=4):
+    Shortage(model, model.first, lambda _, rows: rows > fits and "forward")
+    return model
+
+
+def guard():
+    return kit.GradientGuard(diagnose=False)
+
+
+class Thresholds(Regressor):
+    """Its metrics agree on the first rows of the first batch, and on NaN."""
+
+    def __init__(self):
+        super().__init__()
+        self.metrics = torchmetrics.MetricCollection({str(t): torchmetrics.Recall("binary", t / 10) for t in (3, 7)})
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        self.metrics.update(batch[1][:, 0] + 0 * loss.detach(), torch.ones(len(batch[0])))
+        return loss
+
+    validation_step = loss
+
+
+@pytest.mark.parametrize("way", ["split", "split in validation", "skip", "repair"])
+def test_a_collection_merges_no_metrics_that_agree_by_chance(way, tmp_path):
+    batches = [(x, torch.tensor([0.9] * 4 + [0.5] * 4).expand(2, 8).T) for x, _ in regression(2)]
+    model = Thresholds()
+    if way == "skip":
+        fit(model, [poisoned(batches[0]), *batches], guard())
+    elif way == "repair":
+        x, y = batches[0]
+        bad = torch.cat([x, x[:1] * math.nan]), torch.cat([y, y[:1]])
+        fit(model, [bad, batches[1]], kit.GradientGuard(drop_bad_samples=True), default_root_dir=tmp_path)
+    elif way == "split":
+        fit(short(model), batches, kit.OOMSplit())
+    else:
+        make_trainer(kit.OOMSplit()).validate(short(model), loader(batches))
+    assert model.metrics.compute() == {"3": 1.0, "7": 0.5}
+
+
+def test_a_metric_that_is_logged_before_its_call_shows_the_step_before():
+    class Early(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.mean, self.shown = torchmetrics.MeanMetric(), []
+
+        def loss(self, batch):
+            self.log("mean", self.mean)
+            self.mean(batch[1])
+            return super().loss(batch)
+
+        def on_train_batch_end(self, *_):
+            self.shown.append(self.trainer.callback_metrics.get("mean"))
+
+    fit(found := Early(), regression(4), kit.OOMSplit())
+    fit(wanted := Early(), regression(4))
+    assert found.shown[1:] == wanted.shown[1:]
+
+
+@pytest.mark.parametrize("is_made_anew", [False, True])
+def test_metrics_in_nested_dicts(is_made_anew):
+    class Nested(Regressor):
+        def on_train_epoch_start(self):
+            if is_made_anew or not self.current_epoch:
+                self.held = {"train": {"rows": [torchmetrics.SumMetric()]}}
+
+        def loss(self, batch):
+            self.held["train"]["rows"][0].update(len(batch[0]))
+            return super().loss(batch)
+
+    model = Nested()
+    Shortage(model, model.first, lambda _, rows: model.current_epoch and rows > 4 and "forward")
+    fit(model, regression(3), kit.OOMSplit(), max_epochs=2)
+    assert model.held["train"]["rows"][0].compute() == (24 if is_made_anew else 48)
+
+
+def test_a_skip_leaves_what_a_validation_in_its_window_has_reached():
+    class Best(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.best, self.values = torchmetrics.MinMaxMetric(torchmetrics.MeanMetric()), iter([0.5, 0.75, 0.25, 0.5])
+
+        def validation_step(self, batch):
+            self.best.update(next(self.values))
+
+        def on_validation_epoch_end(self):
+            self.largest = self.best.compute()["max"]
+            self.best.reset()
+
+    batches = regression(12)
+    batches[6] = poisoned(batches[6])
+    fit(model := Best(), batches, guard(), val=loader(regression(1)), val_check_interval=3, accumulate_grad_batches=4)
+    assert model.largest == 0.75
+
+
+def test_a_maximum_that_a_hook_has_reset_after_a_skip_stays_reset():
+    class Largest(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.largest = torchmetrics.MaxMetric()
+
+        def training_step(self, batch, batch_idx):
+            self.largest.update(10 - batch_idx)
+            return self.loss(batch)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 1:
+                self.largest.reset()
+
+    first, bad, last = regression(3)
+    fit(model := Largest(), [first, poisoned(bad), last], guard())
+    assert model.largest.compute() == 8
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_an_overflow_leaves_something_to_compute(count):
+    class Ranked(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.auroc = torchmetrics.AUROC("binary")
+
+        def loss(self, batch):
+            self.auroc.update(batch[0][:, 0].sigmoid(), torch.arange(8) % 2)
+            self.log("loss", loss := super().loss(batch), on_step=False, on_epoch=True)
+            return loss
+
+        def on_train_batch_end(self, *_):
+            self.log("so far", self.auroc.compute())
+
+    stopping = EarlyStopping("loss", patience=9, check_on_train_epoch_end=True)
+    trainer = fit(Ranked(), regression(count), guard(), stopping, max_epochs=3, plugins=stock_fp16(2.0**20))
+    assert trainer.callback_metrics["grad/skipped_overflow"] > 0
+    assert trainer.current_epoch == 3
+    assert math.isfinite(trainer.callback_metrics["loss"])
+
+
+def test_a_metric_that_builds_itself_in_an_undone_pass():
+    class Lazy(torchmetrics.SumMetric):
+        def __init__(self):
+            super().__init__()
+            self.network = self.unit = None
+
+        def update(self, values):
+            if self.network is None:
+                self.network, self.unit = nn.Identity(), torch.ones(())
+            super().update(self.unit * len(self.network(values)))
+
+    class Counting(Regressor):
+        def loss(self, batch):
+            self.rows.update(batch[0])
+            return super().loss(batch)
+
+    model = short(Counting())
+    model.rows = Lazy()
+    make_trainer(kit.OOMSplit()).fit(model, loader(regression(2)))
+    assert model.rows.compute() == 16
+
+
+def test_training_may_follow_a_split_validation():
+    class Both(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.error = torchmetrics.MeanSquaredError()
+
+        def training_step(self, batch):
+            self.error.update(self(batch[0]).detach(), batch[1])
+            return self.loss(batch)
+
+        def validation_step(self, batch):
+            self.loss(batch)
+
+    make_trainer(kit.OOMSplit()).validate(model := short(Both()), loader(regression(1)))
+    fit(model, regression(1, 4))
+    assert model.error.total == 8
