@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
 from lightning_gradkit.model.attributes import MOST_SEARCHED, TORCHS_OWN
 from lightning_gradkit.model.groups import plain_name
-from lightning_gradkit.model.metric_search import METRICS
+from lightning_gradkit.model.metric_groups import GROUPING
 from lightning_gradkit.ops.foreach import is_plain
 
 _STATE = (Number, Enum, Tensor, np.ndarray, tuple, list, dict, type(None))
@@ -36,7 +36,7 @@ class Bindings:
     """Holds the values by reference, so it is cheap enough for every step, and blind to writes in place."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._saved = [(module, vars(module).copy()) for module in modules if not isinstance(module, METRICS)]
+        self._saved = [(module, vars(module).copy()) for module in modules if not isinstance(module, Metric)]
 
     def replaced(self) -> list[Binding]:
         """The numbers, texts, tensors and containers that have been replaced since, as they were, on the class too."""
@@ -46,6 +46,7 @@ class Bindings:
             for name, value in vars(module).items()
             if (earlier := saved[name] if name in saved else getattr(type(module), name, value)) is not value
             if name not in TORCHS_OWN and _is_state(name, value) and _is_state(name, earlier)
+            if not (name in GROUPING and isinstance(module, MetricCollection))
         ]
 
     def assigned(self) -> list[Binding]:

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
 
 from lightning_gradkit.model.attributes import AttributeSnapshot
 from lightning_gradkit.model.buffers import all_modules
-from lightning_gradkit.model.metric_search import METRICS
 from lightning_gradkit.model.randomness import Randomness
 from lightning_gradkit.model.snapshots import ModuleState
 from lightning_gradkit.model.weights import Slots, WeightSnapshot, affordable, has_moved, norms_of
@@ -47,7 +47,7 @@ def untouched(model: nn.Module, trained: Iterable[Tensor] | None = None) -> Iter
 @contextmanager
 def same_attributes(model: nn.Module) -> Iterator[None]:
     """Restore each module's plain attributes, such as counters and lists, but not the state of its metrics."""
-    with _same_attributes([module for module in all_modules(model) if not isinstance(module, METRICS)]):
+    with _same_attributes([each for each in all_modules(model) if not isinstance(each, (Metric, MetricCollection))]):
         yield
 
 

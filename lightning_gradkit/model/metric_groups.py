@@ -11,7 +11,9 @@ from torchmetrics import MetricCollection
 
 from lightning_gradkit.model.buffers import all_modules
 from lightning_gradkit.model.metric_search import Metrics
-from lightning_gradkit.utils.patches import Patches
+
+# These go back along with the metrics' states, or not at all.
+GROUPING = frozenset({"_groups", "_groups_checked", "_state_is_copy"})
 
 
 class Ungrouped:
@@ -30,8 +32,13 @@ class Ungrouped:
 
 @contextmanager
 def without_grouping(model: nn.Module) -> Iterator[None]:
-    with Patches() as patches:
-        for collection in Metrics.of(all_modules(model)).collections:
-            if not collection._groups_checked:
-                patches.set(collection, "_enable_compute_groups", False)
+    found = Metrics.of(all_modules(model)).collections
+    waiting = [each for each in found if each._enable_compute_groups is True and not each._groups_checked]
+    for collection in waiting:
+        collection._enable_compute_groups = False
+    try:
         yield
+    finally:
+        for collection in waiting:
+            collection._enable_compute_groups = True
+            collection._init_compute_groups()  # `add_metrics` has left it none, if the step calls that

@@ -11,26 +11,28 @@ from lightning_gradkit.model.attributes import MOST_OBJECTS, TORCHS_OWN
 
 # As in `self.metrics["train"]["head"]["accuracy"]`.
 DEEPEST = 3
-# A snapshot of metrics has the attributes of these, which must go back along with the states or not at all.
-METRICS = (Metric, MetricCollection)
 
 
 class Metrics(NamedTuple):
-    """`are_loose` says that some lie in plain containers, which a hook may make anew."""
+    """`loose` has those that lie in plain dicts and lists, by the attribute of the first module that holds them."""
 
     single: list[Metric]
     collections: list[MetricCollection]
-    are_loose: bool
+    loose: dict[str, list[nn.Module]]
 
     @classmethod
     def of(cls, modules: Sequence[nn.Module]) -> "Metrics":
-        """Plain dicts and lists are searched in the first module only."""
         attributes = vars(modules[0]).items() if modules else ()
-        held = (value for name, value in attributes if name not in TORCHS_OWN)
-        loose = [each for value in held for holder in _holders_in(value) for each in holder.modules()]
-        found = {id(each): each for each in (*modules, *loose)}.values()
+        loose = {name: held for name, value in attributes if name not in TORCHS_OWN and (held := [*_holders_in(value)])}
+        inner = (each for held in loose.values() for holder in held for each in holder.modules())
+        found = {id(each): each for each in (*modules, *inner)}.values()
         collections = [each for each in found if isinstance(each, MetricCollection)]
-        return cls([each for each in found if isinstance(each, Metric)], collections, bool(loose))
+        return cls([each for each in found if isinstance(each, Metric)], collections, loose)
+
+    def are_replaced(self, model: nn.Module) -> bool:
+        """As by a hook that makes them anew for each epoch."""
+        pairs = ((held, _holders_in(vars(model).get(name))) for name, held in self.loose.items())
+        return any(list(map(id, held)) != list(map(id, present)) for held, present in pairs)
 
 
 def _holders_in(value: object) -> Iterator[nn.Module]:
@@ -40,4 +42,4 @@ def _holders_in(value: object) -> Iterator[nn.Module]:
         members = (member for each in containers for member in (each.values() if isinstance(each, dict) else each))
         if not (level := list(islice(members, MOST_OBJECTS))):
             return
-        yield from (each for each in level if isinstance(each, (*METRICS, MetricTracker)))
+        yield from (each for each in level if isinstance(each, (Metric, MetricCollection, MetricTracker)))

@@ -24,7 +24,7 @@ _BOOKKEEPING = (
 )
 _TOTALS = (Number, Tensor, np.ndarray, list, dict, type(None))
 # A larger tensor or array among those is taken for a constant table.
-MOST_VALUES = 1 << 14
+MOST_VALUES = 1 << 20
 
 
 class ListCopies:
@@ -63,7 +63,6 @@ class MetricSnapshot:
         self._totals = [_Totals(each) for each in metrics if _may_have_totals(each)]
         self._ungrouped = [Ungrouped(each) for each in found.collections if not each._groups_checked]
 
-    @torch.inference_mode(False)  # training writes into states that are put back in an evaluation
     def restore(self, chosen: set[int]) -> None:
         """The metrics whose `id` is among those."""
         for totals in self._totals:
@@ -75,7 +74,8 @@ class MetricSnapshot:
         for (metric, name, device), value in zip(self._slots, self._values, strict=True):
             if id(metric) in chosen:
                 setattr(metric, name, value)  # first, which frees the memory that the copy needs
-                setattr(metric, name, value.to(device, copy=True))
+                with torch.inference_mode(False):  # training may write into what an evaluation has put back
+                    setattr(metric, name, value.to(device, copy=True))
         for metric, bookkeeping in self._bookkeeping:
             if id(metric) in chosen:
                 vars(metric).update(bookkeeping)
@@ -88,7 +88,7 @@ class _Totals:
 
     def __init__(self, metric: Metric) -> None:
         self.metric, holder = metric, nn.Module()
-        self._saved, self._parts = _totals_of(metric), len(metric._modules)
+        self._saved, self._parts = totals_of(metric), len(metric._modules)
         sizes = {name: math.prod(v.shape) for name, v in self._saved.items() if _is_array(v)}
         vars(holder).update({name: value for name, value in self._saved.items() if sizes.get(name, 0) <= MOST_VALUES})
         self._contents = AttributeSnapshot([holder])
@@ -103,13 +103,14 @@ class _Totals:
                 attributes[name] = value
 
 
-def contents(metric: Metric) -> list[object]:
-    """What its states and totals are bound to. `reset` changes that, even where it leaves the count of updates."""
-    totals = _totals_of(metric).values() if _may_have_totals(metric) else ()
-    return [*(getattr(metric, name) for name in metric._defaults), *totals]
+def updates_of(metric: Metric) -> int:
+    """Since its `reset`. The `Running` wrapper has a count of its own."""
+    return int(metric._update_count + vars(metric).get("_num_vals_seen", 0))
 
 
-def _totals_of(metric: Metric) -> dict[str, Any]:
+def totals_of(metric: Metric) -> dict[str, Any]:
+    if not _may_have_totals(metric):
+        return {}
     own = ((name, value) for name, value in vars(metric).items() if name not in _common_names())
     return {name: value for name, value in own if isinstance(value, _TOTALS) and name not in metric._defaults}
 

@@ -58,7 +58,7 @@ class ModuleState:
     def _follow_changes(self) -> None:
         if (modules := self._tree.modules()) is not self._modules:
             self._modules, self._metrics, self._lists = modules, Metrics.of(modules), ListCopies()
-        elif self._metrics.are_loose:
+        elif self._metrics.loose and self._metrics.are_replaced(modules[0]):
             self._metrics = Metrics.of(modules)
 
 

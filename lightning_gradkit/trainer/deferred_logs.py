@@ -125,6 +125,8 @@ def merged_calls(
         if isinstance(last.value, Metric):
             shown = [call.shown for _, call in entries]
             mean = weighted_mean(shown, shares) if all(isinstance(value, Tensor) for value in shown) else None
+            if mean is not None and last.value._forward_cache is last.shown:  # a later hook may log it again
+                last.value._forward_cache = mean
             merged.append(LogCall(last.hook, last.name, last.value, options, mean))
             continue
         values: list[Any] = [call.value for _, call in entries]

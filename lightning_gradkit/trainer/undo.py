@@ -11,7 +11,7 @@ from torchmetrics import Metric
 
 from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.model.bindings import Binding, Bindings
-from lightning_gradkit.model.metric_states import contents
+from lightning_gradkit.model.metric_states import totals_of, updates_of
 from lightning_gradkit.model.moving import MovingWeights
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
 from lightning_gradkit.ops.room import Room
@@ -68,7 +68,6 @@ class WindowUndo:
         self._updates_at_start: dict[int, int] = {}
         self._updates: dict[int, int] = {}
         self._updated_elsewhere: set[int] = set()
-        self._contents: list[tuple[Metric, list[object]]] = []
         self._is_suspect = self._has_buffers = False
         self._progress, self.is_first_window = TrainerProgress(trainer), False
         wrap_seam(patches, trainer, "advance", self._advance)
@@ -76,12 +75,10 @@ class WindowUndo:
 
     def begin_batch(self, batch: MicroBatch) -> None:
         self._weights.begin_batch(opens_window=batch.opens_window)
-        earlier, self._contents = self._contents, []
         if not batch.opens_window:
-            self._updated_elsewhere |= {id(each) for each, held in earlier if not all(map(is_, held, contents(each)))}
             self._updated_elsewhere |= {key for key, count in self._counts().items() if count != self._updates[key]}
             return
-        self._snapshot, earlier = None, []  # first, so that there are never two copies
+        self._snapshot = None  # first, so that there are never two copies
         self._snapshot, self._has_buffers = self._state.snapshot(), True
         self.is_first_window = self._progress.global_step == 0
         if self._keeps_bindings:
@@ -100,7 +97,6 @@ class WindowUndo:
 
     def watch_hooks(self) -> None:
         """Call it after a batch that leaves the window open. The hooks that follow will not run again."""
-        self._contents = [(each, contents(each)) for each in self._snapshot.metrics] if self._snapshot else []
         if self._keeps_bindings:
             self._after_batch = self._state.bindings()
 
@@ -156,7 +152,7 @@ class WindowUndo:
             is_needed = are_sound and not self._updates_at_start[id(metric)] and (ends_epoch or _has_lists(metric))
             if not (only_poisoned or is_needed or id(metric) in self._updated_elsewhere):
                 return True
-            return metric._update_count != self._updates_at_start[id(metric)] and _is_poisoned(metric)
+            return updates_of(metric) != self._updates_at_start[id(metric)] and _is_poisoned(metric)
 
         if self._snapshot is not None:
             self._snapshot.restore_metrics(is_wanted)
@@ -168,7 +164,7 @@ class WindowUndo:
                     _restore_sums(entry, self._sums.get(key))
 
     def _counts(self) -> dict[int, int]:
-        return {id(metric): metric._update_count for metric in self._snapshot.metrics} if self._snapshot else {}
+        return {id(metric): updates_of(metric) for metric in self._snapshot.metrics} if self._snapshot else {}
 
     def _advance(self, original: Callable[[object], None], fetcher: object) -> None:
         """`on_train_batch_end` gets a bad batch's outputs after the window was undone."""
@@ -180,7 +176,12 @@ class WindowUndo:
     def _validate(self, original: Callable[[], object]) -> object:
         """In mid-window, a bad batch is not judged yet."""
         self.restore_buffers(only_poisoned=True)
-        return original()
+        before = [(each, totals_of(each)) for each in self._snapshot.metrics] if self._snapshot else []
+        result = original()
+        # Its `reset` has hidden its updates, but not what they left in a best value.
+        changed = (each for each, totals in before if not all(map(is_, totals.values(), totals_of(each).values())))
+        self._updated_elsewhere.update(map(id, changed))
+        return result
 
 
 def _restore_sums(entry: Any, saved: list[Tensor | None] | None) -> None:

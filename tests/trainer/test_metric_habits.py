@@ -189,3 +189,59 @@ def test_training_may_follow_a_split_validation():
     make_trainer(kit.OOMSplit()).validate(model := short(Both()), loader(regression(1)))
     fit(model, regression(1, 4))
     assert model.error.total == 8
+
+
+@pytest.mark.parametrize("drops", [False, True])
+def test_a_metric_that_a_hook_only_logs_is_undone(drops, tmp_path):
+    class Logged(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.rows = torchmetrics.SpearmanCorrCoef()
+
+        def loss(self, batch):
+            self.rows.update(*batch[1].T)
+            return super().loss(batch)
+
+        def on_train_batch_end(self, *_):
+            self.log("rows", self.rows, on_step=False, on_epoch=True)
+            self.count = sum(map(len, self.rows.preds))
+
+    batches = regression(6)
+    batches[3][0][0] = math.nan
+    with pytest.warns(UserWarning, match="large memory footprint"):
+        model = Logged()
+    callbacks = kit.GradientGuard(drop_bad_samples=drops), kit.GradientAccumulation(2)
+    fit(model, batches, *callbacks, default_root_dir=tmp_path)
+    assert model.count == (47 if drops else 32)
+
+
+def test_a_later_hook_logs_the_mean_of_all_chunks():
+    class Twice(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.mean = torchmetrics.MeanMetric()
+
+        def loss(self, batch):
+            self.mean(batch[1])
+            self.log("first", self.mean)
+            return super().loss(batch)
+
+        def on_train_batch_end(self, *_):
+            self.log("again", self.mean, on_step=True)
+
+    (batch,) = regression(1)
+    torch.testing.assert_close(fit(short(Twice()), [batch], kit.OOMSplit()).callback_metrics["again"], batch[1].mean())
+
+
+def test_a_collection_that_is_filled_in_a_chunk_goes_on_counting():
+    class Filling(Regressor):
+        def validation_step(self, batch):
+            self.loss(batch)
+            if not self.held:
+                self.held.add_metrics({"rows": torchmetrics.SumMetric()})
+            self.held.update(len(batch[0]))
+
+    model = short(Filling())
+    model.held = torchmetrics.MetricCollection({})
+    make_trainer(kit.OOMSplit()).validate(model, loader(regression(0, [8, 2, 2, 2])))
+    assert model.held.compute() == {"rows": 14}
