@@ -22,7 +22,7 @@ class Metrics(NamedTuple):
 
     @classmethod
     def of(cls, modules: Sequence[nn.Module]) -> "Metrics":
-        attributes = vars(modules[0]).items() if modules else ()
+        attributes = vars(modules[0]).items()
         loose = {name: held for name, value in attributes if name not in TORCHS_OWN and (held := [*_holders_in(value)])}
         inner = (each for held in loose.values() for holder in held for each in holder.modules())
         found = {id(each): each for each in (*modules, *inner)}.values()

@@ -31,7 +31,7 @@ class ModuleState:
         self._room = room or Room()
         self._copier = Copier(self._room)
         self._modules: list[nn.Module] = []
-        self._metrics = Metrics.of(())
+        self._metrics = Metrics([], [], {})
         self._lists = ListCopies()
         self._empty: Snapshot | None = None
 
@@ -57,7 +57,7 @@ class ModuleState:
 
     def _follow_changes(self) -> None:
         if (modules := self._tree.modules()) is not self._modules:
-            self._modules, self._metrics, self._lists = modules, Metrics.of(modules), ListCopies()
+            self._modules, self._metrics = modules, Metrics.of(modules)
         elif self._metrics.loose and self._metrics.are_replaced(modules[0]):
             self._metrics = Metrics.of(modules)
 

@@ -105,11 +105,13 @@ class NumericErrors:
 
     def _has_lost_graph(self, loss: object, given: object) -> bool:
         """A loss that never had one is a mistake, such as a `detach()`, which torch's own error tells best."""
+        if not self._needs_graph:
+            return False
         if not replaces_nan(loss):
             self._has_had_graph |= isinstance(loss, Tensor) and loss.requires_grad
             return False
         is_news = self._has_had_graph or _any_not_finite(tensor for _, tensor in tensors_in(given))
-        return self._needs_graph and is_news and self._can_heal()
+        return is_news and self._can_heal()
 
     def _collectives(self) -> float:
         return collectives_issued() if self._trainer.world_size > 1 else 0

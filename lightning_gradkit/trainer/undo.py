@@ -208,5 +208,6 @@ def _is_poisoned(metric: Metric) -> bool:
 
 
 def _is_at(state: object, default: object) -> bool:
-    are_alike = isinstance(state, Tensor) and isinstance(default, Tensor) and state.layout is torch.strided
-    return are_alike and torch.equal(state, default.to(state))  # type: ignore[arg-type,attr-defined]
+    if not (isinstance(state, Tensor) and isinstance(default, Tensor) and state.layout is torch.strided):
+        return False
+    return torch.equal(state, default.to(state))

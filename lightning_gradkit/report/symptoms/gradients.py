@@ -71,7 +71,7 @@ def vanishing_gradients(run: Run, suffix: str, history: History) -> Iterator[Fin
     }
     strongest = max(strengths, key=strengths.__getitem__, default="")
     weak = [group for group, strength in strengths.items() if strength < VANISHING * strengths[strongest]]
-    if weak := [group for group in weak if not _keeps_up(run, suffix, group, strongest)]:
+    if weak := weak and _left_behind(run, suffix, weak, strongest):
         yield Finding(
             f"Gradients are vanishing in {truncate_list(weak)}: they are over {1 / VANISHING:,.0f} times smaller "
             f"than in {strongest}.",
@@ -81,12 +81,13 @@ def vanishing_gradients(run: Run, suffix: str, history: History) -> Iterator[Fin
         )
 
 
-def _keeps_up(run: Run, suffix: str, group: str, strongest: str) -> bool:
+def _left_behind(run: Run, suffix: str, weak: list[str], strongest: str) -> list[str]:
     """Adam makes up for a small gradient, as in the gated branches of a Temporal Fusion Transformer."""
-    ratios = run.standing(UPDATE_RATIO + suffix)
-    if group not in ratios or strongest not in ratios or has_hardly_fallen(run, suffix):
-        return False
-    return bool(ratios[group].means[-1] > KEEPING_UP * ratios[strongest].means[-1])
+    ratios = {group: series.means[-1] for group, series in run.standing(UPDATE_RATIO + suffix).items()}
+    if strongest not in ratios or has_hardly_fallen(run, suffix):
+        return weak
+    keeping_up = {group for group, ratio in ratios.items() if ratio > KEEPING_UP * ratios[strongest]}
+    return [group for group in weak if group not in keeping_up]
 
 
 def growing_norm(run: Run, suffix: str, history: History) -> Iterator[Finding]:

@@ -1,7 +1,6 @@
 """One try of an evaluation step, which can be undone."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -80,15 +79,20 @@ class Attempts:
         return KeptChunk(chunk, partial(self._room.grants, self, Kept.EVALUATION_BATCH))
 
     def run(self, step: Step, chunk: Chunk, *, is_part: bool) -> Result:
-        self._latest, scalars = None, ObservedScalars() if is_part else None
-        if is_part and self._overwrites is None:
+        self._latest = None
+        if is_part:
+            return self._run_part(step, chunk)
+        with self._logs.holding() as calls:
+            return Result(chunk, step(chunk.data), calls, None)
+
+    def _run_part(self, step: Step, chunk: Chunk) -> Result:
+        if self._overwrites is None:
             self._overwrites = Overwrites(self._module)
-        given = spare_copy(chunk.data) if is_part else None
-        apart = without_grouping(self._module) if is_part else nullcontext()
-        with self._logs.holding() as calls, apart, scalars.watching() if scalars else nullcontext():
+        given, scalars = spare_copy(chunk.data), ObservedScalars()
+        with self._logs.holding() as calls, without_grouping(self._module), scalars.watching():
             output = step(chunk.data)
-            if is_part:  # the next chunk may fill the same containers, or the same memory
-                output = cloned(output) if may_replay_graphs() else spare_copy(output)
+            # The next chunk may fill the same containers, or the same memory.
+            output = cloned(output) if may_replay_graphs() else spare_copy(output)
         return Result(chunk, output, calls, scalars, given)
 
     def overwritten(self, sizes: list[int]) -> list[str]:
