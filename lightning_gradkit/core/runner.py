@@ -98,7 +98,7 @@ class ChunkRunner:
 
     def _usable_loss(self, forward: Forward) -> Tensor | None:
         loss = forward.loss
-        if loss is not None and not (self._drops_stand_ins and trains_nothing(loss, self._is_trained)):
+        if loss is not None and not self._is_stand_in(loss):
             return loss
         if self._sync.needs_backward:
             raise RuntimeError(
@@ -107,6 +107,12 @@ class ChunkRunner:
                 "give the batch a count of 0, with `weight_by='output'`."
             )
         return None
+
+    def _is_stand_in(self, loss: Tensor) -> bool:
+        """A module without an optimizer, such as one that fills a memory bank, has no better loss to give."""
+        if not (self._drops_stand_ins and trains_nothing(loss, self._is_trained)):
+            return False
+        return any(map(parameters_of, self._backend.optimizers))
 
     def _is_trained(self, leaf: Tensor) -> bool:
         # A hook on a leaf may run the real backward pass, as in sentence-transformers' cached losses.

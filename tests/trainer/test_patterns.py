@@ -273,6 +273,25 @@ def test_a_module_without_an_optimizer(automatic, precision):
     assert model.weight.item() == -3
 
 
+@pytest.mark.filterwarnings("ignore:.*configure_optimizers. returned .None")
+@pytest.mark.filterwarnings("ignore:The loss does not show what it averages over")
+@pytest.mark.parametrize("weight_by", ["auto", "samples"])
+def test_a_module_that_only_collects_features_is_not_stopped_and_keeps_its_logs(weight_by):
+    """As anomalib's Padim and PatchCore do."""
+
+    class MemoryBank(Given):
+        def configure_optimizers(self):
+            return None
+
+        def training_step(self, batch):
+            self.log("feature", batch.mean(), on_step=False, on_epoch=True)
+            return torch.tensor(0.0, requires_grad=True)
+
+    accumulation = kit.GradientAccumulation(2, weight_by, max_consecutive=2)
+    trainer = fit(MemoryBank(), rows(*range(9)), accumulation, kit.GradientGuard(), kit.OOMSplit())
+    assert trainer.callback_metrics["feature"] == 4
+
+
 @pytest.mark.parametrize("sized", [True, False])
 @pytest.mark.parametrize("per_step", [1, 2])
 def test_steps_that_fetch_their_own_batches(per_step, sized):
