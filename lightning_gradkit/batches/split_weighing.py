@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from lightning_gradkit.batches.trees import tensors_in
-from lightning_gradkit.batches.weighing import Chunk, Weigher, Weight
+from lightning_gradkit.batches.weighing import Chunk, Weigher, Weight, stands_for_error
 from lightning_gradkit.ops.denominator import Reduction
 from lightning_gradkit.ops.lone_rows import may_sum_rows
 
@@ -27,7 +27,7 @@ class SplitWeigher:
 
     def weigh(self, chunk: Chunk, output: object, loss: Tensor) -> Weight:
         weigher, whole = self._weigher, self._whole
-        if weigher.counting.summed or weigher.counting.weight_by == "output":
+        if weigher.counting.summed or weigher.counting.weight_by == "output" or stands_for_error(output):
             return weigher.weigh(chunk, output, loss)
         found = weigher.denominator(loss, chunk.samples)
         is_lone_row = chunk.samples == 1 and weigher.detects_sums

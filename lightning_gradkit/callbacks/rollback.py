@@ -106,7 +106,7 @@ class DivergenceRollback(GradKitCallback):
         limits = Limits(self.every_n_steps, self.max_rollbacks, self.lr_factor)
         stage = RollbackStage(context, self._memory, Snapshots(context, store, self.keep), limits)
         if not context.is_guarded:  # NaN weights make `torch.distributions` raise before any loss shows them
-            NumericErrors(context.trainer, context.backend.interruptions, context.patches, stage.has_bad_weights)
+            NumericErrors(context, stage.has_bad_weights)
         return stage
 
 

@@ -74,7 +74,7 @@ class GuardStage(RepairingStage):
         self.repairs = tools.bad_samples is not None
         self.counters = ("skipped_steps", "bad_samples") if self.repairs else ("skipped_steps",)
         self._weights = WeightCheck(context.backend, context.control)
-        self._errors = NumericErrors(context.trainer, context.backend.interruptions, context.patches)
+        self._errors = NumericErrors(context)
         self._losses: deque[tuple[MicroBatchStatus, Tensor]] = deque(maxlen=MOST_LOSSES)
         self._reading: list[float] | None = None
         self._damaged: list[str] = []

@@ -95,7 +95,7 @@ class AutomaticBackend(TrainerBackend):
         is_chunk = not synced or data is not batch.data
         shield = self._shield.around(is_chunk=is_chunk, opens_window=batch.opens_window)
         with self._logs.holding() as calls, shield, self._side_effects.around_chunk() if is_chunk else nullcontext():
-            output = self._step_with_all_ranks(arguments) if synced else self.step_alone(arguments)
+            output = self._step_with_all_ranks(arguments) if synced else self.step_chunk(arguments)
         loss = returned_loss(output)
         if output is not None and not isinstance(loss, Tensor):
             self.result(output)  # raises Lightning's own error

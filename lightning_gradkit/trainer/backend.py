@@ -153,6 +153,10 @@ class TrainerBackend(ABC):
         if progress_bar:
             connector._progress_bar_metrics.update(metrics)
 
+    def step_chunk(self, arguments: Mapping[str, object]) -> object:
+        """`step_alone` for a pass that stands in for the strategy's own, and so is not a diagnosis."""
+        return self.step_alone(arguments)
+
     def step_alone(self, arguments: Mapping[str, object]) -> object:
         """Run `training_step` outside the strategy's wrapper, so that no other rank takes part."""
         values, wrapper = tuple(arguments.values()), self._trainer.strategy.model

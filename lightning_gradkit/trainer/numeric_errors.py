@@ -15,10 +15,9 @@ from lightning_gradkit.distributed.exchange import collectives_issued
 from lightning_gradkit.ops.losses import replaces_nan, returned_loss
 from lightning_gradkit.ops.tensors import stored_values
 from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.internals import overriders
-from lightning_gradkit.trainer.interruptions import Interruptions
 from lightning_gradkit.trainer.seams import wrap_own_step
-from lightning_gradkit.utils.patches import Patches
 
 _PACKAGES = ("lightning", "pytorch_lightning", "lightning_gradkit")
 _KINDS = (ValueError, RuntimeError, AssertionError)
@@ -58,14 +57,9 @@ class NumericErrors:
         latest: What `training_step` did in the latest such batch.
     """
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        interruptions: Interruptions,
-        patches: Patches,
-        can_heal: Callable[[], bool] = lambda: True,
-    ) -> None:
-        self._trainer, self._interruptions, self._can_heal = trainer, interruptions, can_heal
+    def __init__(self, context: RunContext, can_heal: Callable[[], bool] = lambda: True) -> None:
+        trainer, backend = context.trainer, context.backend
+        self._trainer, self._interruptions, self._can_heal = trainer, backend.interruptions, can_heal
         self.latest: str | None = None
         # None until a pass has come through.
         self._makes_collectives: bool | None = None if trainer.world_size > 1 else False
@@ -75,8 +69,9 @@ class NumericErrors:
         # Other ranks may be waiting inside the forward pass, and a manual step may be half taken.
         if strategies.why_backward_is_needed(strategy) or not trainer.lightning_module.automatic_optimization:
             return
-        interruptions.watch()
-        wrap_own_step(patches, trainer, self._catch)
+        backend.interruptions.watch()
+        wrap_own_step(context.patches, trainer, self._catch)
+        context.patches.wrap(backend, "step_chunk", self._catch)
 
     def forget(self) -> None:
         self.latest = None

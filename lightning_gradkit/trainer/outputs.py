@@ -34,7 +34,7 @@ def batch_output(result: MicroBatchResult, counting: Counting, order: LogOrder) 
     per_sample = any(loss.numel() > 1 for loss in losses)  # which an overridden `backward` reduces
     output["loss"] = torch.cat(losses) if per_sample else _loss(chunks, 1.0 if counting.summed else result.count)
     if counting.weight_by == "output":
-        output[counting.count_key] = sum(part[counting.count_key] for part in outputs)
+        output[counting.count_key] = sum(part.get(counting.count_key, 0) for part in outputs)
     summed = counting.summed or any(chunk.weight.factor != chunk.weight.count for chunk in chunks)
     calls, is_loss = list(map(_calls, chunks)), partial(_is_loss, losses)
     sound = [index for index, loss in enumerate(losses) if loss.isfinite().all()] if any(calls) else []
