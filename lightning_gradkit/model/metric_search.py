@@ -14,25 +14,27 @@ DEEPEST = 3
 
 
 class Metrics(NamedTuple):
-    """`loose` has those that lie in plain dicts and lists, by the attribute of the first module that holds them."""
+    """`loose` has those that lie in the first module's plain dicts and lists, with their submodules."""
 
     single: list[Metric]
     collections: list[MetricCollection]
-    loose: dict[str, list[nn.Module]]
+    loose: list[nn.Module]
 
     @classmethod
     def of(cls, modules: Sequence[nn.Module]) -> "Metrics":
-        attributes = vars(modules[0]).items()
-        loose = {name: held for name, value in attributes if name not in TORCHS_OWN and (held := [*_holders_in(value)])}
-        inner = (each for held in loose.values() for holder in held for each in holder.modules())
-        found = {id(each): each for each in (*modules, *inner)}.values()
+        loose = _loose_in(modules[0])
+        found = {id(each): each for each in (*modules, *loose)}.values()
         collections = [each for each in found if isinstance(each, MetricCollection)]
         return cls([each for each in found if isinstance(each, Metric)], collections, loose)
 
     def are_replaced(self, model: nn.Module) -> bool:
-        """As by a hook that makes them anew for each epoch."""
-        pairs = ((held, _holders_in(vars(model).get(name))) for name, held in self.loose.items())
-        return any(list(map(id, held)) != list(map(id, present)) for held, present in pairs)
+        """As by a hook that makes them anew for each epoch, or increments a tracker."""
+        return list(map(id, self.loose)) != list(map(id, _loose_in(model)))
+
+
+def _loose_in(model: nn.Module) -> list[nn.Module]:
+    values = (value for name, value in vars(model).items() if name not in TORCHS_OWN)
+    return [each for value in values for holder in _holders_in(value) for each in holder.modules()]
 
 
 def _holders_in(value: object) -> Iterator[nn.Module]:

@@ -52,7 +52,7 @@ class MetricSnapshot:
     """The metrics' states, and the totals that a wrapper or a user's own metric keeps without `add_state`."""
 
     def __init__(self, found: Metrics, copied: Callable[[list[Tensor]], list[Tensor]], lists: ListCopies) -> None:
-        metrics = found.single
+        self.metrics = metrics = found.single
         states = [(metric, name, getattr(metric, name)) for metric in metrics for name in metric._defaults]
         self._lists = [(m, name, lists.of(m, name), len(value)) for m, name, value in states if isinstance(value, list)]
         self._slots = [(metric, name, value.device) for metric, name, value in states if not isinstance(value, list)]
@@ -88,7 +88,7 @@ class _Totals:
 
     def __init__(self, metric: Metric) -> None:
         self.metric, holder = metric, nn.Module()
-        self._saved, self._parts = totals_of(metric), len(metric._modules)
+        self._saved, self._parts = _totals_of(metric), len(metric._modules)
         sizes = {name: math.prod(v.shape) for name, v in self._saved.items() if _is_array(v)}
         vars(holder).update({name: value for name, value in self._saved.items() if sizes.get(name, 0) <= MOST_VALUES})
         self._contents = AttributeSnapshot([holder])
@@ -104,13 +104,16 @@ class _Totals:
 
 
 def updates_of(metric: Metric) -> int:
-    """Since its `reset`. The `Running` wrapper has a count of its own."""
-    return int(metric._update_count + vars(metric).get("_num_vals_seen", 0))
+    """Since its `reset`. A wrapper leaves the count to the metrics in it, and `Running` has one of its own."""
+    parts = (
+        [each for each in metric.modules() if isinstance(each, Metric)]
+        if isinstance(metric, WrapperMetric)
+        else [metric]
+    )
+    return int(sum(each._update_count + vars(each).get("_num_vals_seen", 0) for each in parts))
 
 
-def totals_of(metric: Metric) -> dict[str, Any]:
-    if not _may_have_totals(metric):
-        return {}
+def _totals_of(metric: Metric) -> dict[str, Any]:
     own = ((name, value) for name, value in vars(metric).items() if name not in _common_names())
     return {name: value for name, value in own if isinstance(value, _TOTALS) and name not in metric._defaults}
 

@@ -1,13 +1,12 @@
 """Copies of the state that a forward pass or an optimizer changes, so that it can be undone."""
 
 import copy
-from collections.abc import Callable, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torchmetrics import Metric
 
 from lightning_gradkit.model.bindings import Bindings
 from lightning_gradkit.model.buffers import BufferSnapshot as BufferSnapshot
@@ -31,7 +30,7 @@ class ModuleState:
         self._room = room or Room()
         self._copier = Copier(self._room)
         self._modules: list[nn.Module] = []
-        self._metrics = Metrics([], [], {})
+        self._metrics = Metrics([], [], [])
         self._lists = ListCopies()
         self._empty: Snapshot | None = None
 
@@ -46,9 +45,12 @@ class ModuleState:
         self._empty = self._empty or self._snapshot()
         return self._empty
 
+    def metric_snapshot(self) -> MetricSnapshot:
+        """Of the metrics that the latest snapshot found."""
+        return MetricSnapshot(self._metrics, self._copy_states, self._lists)
+
     def _snapshot(self) -> "Snapshot":
-        buffers = BufferSnapshot(self._modules, self._copier)
-        return Snapshot(buffers, self._metrics.single, MetricSnapshot(self._metrics, self._copy_states, self._lists))
+        return Snapshot(BufferSnapshot(self._modules, self._copier), self.metric_snapshot())
 
     def _copy_states(self, values: list[Tensor]) -> list[Tensor]:
         if self._room.grants(self, Kept.STATE, values):
@@ -62,18 +64,15 @@ class ModuleState:
             self._metrics = Metrics.of(modules)
 
 
-class Snapshot:
+class Snapshot(NamedTuple):
     """Buffers and torchmetrics state."""
 
-    def __init__(self, buffers: BufferSnapshot, metrics: Sequence[Metric], states: MetricSnapshot) -> None:
-        self.buffers, self.metrics, self._states = buffers, metrics, states
+    buffers: BufferSnapshot
+    metrics: MetricSnapshot
 
     def restore(self) -> None:
         self.buffers.restore()
-        self.restore_metrics(lambda _: True)
-
-    def restore_metrics(self, wanted: Callable[[Metric], bool]) -> None:
-        self._states.restore({id(metric) for metric in self.metrics if wanted(metric)})
+        self.metrics.restore(set(map(id, self.metrics.metrics)))
 
 
 class OptimizerSnapshot:

@@ -1,21 +1,17 @@
 """Undoing what a window's passes have left in buffers, in torchmetrics and in the epoch's logged values."""
 
 from collections.abc import Callable
-from operator import is_
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.model.bindings import Binding, Bindings
-from lightning_gradkit.model.metric_states import totals_of, updates_of
+from lightning_gradkit.model.metric_undo import MetricUndo
 from lightning_gradkit.model.moving import MovingWeights
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
 from lightning_gradkit.ops.room import Room
-from lightning_gradkit.ops.tensors import not_finite
 from lightning_gradkit.trainer.progress import TrainerProgress
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.patches import Patches
@@ -65,26 +61,26 @@ class WindowUndo:
         self._state = ModuleState(trainer.lightning_module, room)
         self._snapshot: Snapshot | None = None
         self._sums: dict[str, list[Tensor | None]] = {}
-        self._updates_at_start: dict[int, int] = {}
-        self._updates: dict[int, int] = {}
-        self._updated_elsewhere: set[int] = set()
-        self._is_suspect = self._has_buffers = False
+        self._metrics = MetricUndo(self._state.metric_snapshot)
+        self._is_suspect = self._has_buffers = self._is_in_batch = False
         self._progress, self.is_first_window = TrainerProgress(trainer), False
         wrap_seam(patches, trainer, "advance", self._advance)
         patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate)
 
     def begin_batch(self, batch: MicroBatch) -> None:
         self._weights.begin_batch(opens_window=batch.opens_window)
+        runs_again, self._is_in_batch = self._is_in_batch, True
+        self._metrics.catch_up()
         if not batch.opens_window:
-            self._updated_elsewhere |= {key for key, count in self._counts().items() if count != self._updates[key]}
+            (self._metrics.repeat_hooks if runs_again else self._metrics.note_hooks)(batch.index)
             return
         self._snapshot = None  # first, so that there are never two copies
+        self._metrics.close(runs_again=runs_again)
         self._snapshot, self._has_buffers = self._state.snapshot(), True
+        self._metrics.open(self._snapshot.metrics)
         self.is_first_window = self._progress.global_step == 0
         if self._keeps_bindings:
             self.bindings = self._state.bindings()
-        self._updates = self._updates_at_start = self._counts()
-        self._updated_elsewhere = set()
         # Lightning replaces these tensors and never writes into them, so they need no copy.
         self._sums = {key: [vars(entry).get(name) for name in _SUMS] for key, entry in self._results.items()}
 
@@ -93,7 +89,8 @@ class WindowUndo:
 
     def end_batch(self) -> None:
         self._weights.end_batch()
-        self._updates = self._counts()
+        self._metrics.end_batch()
+        self._is_in_batch = False
 
     def watch_hooks(self) -> None:
         """Call it after a batch that leaves the window open. The hooks that follow will not run again."""
@@ -147,24 +144,13 @@ class WindowUndo:
         """Sound ones stay where nothing else is there to compute: that would raise, or give NaN to `EarlyStopping`."""
         self._is_suspect = True
         ends_epoch = are_sound and self._progress.is_last_batch
-
-        def is_wanted(metric: Metric) -> bool:
-            is_needed = are_sound and not self._updates_at_start[id(metric)] and (ends_epoch or _has_lists(metric))
-            if not (only_poisoned or is_needed or id(metric) in self._updated_elsewhere):
-                return True
-            return updates_of(metric) != self._updates_at_start[id(metric)] and _is_poisoned(metric)
-
-        if self._snapshot is not None:
-            self._snapshot.restore_metrics(is_wanted)
+        self._metrics.restore(only_poisoned=only_poisoned, are_needed=ends_epoch)
         for key, entry in self._results.items():
             if entry.is_tensor and entry.meta.on_epoch:
                 is_needed = ends_epoch and _was_empty(entry, self._sums.get(key))
                 is_own = not (only_poisoned or is_needed) and entry.meta.fx in _PASS_HOOKS
                 if is_own or not entry.value.isfinite().all():
                     _restore_sums(entry, self._sums.get(key))
-
-    def _counts(self) -> dict[int, int]:
-        return {id(metric): updates_of(metric) for metric in self._snapshot.metrics} if self._snapshot else {}
 
     def _advance(self, original: Callable[[object], None], fetcher: object) -> None:
         """`on_train_batch_end` gets a bad batch's outputs after the window was undone."""
@@ -176,12 +162,8 @@ class WindowUndo:
     def _validate(self, original: Callable[[], object]) -> object:
         """In mid-window, a bad batch is not judged yet."""
         self.restore_buffers(only_poisoned=True)
-        before = [(each, totals_of(each)) for each in self._snapshot.metrics] if self._snapshot else []
-        result = original()
-        # Its `reset` has hidden its updates, but not what they left in a best value.
-        changed = (each for each, totals in before if not all(map(is_, totals.values(), totals_of(each).values())))
-        self._updated_elsewhere.update(map(id, changed))
-        return result
+        self._metrics.note_validation()
+        return original()
 
 
 def _restore_sums(entry: Any, saved: list[Tensor | None] | None) -> None:
@@ -193,21 +175,3 @@ def _restore_sums(entry: Any, saved: list[Tensor | None] | None) -> None:
 def _was_empty(entry: Any, saved: list[Tensor | None] | None) -> bool:
     """Only a mean counts what it has taken in."""
     return entry.meta.is_mean_reduction and (saved is None or not saved[1])
-
-
-def _has_lists(metric: Metric) -> bool:
-    return any(isinstance(default, list) for default in metric._defaults.values())
-
-
-def _is_poisoned(metric: Metric) -> bool:
-    """A maximum starts from -inf."""
-    pairs = ((getattr(metric, name), default) for name, default in metric._defaults.items())
-    states = (state for state, default in pairs if not _is_at(state, default))
-    tensors = (tensor for state in states for tensor in (state if isinstance(state, list) else [state]))
-    return any(isinstance(t, Tensor) and t.layout is torch.strided and not_finite(t) for t in tensors)
-
-
-def _is_at(state: object, default: object) -> bool:
-    if not (isinstance(state, Tensor) and isinstance(default, Tensor) and state.layout is torch.strided):
-        return False
-    return torch.equal(state, default.to(state))

@@ -245,3 +245,96 @@ def test_a_collection_that_is_filled_in_a_chunk_goes_on_counting():
     model.held = torchmetrics.MetricCollection({})
     make_trainer(kit.OOMSplit()).validate(model, loader(regression(0, [8, 2, 2, 2])))
     assert model.held.compute() == {"rows": 14}
+
+
+@pytest.mark.parametrize("way", ["tracker", "add_metrics", "second dict"])
+def test_metrics_that_a_hook_adds_inside_a_dict(way):
+    class Growing(Regressor):
+        def on_train_epoch_start(self):
+            if way == "tracker":
+                self.held["train"].increment()
+            elif self.current_epoch and way == "add_metrics":
+                self.held["train"].add_metrics({"late": torchmetrics.SumMetric()})
+            elif self.current_epoch:
+                self.others["late"] = torchmetrics.SumMetric()
+
+        def loss(self, batch):
+            for each in (self.held["train"], *self.others.values()):
+                each.update(len(batch[0]))
+            return super().loss(batch)
+
+    model, rows = Growing(), torchmetrics.SumMetric()
+    held = torchmetrics.MetricTracker(rows, maximize=True) if way == "tracker" else torchmetrics.MetricCollection(rows)
+    model.held, model.others = {"train": held}, {}
+    Shortage(model, model.first, lambda _, rows: model.current_epoch and rows > 4 and "forward")
+    fit(model, regression(3), kit.OOMSplit(), max_epochs=2)
+    late = held if way == "tracker" else model.others["late"] if model.others else held["late"]
+    assert late.compute() == 24
+
+
+def test_a_skip_leaves_a_validation_that_ends_on_the_count_that_it_began_with():
+    class Steps(Regressor):
+        def on_validation_epoch_start(self):
+            self.latest.reset()
+
+        def validation_step(self, batch):
+            self.latest.update(self.global_step)
+
+    model, batches = Steps(), regression(8)
+    model.latest, batches[7] = torchmetrics.MeanMetric(), poisoned(batches[7])
+    fit(model, batches, guard(), val=loader(regression(1)), val_check_interval=3, accumulate_grad_batches=4)
+    assert model.latest.compute() == 1
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize("every", [4, 8])
+@pytest.mark.parametrize("drops", [False, True])
+def test_a_reset_in_mid_window_is_not_undone(is_wrapped, every, drops, tmp_path):
+    class Periodic(Regressor):
+        def loss(self, batch):
+            self.error.update(self(batch[0]).detach(), batch[1])
+            return super().loss(batch)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx % every == 0:
+                self.error.reset()
+
+    model, error = Periodic(), torchmetrics.MeanSquaredError(num_outputs=2)
+    batches = regression(12 if every == 4 else 14)
+    model.error = torchmetrics.ClasswiseWrapper(error) if is_wrapped else error
+    batches[10][0][0] = math.nan
+    fit(model, batches, kit.GradientGuard(drop_bad_samples=drops), accumulate_grad_batches=4, default_root_dir=tmp_path)
+    # The last reset follows batch 8, which opens the bad window.
+    assert error.total == 8 * (len(batches) - 12) + 23 * drops
+    assert error.sum_squared_error.isfinite().all()
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_list_metric_can_be_computed_after_a_skip_of_all_its_rows(count):
+    class Ranked(Regressor):
+        def loss(self, batch):
+            self.auroc.update(batch[1][:, 0].sigmoid(), torch.arange(8) % 2)
+            return super().loss(batch)
+
+        def on_train_batch_end(self, *_):
+            self.auroc.compute()
+
+        def on_train_epoch_end(self):
+            self.auroc.compute()
+
+    model, (first, *others) = Ranked(), regression(count)
+    model.auroc = torchmetrics.AUROC("binary")
+    fit(model, [poisoned(first), *others], guard())
+    assert sum(map(len, model.auroc.preds)) == 8 * (len(others) or 1)
+
+
+def test_a_wrapper_that_only_a_hook_updates_keeps_its_extreme():
+    class Hooked(Regressor):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.best.update(float(batch_idx == 2))
+            self.largest = self.best.compute()["max"]
+
+    model, batches = Hooked(), regression(6)
+    model.best, batches[3] = torchmetrics.MinMaxMetric(torchmetrics.MeanMetric()), poisoned(batches[3])
+    fit(model, batches, guard(), accumulate_grad_batches=2)
+    assert model.largest == pytest.approx(1 / 3)
