@@ -49,7 +49,7 @@ class AutomaticLoop:
         self, original: Callable[..., object], optimizer: Optimizer, batch_idx: int, kwargs: Mapping[str, object]
     ) -> object:
         # The epoch in which weight averaging refreshes BatchNorm is one window to Lightning, but sums no gradients.
-        opens_window = self._at_edge or self._automatic._skip_backward
+        opens_window = self._opens_window(batch_idx) or self._automatic._skip_backward
         self._engine.begin_batch(MicroBatch(kwargs, batch_idx, opens_window, self._is_closing))
         ends_step = not self._progress.accumulating
         output = original(optimizer, batch_idx, kwargs)
@@ -57,6 +57,11 @@ class AutomaticLoop:
         skipped = any(record.skip_reason for record in self._engine.end_batch(ends_step=ends_step))
         self._holds_schedulers = skipped and self._engine.modifies_training
         return output
+
+    def _opens_window(self, batch_idx: int) -> bool:
+        """Lightning clears the gradients by the batch's index, also after a window that ended without a step."""
+        is_lightnings = not self._trainer.strategy.handles_gradient_accumulation
+        return self._at_edge or (is_lightnings and batch_idx % self._progress.own_window_size == 0)
 
     def _update_schedulers(self, original: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
         if not (interval == "step" and self._holds_schedulers):
@@ -77,10 +82,9 @@ class WindowedLoop(AutomaticLoop):
     ) -> None:
         super().__init__(trainer, backend, engine, patches)
         self._backend, self._window, self._counting = backend, window, counting
-        self._ran = False
+        self._ran = self._has_stepped_late = False
         self._arguments: Mapping[str, object] | None = None
         self._rerun_loss: Tensor | None = None
-        self._held_updates: list[Callable[[], None]] = []
         wrap_seam(patches, trainer, "make_closure", self._make_closure)
         wrap_seam(patches, trainer, "window_is_full", self._is_full)
         wrap_seam(patches, trainer, "epoch_start", self._start_epoch)
@@ -94,21 +98,20 @@ class WindowedLoop(AutomaticLoop):
             original()
 
     def _advance(self, original: Callable[[object], None], fetcher: object) -> None:
-        """Lightning runs nothing for a batch of None, but the window must move on."""
-        self._ran, self._holds_schedulers, self._held_updates = False, True, []
-        begun = self._progress.batches_begun
+        self._ran, self._holds_schedulers = False, True
         try:
             original(fetcher)
         except StopIteration:
-            if not self._window.promises_mean:
-                self._engine.lose_window()
-                self._update_as_stock()
-            self._close_window()
+            if self._end_epoch() or self._has_stepped_late:
+                self._finish_late_step()
             raise
-        if not self._ran and self._progress.batches_begun > begun:
-            self._run_without_batch()
+        finally:
+            self._has_stepped_late = False
         if self._progress.is_last_batch or 0 <= self._trainer.max_steps <= self._trainer.global_step:
             self._close_window()
+
+    def _opens_window(self, batch_idx: int) -> bool:
+        return self._at_edge
 
     def _batch(
         self, original: Callable[..., object], optimizer: Optimizer, batch_idx: int, kwargs: Mapping[str, object]
@@ -122,15 +125,18 @@ class WindowedLoop(AutomaticLoop):
         return output
 
     def _update_schedulers(self, original: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
-        if interval == "step" and self._holds_schedulers and not self._ran and not self._progress.accumulating:
-            self._held_updates.append(partial(self._epoch._update_learning_rates, interval, update_plateau_schedulers))
-        super()._update_schedulers(original, interval, update_plateau_schedulers)
+        """This is the first that Lightning calls after a batch, even one that it has not run.
 
-    def _update_as_stock(self) -> None:
-        """Lightning steps the schedulers for a batch of None too, and for one at which a hook ends the epoch."""
-        self._holds_schedulers = False
-        for update in self._held_updates:
-            update()
+        What a window still lacks must come now, before schedulers and hooks, which may wait for other ranks.
+        """
+        if interval == "step" and not update_plateau_schedulers:
+            if not self._ran and self._epoch._results.batch is None:
+                self._run_without_batch()
+            elif not self._ran or self._trainer.fit_loop._data_fetcher.done:  # type: ignore[union-attr]
+                self._holds_schedulers &= self._ran or self._window.promises_mean
+                self._has_stepped_late = self._end_epoch()
+        if interval != "step" or not self._has_stepped_late:
+            super()._update_schedulers(original, interval, update_plateau_schedulers)
 
     def _is_full(self, original: Callable[[], bool]) -> bool:
         full = self._window.is_full()
@@ -159,24 +165,48 @@ class WindowedLoop(AutomaticLoop):
         return closure_result
 
     def _run_without_batch(self) -> None:
-        if self._engine.has_open_window or self._progress.accumulating or self._window.skips_if_empty:
+        """Lightning runs nothing for a batch of None, but the window must move on."""
+        is_needed = self._engine.has_open_window or self._progress.accumulating or self._window.skips_if_empty
+        if is_needed and not self._automatic._skip_backward:
             self._run_empty_batch()
         else:  # as in stock Lightning, no step is taken or counted
             self._engine.record_missing_batch()
-            if not self._window.promises_mean:
-                self._update_as_stock()
+            self._holds_schedulers = self._window.promises_mean
             self._end_empty_window()
 
-    def _close_window(self) -> None:
+    def _end_epoch(self) -> bool:
+        """Lightning gives up a window that the epoch's end finds open. Returns whether a step was taken on it."""
+        if not self._window.promises_mean:
+            self._engine.lose_window()
+        return self._close_window()
+
+    def _close_window(self) -> bool:
         """Step on what is left when an epoch, or the run, turns out to be over. That is so on all ranks at once."""
         if not self._engine.has_open_window:
             self._end_empty_window()
-            return
+            return False
         self._is_closing = True
-        with Patches() as patches:
-            patches.set(self._epoch.batch_progress, "is_last_batch", True)
+        with self._as_last_batch():
             self._run_empty_batch()
         self._is_closing = False
+        self._update_step_schedulers(plateau=False)
+        return True
+
+    def _finish_late_step(self) -> None:
+        """What Lightning does after a step, and leaves out when a batch is missing or a hook ends the epoch."""
+        with self._as_last_batch():
+            self._trainer._logger_connector.update_train_step_metrics()
+        self._update_step_schedulers(plateau=True)
+        self._epoch._batches_that_stepped += 1
+
+    def _as_last_batch(self) -> Patches:
+        patches = Patches()
+        patches.set(self._epoch.batch_progress, "is_last_batch", True)
+        return patches
+
+    def _update_step_schedulers(self, *, plateau: bool) -> None:
+        if self._at_edge and not self._holds_schedulers:
+            self._epoch._update_learning_rates(interval="step", update_plateau_schedulers=plateau)
 
     def _end_empty_window(self) -> None:
         self._engine.end_empty_window()
@@ -184,5 +214,3 @@ class WindowedLoop(AutomaticLoop):
 
     def _run_empty_batch(self) -> None:
         self._automatic.run(self._trainer.optimizers[0], self._progress.batch_index, OrderedDict())
-        if self._at_edge and not self._holds_schedulers:
-            self._epoch._update_learning_rates(interval="step", update_plateau_schedulers=False)

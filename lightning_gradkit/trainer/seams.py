@@ -58,6 +58,7 @@ ALSO_USED = (
     f"{_AUTOMATIC}.output_result_cls.from_training_step_output",
     "strategy._lightning_optimizers",
     "_signal_connector._slurm_sigusr_handler_fn",
+    "_logger_connector.update_train_step_metrics",
     "_logger_connector._callback_metrics",
     "_logger_connector._progress_bar_metrics",
 )
