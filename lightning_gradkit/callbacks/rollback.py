@@ -67,6 +67,7 @@ class DivergenceRollback(GradKitCallback):
             lr_scale=memory.lr_scale,
             rises=memory.course.rises,
             highest_rates=list(memory.restarts.highest),
+            **({} if memory.alarm.first is None else {"first_loss": memory.alarm.first}),
             **({"alarm_since": memory.alarm.since} if memory.alarm.stands else {}),
         )
 
@@ -75,7 +76,7 @@ class DivergenceRollback(GradKitCallback):
         self._check_state(state_dict)
         course = OwnCourse(rises=state_dict.get("rises", False))
         restarts = WarmRestarts(state_dict.get("highest_rates", ()))
-        alarm, since = Alarm(state_dict["losses"]), state_dict.get("alarm_since")
+        alarm, since = Alarm(state_dict["losses"], state_dict.get("first_loss")), state_dict.get("alarm_since")
         self._memory = RollbackMemory(alarm, state_dict["lr_scale"], course, restarts, since)
         self._used = False
 
@@ -85,6 +86,7 @@ class DivergenceRollback(GradKitCallback):
             "lr_scale": NUMBER,
             "rises?": bool,
             "highest_rates?": [NUMBER],
+            "first_loss?": NUMBER,
             "alarm_since?": int,
         }
         check_state(state, schema, "The checkpoint's DivergenceRollback state")

@@ -4,6 +4,8 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_gradkit.utils.patches import Patches
+
 
 class TrainerProgress:
     """See `core.backend.Progress`."""
@@ -18,6 +20,15 @@ class TrainerProgress:
         if self._is_automatic:
             return self._loop.automatic_optimization.optim_progress.optimizer.step.total.completed
         return self._loop.manual_optimization.optim_step_progress.total.completed
+
+    @property
+    def epoch(self) -> int:
+        return self._trainer.current_epoch
+
+    def pretend(self, patches: Patches, step: int, epoch: int) -> None:
+        """Have the Trainer tell of an earlier step, in automatic optimisation."""
+        patches.set(self._loop.automatic_optimization.optim_progress.optimizer.step.total, "completed", step)
+        patches.set(self._trainer.fit_loop.epoch_progress.current, "completed", epoch)
 
     @property
     def log_step(self) -> int:

@@ -369,3 +369,32 @@ def test_a_nan_weight_that_makes_a_library_raise_is_rolled_back(others):
 def test_without_a_guard_that_error_stands_if_the_data_is_at_fault():
     with pytest.raises(ValueError, match="but found invalid values"):
         run(Policy(norm=True), changed(blobs(5), [3], lambda x, y: (x * math.nan, y)))
+
+
+class Declining(Classifier):
+    def training_step(self, batch, batch_idx):
+        return loss if (loss := self.loss(batch)).isfinite() else None
+
+
+@pytest.mark.filterwarnings("ignore:.training_step. returned .None.")
+@pytest.mark.parametrize("place", [30, 39, 59])
+@pytest.mark.parametrize(("value", "is_guarded"), [(math.nan, False), (math.nan, True), (1e30, True)])
+def test_running_statistics_that_are_not_finite(place, value, is_guarded):
+    """The guard mends them after a batch without a loss. A huge input spoils them and leaves the gradient finite."""
+    model, batches = Declining(norm=True), blobs(60)
+    batches[place][0][0, 0] = value
+    rollback = DivergenceRollback(20)
+    with pack_warnings():
+        trainer = fit(model, batches, rollback, *[kit.GradientGuard()] * is_guarded)
+    assert rollback._run_state.stats.counts["rollbacks"] == (not is_guarded or value == 1e30)
+    assert all(buffer.isfinite().all() for buffer in model.buffers())
+    assert trainer.global_step == 60
+
+
+@pytest.mark.parametrize("keep", [1, 2])
+def test_alarms_that_keep_coming_do_not_hold_one_snapshot_for_good(keep):
+    batches = changed(blobs(1000), [i for i in range(200, 950) if i % 100 < 8], noisier)
+    ((_, restored),), _ = run(
+        Classifier().using(adamw(0.003)), batches, Damage(990), rollback=DivergenceRollback(20, keep)
+    )
+    assert restored >= 990 - 20 - 2 * alarm.PATIENCE

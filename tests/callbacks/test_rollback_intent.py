@@ -1,5 +1,6 @@
 """What raises the loss on purpose is not rolled back."""
 
+import copy
 import math
 
 import lightning.pytorch as pl
@@ -7,6 +8,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelPruning
 from torch import nn
+from torch.optim import lr_scheduler as schedulers
 
 from lightning_gradkit import DivergenceRollback, GradKitWarning
 from tests.callbacks.rollbacks import run
@@ -183,3 +185,103 @@ def test_an_average_of_the_weights_goes_back_too(finite):
     ((at, restored),), _ = run(model, data(100), Damage(70, finite=finite), Recording(), pl.callbacks.WeightAveraging())
     standing = [value for step, value in steps.items() if not restored <= step < at]
     torch.testing.assert_close(weights(model), torch.stack(standing).mean(0), rtol=1e-4, atol=1e-5)
+
+
+def cosine(step):
+    return 0.5 + 0.5 * math.cos(math.pi * step)
+
+
+class Restarting(Fitted):
+    """On large batches, a restart raises its loss well above the noise."""
+
+    def loss(self, batch):
+        return super().loss(batch).sqrt()
+
+    def configure_optimizers(self):
+        rate, make = self.schedule
+        optimizer = torch.optim.Adam(self.parameters(), rate)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": make(optimizer), "interval": "step"}}
+
+
+SCHEDULES = {
+    "a rounding above the base rate": (0.02, lambda o: schedulers.CosineAnnealingWarmRestarts(o, 300, eta_min=0.002)),
+    "a tensor": (torch.tensor(0.02), lambda o: schedulers.CosineAnnealingWarmRestarts(o, 300)),
+    "from a rate of 0": (0.02, lambda o: schedulers.LambdaLR(o, lambda step: 1 - step % 300 / 299)),
+    "a warm-up": (0.02, lambda o: schedulers.LambdaLR(o, lambda s: min(s % 300 / 30, cosine(s % 300 / 300)))),
+    "cyclic": (0.02, lambda o: schedulers.CyclicLR(o, 1e-4, 0.02, 150, cycle_momentum=False)),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_other_kinds_of_warm_restart(name):
+    batches = list(torch.randn(800, 256, 8, generator=torch.Generator().manual_seed(0)))
+    assert run(Restarting(copy.deepcopy(SCHEDULES[name])), batches, rollback=DivergenceRollback()) == ([], [])
+
+
+class Shifted(Fitted):
+    """Its loss falls from about 100 to about 0."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(1, 1, bias=False)
+        self.net.weight.data.fill_(10)
+
+    def loss(self, batch):
+        return self.net.weight.square().sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx in self.burst:
+            self.net.weight.data.fill_(self.size)
+
+
+@pytest.mark.parametrize(("size", "length", "rollbacks", "notes"), [(0.1, 20, 0, 0), (0.1, 250, 0, 1), (3, 7, 1, 0)])
+def test_a_rise_that_is_slight_beside_the_first_loss_is_left_alone(size, length, rollbacks, notes):
+    model, rollback = Shifted(), DivergenceRollback()
+    model.burst, model.size = range(250, 250 + length), size
+    events, said = run(model, data(520), rollback=rollback)
+    assert (len(events), sum("it is slight" in text for text in said)) == (rollbacks, notes)
+    resumed = DivergenceRollback()
+    resumed.load_state_dict(rollback.state_dict())
+    assert resumed.state_dict()["first_loss"] == pytest.approx(100 * (0.64**3 + 0.64**4) / 2)
+
+
+@pytest.mark.parametrize("place", ["the model, for each step", "the model", "a loss module"])
+def test_a_loss_weight_in_a_buffer(place):
+    class Weighted(Fitted):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("weight", torch.zeros(()))
+            self.criterion = nn.BCEWithLogitsLoss(torch.zeros(8))
+
+        def loss(self, batch):
+            return super().loss(batch) + self.weight + self.criterion(batch * 0, batch * 0)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx >= 150:
+                buffer = self.criterion.weight if place == "a loss module" else self.weight
+                buffer.fill_(2 + batch_idx / 100 * place.endswith("step"))
+
+    assert run(Weighted(), data(200)) == ([], [])
+
+
+@pytest.mark.parametrize("end", range(165, 169))
+def test_a_term_that_ends_during_a_trial(end):
+    class Phased(Fitted):
+        def loss(self, batch):
+            return super().loss(batch) + 2 * (150 <= self.global_step < end)
+
+    assert run(Phased(), data(200)) == ([], [])
+
+
+def test_a_trial_gives_each_batch_what_a_hook_has_set_for_it():
+    class Tasks(Fitted):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.sign = (-1) ** batch_idx
+
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) + 99 * (self.sign != (-1) ** batch_idx)
+
+    assert run(Tasks(), data(200), damage_at(170, -4))[0] == [(177, 160)]

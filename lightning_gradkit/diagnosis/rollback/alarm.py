@@ -15,6 +15,8 @@ STREAK = 3
 PATIENCE = 300
 # A rise is gentle up to so many margins a step, over at most so many steps.
 GENTLE, GENTLE_STEPS = 2, 16
+# A rise is slight up to this share of what the usual loss has fallen. It is lasting after so many steps.
+SLIGHT, LASTING = 0.01, 200
 
 
 class Level(NamedTuple):
@@ -43,12 +45,14 @@ class Alarm:
     Attributes:
         history: The latest usual losses.
         level: What they amount to; None while there are too few.
+        first: The run's first usual loss.
         stands: Whether the alarm stands.
         since: The step of the first high loss, until the loss is usual again.
     """
 
-    def __init__(self, history: Iterable[float] = ()) -> None:
+    def __init__(self, history: Iterable[float] = (), first: float | None = None) -> None:
         self._raised: deque[int] = deque()
+        self.first = first
         self.restart(history)
 
     def restart(self, history: Iterable[float]) -> None:
@@ -73,6 +77,15 @@ class Alarm:
         if self.level is None or self.since is None:
             return False
         return loss - self.level.loss <= GENTLE * self.level.margin * min(step - self.since, GENTLE_STEPS)
+
+    def is_slight(self, loss: float) -> bool:
+        """Close to a loss of 0 the margin vanishes, and Adam's own bursts pass it many times over."""
+        if self.level is None or self.first is None:
+            return False
+        return loss - self.level.loss <= SLIGHT * (self.first - self.level.loss)
+
+    def has_lasted(self, step: int) -> bool:
+        return self.since is not None and step - self.since >= LASTING
 
     def oldest_recent(self, step: int) -> int | None:
         """Where the oldest alarm of the last `PATIENCE` steps began, even if it has ended.
@@ -103,6 +116,8 @@ class Alarm:
         self.history.append(loss)
         if self.level is None or step % LEAST_HISTORY == 0:
             self.level = level_of(self.history)
+        if self.first is None and self.level is not None:
+            self.first = self.level.loss
 
 
 def would_heal(today: Sequence[float], replayed: Sequence[float], usual: Level | None, then: Level | None) -> bool:

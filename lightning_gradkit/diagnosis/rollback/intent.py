@@ -1,33 +1,36 @@
 """Changes that raise the loss on purpose, and so are no damage to undo."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
+from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_gradkit.model.training_state import BUFFERS, model_tensors
-from lightning_gradkit.ops.tensors import HALF_DTYPES
+from lightning_gradkit.ops.tensors import is_cpu
 
 # After a warm restart, finite losses are not judged for this many steps.
 SETTLING_STEPS = 32
+# A rate that has risen so often without a fall is on a ramp. A burst is one jump.
+RAMP = 2
+_ROUNDING = 1 + 1e-6
 # A gentle rise is undone this often from one snapshot.
 MOST_TRIES = 2
-_SWITCH_DTYPES = {
-    torch.bool,
-    torch.uint8,
-    torch.int8,
-    torch.int32,
-    torch.int64,
-    torch.float32,
-    torch.float64,
-    *HALF_DTYPES,
-}
+
+
+class _Climb(NamedTuple):
+    """A group's rate, the low that it has come up from, and in how many changes."""
+
+    rate: float
+    low: float
+    rises: int = 0
+
+    def to(self, rate: float) -> "_Climb":
+        return _Climb(rate, rate) if rate < self.rate else _Climb(rate, self.low, self.rises + (rate > self.rate))
 
 
 class WarmRestarts:
-    """A schedule that sets the rate back up, by a jump, to about what the run has had, and at most its base rate.
+    """A schedule that sets the rate back up to about what the run has had: by a ramp, or a jump up to its base rate.
 
     Attributes:
         highest: For each group with a scheduler, its highest rate so far.
@@ -35,21 +38,28 @@ class WarmRestarts:
 
     def __init__(self, highest: Sequence[float] = ()) -> None:
         self.highest = list(highest)
-        self._rates: list[float] = []
+        self._climbs: list[_Climb] = []
         self._until = -1
 
     def observe(self, optimizers: Sequence[Optimizer], step: int) -> None:
         groups = [group for optimizer in optimizers for group in optimizer.param_groups if "initial_lr" in group]
-        # Reading a rate that is a tensor would wait for its device.
-        groups = [group for group in groups if not isinstance(group["lr"], Tensor)]
+        # Reading a rate that is on an accelerator would wait for it.
+        groups = [group for group in groups if not isinstance(group["lr"], Tensor) or is_cpu(group["lr"].device)]
         rates = [float(group["lr"]) for group in groups]
-        columns = zip(rates, self._rates, self.highest, (group["initial_lr"] for group in groups), strict=False)
-        if any(0 < 2 * old < new <= min(2 * most, first) for new, old, most, first in columns):
+        columns = zip(rates, self._climbs, self.highest, (group["initial_lr"] for group in groups), strict=False)
+        if any(new > old.rate and _is_restart(new, old, most, float(first)) for new, old, most, first in columns):
             self._until = step + SETTLING_STEPS
-        self._rates, self.highest = rates, list(map(max, zip_longest(rates, self.highest, fillvalue=0.0)))
+        kept = [climb.to(rate) for climb, rate in zip(self._climbs, rates, strict=False)]
+        self._climbs = kept + [_Climb(rate, rate) for rate in rates[len(kept) :]]
+        self.highest = list(map(max, zip_longest(rates, self.highest, fillvalue=0.0)))
 
     def is_settling(self, step: int) -> bool:
         return step <= self._until
+
+
+def _is_restart(new: float, old: _Climb, most: float, first: float) -> bool:
+    is_jump = 2 * old.rate < new <= min(2 * most, first) * _ROUNDING
+    return is_jump or (old.rises >= RAMP and 2 * old.low < new <= most * _ROUNDING)
 
 
 class OwnCourse:
@@ -70,21 +80,3 @@ class OwnCourse:
         self.rises |= is_untrained and self._tries.count(snapshot_step) >= MOST_TRIES
         self._tries = [*self._tries[-MOST_TRIES:], snapshot_step]
         return self.rises
-
-
-def flipped_switches(model: nn.Module, saved: Mapping[str, Tensor]) -> list[str]:
-    """The buffers that have changed since, and hold only 0 and 1, as a mask or `fake_quant_enabled` does."""
-    return [
-        name
-        for name, live in model_tensors(model).items()
-        if name.startswith(BUFFERS) and (old := saved.get(name)) is not None and old.shape == live.shape
-        if _is_switch(old) and _is_switch(now := live.cpu()) and not torch.equal(now, old)
-    ]
-
-
-def _is_switch(tensor: Tensor) -> bool:
-    return (
-        tensor.layout is torch.strided
-        and tensor.dtype in _SWITCH_DTYPES
-        and bool(((tensor == 0) | (tensor == 1)).all())
-    )

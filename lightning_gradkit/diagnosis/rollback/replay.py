@@ -15,6 +15,7 @@ from lightning_gradkit.core.batch import MicroBatchStatus
 from lightning_gradkit.distributed.collectives import why_no_stand_ins
 from lightning_gradkit.distributed.lockstep import Abandoned, Lockstep
 from lightning_gradkit.distributed.rollback import Rollback
+from lightning_gradkit.model.bindings import Bindings
 from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.randomness import RandomState
 from lightning_gradkit.model.training_state import reshard
@@ -28,12 +29,21 @@ from lightning_gradkit.trainer.wiring import gloo_ranks
 from lightning_gradkit.utils.patches import Patches
 
 
+class Moment(NamedTuple):
+    """What `training_step` may read beside its batch: the modules' plain attributes, and where the run stood."""
+
+    attributes: Bindings
+    step: int
+    epoch: int
+
+
 class Held(NamedTuple):
     """A copy of a batch, and the random state that gives all its replays the same dropout."""
 
     arguments: Parked
     random_state: RandomState
     status: MicroBatchStatus
+    moment: Moment
 
 
 class Replayer:
@@ -71,6 +81,8 @@ class Replayer:
             wrap_seam(patches, self._trainer, "log", _drop)
             patches.callback(reshard, self._model)
             held.random_state.restore()
+            held.moment.attributes.restore()
+            self._backend.progress.pretend(patches, held.moment.step, held.moment.epoch)
             output = self._backend.step_alone(copied(held.arguments.fetched(held.arguments.batch)))
             loss = returned_loss(output)
             return float(plain_value(loss)) if isinstance(loss, Tensor) else None

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_gradkit.diagnosis.rollback.intent import flipped_switches
+from lightning_gradkit.diagnosis.rollback.settings import flipped_switches
 from lightning_gradkit.diagnosis.rollback.stores import HostCopier, Store
 from lightning_gradkit.model.outlines import OptimizerOutline, Outline
 from lightning_gradkit.model.training_state import BUFFERS, load_model, model_tensors, reshard, with_inner

@@ -11,7 +11,7 @@ from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.core.records import SkipReason, StepRecord
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.core.step import Step
-from lightning_gradkit.diagnosis.rollback.alarm import Alarm
+from lightning_gradkit.diagnosis.rollback.alarm import PATIENCE, Alarm
 from lightning_gradkit.diagnosis.rollback.faults import Faults
 from lightning_gradkit.diagnosis.rollback.intent import OwnCourse, WarmRestarts
 from lightning_gradkit.diagnosis.rollback.learned import LearnedSettings
@@ -43,6 +43,10 @@ _OWN_COURSE = (
     "The loss has risen gently again after each rollback, so DivergenceRollback takes that for the model's own course, "
     "as with a queue, a target network or a KL term. From here on it undoes only steep rises, NaN and inf. If this "
     "loss should not rise, lower the learning rate."
+)
+_SLIGHT = (
+    "At step {}, {}. DivergenceRollback leaves such a rise alone, since it is slight beside the run's first loss of "
+    "{:.4g}. If it matters to you, lower the learning rate, and resume from an earlier checkpoint."
 )
 
 
@@ -91,11 +95,12 @@ class RollbackStage(Stage):
         self._check_due = self._snapshot_due = self._progress.global_step
         self._skipped: int | None = None
         self._learned = LearnedSettings()
-        self._is_in_batch = self._is_window_open = self._is_window_stale = False
+        self._is_in_batch = self._is_window_open = self._is_window_stale = self._doubts_statistics = False
         if not any(map(nn.parameter.is_lazy, self._backend.model.parameters())):
             self._take_snapshot()
 
     def before_forward(self, batch: MicroBatch) -> None:
+        self._settle_doubt()
         self._is_in_batch = True
         if batch.opens_window:
             self._is_window_stale = False
@@ -147,25 +152,31 @@ class RollbackStage(Stage):
         if checks:
             self._check_due = now + self._limits.every_n_steps
         if checks and (fault := self._faults.anywhere()):
-            self._roll_back(self._snapshots.newest_before(self._alarm.since), f"{fault} is not finite")
-        elif (checks or self._alarm.stands) and not skip_reason and self._structure.has_changed(now):
+            self._heal(fault)
+            return
+        self._doubts_statistics = checks and bool(self._faults.in_statistics())
+        is_sound = not (skip_reason or self._doubts_statistics)
+        if (checks or self._alarm.stands) and is_sound and self._structure.has_changed(now):
             if self._alarm.stands and self._structure.came_after(self._alarm.since) and self._control.rank == 0:
                 warn(_CHANGED_IN_ALARM.format(self._alarm.since, now))
             self._start_afresh()
         elif not self._alarm.stands:
             self._trial.clear()
-            if wants_snapshot and self._alarm.since is None:
+            if wants_snapshot and is_sound and self._alarm.since is None:
                 self._take_snapshot()
         elif verdict := self._trial.end_step(self._alarm.level):
             self._act_on(verdict)
 
     def after_epoch(self) -> None:
+        self._settle_doubt()
         self._check_due = self._progress.global_step  # callbacks change the model between epochs
 
     def before_save(self) -> None:
         """A checkpoint with NaN would take the place of a good one."""
-        if not self._is_in_batch and self._snapshots.kept and (fault := self._faults.anywhere()):
-            self._roll_back(self._snapshots.newest_before(self._alarm.since), f"{fault} is not finite")
+        if self._is_in_batch or not self._snapshots.kept:
+            return
+        if fault := self._faults.anywhere() or ("" if self._is_window_open else self._faults.in_statistics()):
+            self._heal(fault)
             self._is_window_stale = self._is_window_open
 
     def after_run(self, error: BaseException | None) -> None:
@@ -176,6 +187,15 @@ class RollbackStage(Stage):
     def has_bad_weights(self) -> bool:
         return bool(self._faults.anywhere() if self._backend.sharding else self._faults.here())
 
+    def _settle_doubt(self) -> None:
+        """The guard and the precision plugin put running statistics back only after `after_batch` has seen them."""
+        is_due, self._doubts_statistics = self._doubts_statistics, False
+        if is_due and (fault := self._faults.in_statistics()):
+            self._heal(fault)
+
+    def _heal(self, fault: str) -> None:
+        self._roll_back(self._snapshots.newest_before(self._alarm.since), f"{fault} is not finite")
+
     def _is_lone_skip(self, record: StepRecord, step: int) -> bool:
         """Such a step has changed nothing. An alarm for each would keep a run with bad data from taking snapshots."""
         if record.skip_reason is not SkipReason.NONFINITE or record.step != step:
@@ -184,9 +204,13 @@ class RollbackStage(Stage):
         return earlier != step - 1
 
     def _act_on(self, verdict: Verdict) -> None:
-        is_gentle = self._alarm.is_gentle(self._progress.global_step, verdict.today)
-        if verdict.is_of_switches:
+        now = self._progress.global_step
+        is_gentle = self._alarm.is_gentle(now, verdict.today)
+        if verdict.is_of_settings:
             self._start_afresh()
+        elif self._alarm.is_slight(verdict.today):
+            if self._alarm.has_lasted(now) and self._control.rank == 0:
+                self._stats.notices.warn_once("slight_rise", _SLIGHT.format(now, _cause(verdict), self._alarm.first))
         elif is_gentle and self._memory.course.explains(
             verdict.snapshot.step, is_untrained=not verdict.snapshot.history
         ):
@@ -209,6 +233,9 @@ class RollbackStage(Stage):
         now = self._progress.global_step
         recent = self._alarm.oldest_recent(now)
         spared = None if recent is None else self._snapshots.newest_before(recent)
+        # Alarms that keep coming would otherwise pass one snapshot on for the whole run.
+        if spared and recent and recent - spared.step > self._limits.every_n_steps + PATIENCE:
+            spared = None
         self._snapshots.take(now, self._alarm.history, spared)
         self._check_due = self._snapshot_due = now + self._limits.every_n_steps
 
@@ -233,7 +260,7 @@ class RollbackStage(Stage):
         if fault := self._faults.anywhere():
             snapshot.optimizers.reset_newer(self._backend.optimizers)
             fault = self._faults.anywhere()
-        if fault:
+        if fault := fault or self._faults.in_statistics():
             raise RuntimeError(
                 f"DivergenceRollback stops the run: at step {now}, {fault} is not finite, and the snapshot of step "
                 f"{snapshot.step} has no good values for it. Restart from the last checkpoint."

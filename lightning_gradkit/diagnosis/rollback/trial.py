@@ -11,9 +11,11 @@ from torch import Tensor
 from lightning_gradkit.batches.parking import Parked
 from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.diagnosis.rollback.alarm import Level, is_clearly_better, level_of, would_heal
-from lightning_gradkit.diagnosis.rollback.intent import flipped_switches
-from lightning_gradkit.diagnosis.rollback.replay import Held, JointReplayer, Replayer, copied
+from lightning_gradkit.diagnosis.rollback.replay import Held, JointReplayer, Moment, Replayer, copied
+from lightning_gradkit.diagnosis.rollback.settings import Settings
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
+from lightning_gradkit.model.bindings import Bindings
+from lightning_gradkit.model.buffers import all_modules
 from lightning_gradkit.model.randomness import Randomness
 from lightning_gradkit.trainer.context import RunContext
 
@@ -35,13 +37,13 @@ class Verdict(NamedTuple):
     """The snapshot that would heal the run, with the mean loss under the run's weights and under its own.
 
     Attributes:
-        is_of_switches: Whether it is no better with today's masks and flags, so that they have caused the rise.
+        is_of_settings: Whether today's masks, flags and loss weights make it no better, and so have caused the rise.
     """
 
     snapshot: Snapshot
     today: float
     replayed: float
-    is_of_switches: bool = False
+    is_of_settings: bool = False
 
 
 class Trial:
@@ -49,7 +51,7 @@ class Trial:
 
     def __init__(self, context: RunContext, snapshots: Snapshots) -> None:
         self._control, self._randomness = context.control, Randomness(context.backend.model)
-        self._model, self._snapshots = context.backend.model, snapshots
+        self._model, self._progress, self._snapshots = context.backend.model, context.backend.progress, snapshots
         self._replayer = (JointReplayer if context.recovers and context.control.size > 1 else Replayer)(context)
         self.clear()
 
@@ -57,14 +59,17 @@ class Trial:
         self._open = _Window()
         self._windows: list[_Window] = []
         self._today: list[float] = []
+        self._settings: Settings | None = None
 
     def hold(self, batch: MicroBatch) -> None:
         """The run is about to train on this batch."""
         if batch.opens_window:  # the guard may run a window twice
             self._open = _Window()
+        self._settings = self._settings or Settings(self._model)
         if len(self._open.batches) >= MOST_BATCHES_A_STEP or self._control.any(not batch.arguments):
             return
-        held = Held(Parked(copied(batch.arguments)), self._randomness.state(), batch.status)
+        moment = Moment(Bindings(all_modules(self._model)), self._progress.global_step, self._progress.epoch)
+        held = Held(Parked(copied(batch.arguments)), self._randomness.state(), batch.status, moment)
         self._open.batches.append(held)
         self._open.losses.append(self._replayer.loss(held))
 
@@ -74,13 +79,15 @@ class Trial:
         today = self._mean(window.batches, window.losses)
         if today is None:
             return None
+        assert self._settings is not None
+        self._settings.end_step()
         self._windows.append(window)
         self._today.append(today)
         if len(self._today) < (STEPS if any(map(math.isfinite, self._today)) else STEPS_IF_NOT_FINITE):
             return None
         try:
             verdict = self._judge(usual)
-            return verdict and verdict._replace(is_of_switches=self._is_of_switches(verdict.snapshot, usual))
+            return verdict and verdict._replace(is_of_settings=self._is_of_settings(verdict.snapshot, usual))
         finally:
             self.clear()
 
@@ -97,15 +104,15 @@ class Trial:
                     return Verdict(snapshot, statistics.fmean(today), statistics.fmean(replayed))
         return None
 
-    def _is_of_switches(self, snapshot: Snapshot, usual: Level | None) -> bool:
-        if not all(map(math.isfinite, self._today)):
+    def _is_of_settings(self, snapshot: Snapshot, usual: Level | None) -> bool:
+        if self._settings is None or not all(map(math.isfinite, self._today)):
             return False
         tensors = self._snapshots.read(snapshot) or {}
-        switches = flipped_switches(self._model, tensors)
-        if not self._control.any(bool(switches)):
+        settings = self._settings.changed(tensors)
+        if not self._control.any(bool(settings)):
             return False
         with self._snapshots.keeping_weights():
-            return not self._replay_under({name: each for name, each in tensors.items() if name not in switches}, usual)
+            return not self._replay_under({name: each for name, each in tensors.items() if name not in settings}, usual)
 
     def _replay_under(self, tensors: Mapping[str, Tensor] | None, usual: Level | None) -> list[tuple[float, float]]:
         """Each step's loss today and with these tensors in the model, or nothing if they are no better in one."""
