@@ -383,12 +383,10 @@ def test_running_statistics_that_are_not_finite(place, value, is_guarded):
     """The guard mends them after a batch without a loss. A huge input spoils them and leaves the gradient finite."""
     model, batches = Declining(norm=True), blobs(60)
     batches[place][0][0, 0] = value
-    rollback = DivergenceRollback(20)
-    with pack_warnings():
-        trainer = fit(model, batches, rollback, *[kit.GradientGuard()] * is_guarded)
-    assert rollback._run_state.stats.counts["rollbacks"] == (not is_guarded or value == 1e30)
+    events, said = run(model, batches, *[kit.GradientGuard()] * is_guarded)
+    assert (events, sum("running statistics" in text for text in said)) == ([], not is_guarded or value == 1e30)
     assert all(buffer.isfinite().all() for buffer in model.buffers())
-    assert trainer.global_step == 60
+    assert accuracy(model) > 0.95 * clean_accuracy()
 
 
 @pytest.mark.parametrize("keep", [1, 2])

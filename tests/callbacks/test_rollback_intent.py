@@ -233,11 +233,13 @@ class Shifted(Fitted):
         return torch.optim.SGD(self.parameters(), 0.1)
 
     def on_train_batch_start(self, batch, batch_idx):
-        if batch_idx in self.burst:
+        if batch_idx in self.burst and not self.trainer.callback_metrics["grad/rollbacks"]:
             self.net.weight.data.fill_(self.size)
 
 
-@pytest.mark.parametrize(("size", "length", "rollbacks", "notes"), [(0.1, 20, 0, 0), (0.1, 250, 0, 1), (3, 7, 1, 0)])
+@pytest.mark.parametrize(
+    ("size", "length", "rollbacks", "notes"), [(0.4, 20, 0, 0), (0.1, 250, 0, 1), (0.4, 250, 1, 0), (3, 7, 1, 0)]
+)
 def test_a_rise_that_is_slight_beside_the_first_loss_is_left_alone(size, length, rollbacks, notes):
     model, rollback = Shifted(), DivergenceRollback()
     model.burst, model.size = range(250, 250 + length), size
@@ -264,7 +266,29 @@ def test_a_loss_weight_in_a_buffer(place):
                 buffer = self.criterion.weight if place == "a loss module" else self.weight
                 buffer.fill_(2 + batch_idx / 100 * place.endswith("step"))
 
-    assert run(Weighted(), data(200)) == ([], [])
+    events, said = run(Weighted(), data(200))
+    assert (events, ["takes that for a setting" in text for text in said]) == ([], [True])
+
+
+def test_a_running_maximum_that_one_row_has_spoilt_is_no_setting():
+    class Normalised(Fitted):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("largest", torch.tensor(5.0))
+            self.net.register_forward_pre_hook(lambda _, inputs: inputs[0] * 5 / self.largest)
+
+        def training_step(self, batch, batch_idx):
+            self.largest.copy_(self.largest.clamp(min=9999 * (batch_idx == 170 == self.global_step)))
+            return self.loss(batch)
+
+    ((_, restored),), _ = run(model := Normalised(), data(200))
+    assert (restored, model.largest) == (160, 5)
+
+
+@pytest.mark.parametrize("step", [310, 420])
+def test_a_collapse_is_undone_while_the_rate_ramps(step):
+    model = Restarting(SCHEDULES["cyclic"])
+    assert len(run(model, data(step + 20), damage_at(step, -4))[0]) == 1
 
 
 @pytest.mark.parametrize("end", range(165, 169))

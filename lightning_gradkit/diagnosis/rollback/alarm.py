@@ -15,8 +15,8 @@ STREAK = 3
 PATIENCE = 300
 # A rise is gentle up to so many margins a step, over at most so many steps.
 GENTLE, GENTLE_STEPS = 2, 16
-# A rise is slight up to this share of what the usual loss has fallen. It is lasting after so many steps.
-SLIGHT, LASTING = 0.01, 200
+# Few bursts of an optimizer last this many steps.
+LASTING = 200
 
 
 class Level(NamedTuple):
@@ -78,11 +78,11 @@ class Alarm:
             return False
         return loss - self.level.loss <= GENTLE * self.level.margin * min(step - self.since, GENTLE_STEPS)
 
-    def is_slight(self, loss: float) -> bool:
-        """Close to a loss of 0 the margin vanishes, and Adam's own bursts pass it many times over."""
-        if self.level is None or self.first is None:
-            return False
-        return loss - self.level.loss <= SLIGHT * (self.first - self.level.loss)
+    def share_lost(self, loss: float) -> float:
+        """The rise to this loss, as a share of what the usual loss has fallen since the first."""
+        if self.level is None or self.first is None or self.first <= self.level.loss or math.isnan(loss):
+            return math.inf
+        return (loss - self.level.loss) / (self.first - self.level.loss)
 
     def has_lasted(self, step: int) -> bool:
         return self.since is not None and step - self.since >= LASTING

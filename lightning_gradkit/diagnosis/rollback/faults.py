@@ -1,4 +1,4 @@
-"""Finding the weights, optimizer moments and running statistics that have turned NaN or inf."""
+"""Finding the weights and optimizer moments that have turned NaN or inf."""
 
 import math
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ class Faults:
         self._backend, self._control = context.backend, context.control
         self._seen: set[int] = set()
         self.exempt: set[str] = set()
-        self.exempt |= {*self._not_finite(), *(name for name, _ in _not_finite_among(self._statistics()))}
+        self.exempt |= set(self._not_finite())
 
     def here(self) -> str:
         """The first on this rank, or nothing."""
@@ -31,14 +31,7 @@ class Faults:
 
     def anywhere(self) -> str:
         """The first on any rank, or nothing. Every rank must call this."""
-        return self._on_any_rank(self.here())
-
-    def in_statistics(self) -> str:
-        """The same for BatchNorm's, which no training loss reads."""
-        found = (name for name, _ in _not_finite_among(self._statistics()) if name not in self.exempt)
-        return self._on_any_rank(next(found, ""))
-
-    def _on_any_rank(self, fault: str) -> str:
+        fault = self.here()
         return next(filter(None, self._control.gather(fault))) if self._control.any(bool(fault)) else ""
 
     def _not_finite(self) -> list[str]:
@@ -50,18 +43,12 @@ class Faults:
         added = {name for parameter, name in names.items() if id(parameter) not in self._seen}
         self._seen = set(map(id, names))
         named = [(name, parameter) for parameter, name in names.items()] + self._moments(names)
-        found = _not_finite_among(named)
+        values = [(name, part) for name, tensor in named for part in float_parts(tensor)]
+        tensors = [tensor for _, tensor in values]
+        norms = tensor_norms(tensors, math.inf, main_device(tensors)).tolist()
+        found = [(name, norm) for (name, _), norm in zip(values, norms, strict=True) if not math.isfinite(norm)]
         self.exempt |= {name for name, norm in found if name in added and math.isinf(norm)}
         return [name for name, _ in found]
-
-    def _statistics(self) -> list[tuple[str, Tensor]]:
-        return [
-            (f"`{path}.{name}`", buffer)
-            for path, module in self._backend.model.named_modules()
-            if isinstance(module, nn.modules.batchnorm._NormBase)
-            for name, buffer in module.named_buffers(recurse=False)
-            if not nn.parameter.is_lazy(buffer)
-        ]
 
     def _moments(self, names: Mapping[Tensor, str]) -> list[tuple[str, Tensor]]:
         return [
@@ -72,11 +59,3 @@ class Faults:
             for key, value in state.items()
             if isinstance(value, Tensor) and value.shape == parameter.shape
         ]
-
-
-def _not_finite_among(named: list[tuple[str, Tensor]]) -> list[tuple[str, float]]:
-    """With the largest magnitude in each."""
-    values = [(name, part) for name, tensor in named for part in float_parts(tensor)]
-    tensors = [tensor for _, tensor in values]
-    norms = tensor_norms(tensors, math.inf, main_device(tensors)).tolist() if tensors else []
-    return [(name, norm) for (name, _), norm in zip(values, norms, strict=True) if not math.isfinite(norm)]

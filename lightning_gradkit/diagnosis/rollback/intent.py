@@ -1,7 +1,7 @@
 """Changes that raise the loss on purpose, and so are no damage to undo."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import chain, islice, repeat, zip_longest
 from typing import NamedTuple
 
 from torch import Tensor
@@ -19,14 +19,20 @@ MOST_TRIES = 2
 
 
 class _Climb(NamedTuple):
-    """A group's rate, the low that it has come up from, and in how many changes."""
+    """A group's rate, the highest that it has fallen from, the low that it came to, and its rises since."""
 
     rate: float
+    top: float
     low: float
     rises: int = 0
 
     def to(self, rate: float) -> "_Climb":
-        return _Climb(rate, rate) if rate < self.rate else _Climb(rate, self.low, self.rises + (rate > self.rate))
+        if rate < self.rate:
+            return _Climb(rate, max(self.top, self.rate), rate)
+        return self._replace(rate=rate, rises=self.rises + (rate > self.rate))
+
+    def ramps_to(self, rate: float) -> bool:
+        return self.rises >= RAMP and max(self.rate, 2 * self.low) < rate <= self.top * _ROUNDING
 
 
 class WarmRestarts:
@@ -39,27 +45,28 @@ class WarmRestarts:
     def __init__(self, highest: Sequence[float] = ()) -> None:
         self.highest = list(highest)
         self._climbs: list[_Climb] = []
-        self._until = -1
+        self._until = self._ramp_until = -1
 
     def observe(self, optimizers: Sequence[Optimizer], step: int) -> None:
         groups = [group for optimizer in optimizers for group in optimizer.param_groups if "initial_lr" in group]
         # Reading a rate that is on an accelerator would wait for it.
         groups = [group for group in groups if not isinstance(group["lr"], Tensor) or is_cpu(group["lr"].device)]
         rates = [float(group["lr"]) for group in groups]
-        columns = zip(rates, self._climbs, self.highest, (group["initial_lr"] for group in groups), strict=False)
-        if any(new > old.rate and _is_restart(new, old, most, float(first)) for new, old, most, first in columns):
+        columns = zip(rates, self._climbs, self.highest, (float(each["initial_lr"]) for each in groups), strict=False)
+        if any(2 * old.rate < new <= min(2 * most, first) * _ROUNDING for new, old, most, first in columns):
             self._until = step + SETTLING_STEPS
-        kept = [climb.to(rate) for climb, rate in zip(self._climbs, rates, strict=False)]
-        self._climbs = kept + [_Climb(rate, rate) for rate in rates[len(kept) :]]
+        if any(map(_Climb.ramps_to, self._climbs, rates)):
+            self._ramp_until = step + SETTLING_STEPS
+        tops = zip(rates, chain(self.highest, repeat(0.0)), strict=False)
+        added = [_Climb(rate, top, rate) for rate, top in islice(tops, len(self._climbs), None)]
+        self._climbs = [*map(_Climb.to, self._climbs, rates), *added]
         self.highest = list(map(max, zip_longest(rates, self.highest, fillvalue=0.0)))
 
     def is_settling(self, step: int) -> bool:
         return step <= self._until
 
-
-def _is_restart(new: float, old: _Climb, most: float, first: float) -> bool:
-    is_jump = 2 * old.rate < new <= min(2 * most, first) * _ROUNDING
-    return is_jump or (old.rises >= RAMP and 2 * old.low < new <= most * _ROUNDING)
+    def is_ramping(self, step: int) -> bool:
+        return step <= self._ramp_until
 
 
 class OwnCourse:

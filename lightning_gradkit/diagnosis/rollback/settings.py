@@ -1,11 +1,13 @@
 """Buffers that are set from outside, as masks, flags and a loss's weights are. A change to one is meant."""
 
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightning_gradkit.model.training_state import BUFFERS, model_tensors
+from lightning_gradkit.ops.foreach import is_plain
 from lightning_gradkit.ops.tensors import HALF_DTYPES, not_finite
 
 # A larger buffer is no setting, unless it is a mask.
@@ -14,26 +16,47 @@ _DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.
 
 
 class Settings:
-    """Tells them from the buffers that training writes, over the steps that follow its making."""
+    """The small buffers of the model itself and of its loss modules that a batch leaves alone. Made before one."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._first = model, _small_buffers(model)
-        self._scheduled: set[str] | None = None
+        self._before = {
+            f"{BUFFERS}{path}.{name}" if path else BUFFERS + name: _Seen(module, name, buffer, _mark(buffer))
+            for path, module in model.named_modules()
+            if not path or any("Loss" in each.__name__ for each in type(module).__mro__)
+            for name, buffer in module.named_buffers(recurse=False)
+            if is_plain(buffer) and _is_ordinary(buffer) and buffer.numel() <= MOST_VALUES
+            if not (buffer.is_meta or buffer.is_inference())
+        }
+        self._is_judged = False
 
-    def end_step(self) -> None:
-        """A single number of the model's own that the step leaves alone may be set anew for each step."""
-        if self._scheduled is None:
-            steady = self._steady(_small_buffers(self._model))
-            self._scheduled = {name for name in steady if "." not in name and self._first[name].numel() == 1}
+    def end_batch(self) -> None:
+        if not self._is_judged:
+            self._before = {key: each for key, each in self._before.items() if each.is_unwritten()}
+        self._is_judged = True
 
-    def changed(self, saved: Mapping[str, Tensor]) -> set[str]:
-        now = _small_buffers(self._model)
-        known = (self._steady(now) | (self._scheduled or set())) & now.keys() & saved.keys()
-        changed = {name for name in known if not (_are_equal(now[name], saved[name]) or not_finite(now[name]))}
-        return changed.union(flipped_switches(self._model, saved))
+    def changed(self, saved: Mapping[str, Tensor]) -> list[str]:
+        now = {key: each.present for key, each in self._before.items() if key in saved and each.present is not None}
+        return [key for key, live in now.items() if not (_are_equal(live.cpu(), saved[key]) or not_finite(live))]
 
-    def _steady(self, now: Mapping[str, Tensor]) -> set[str]:
-        return {name for name in now.keys() & self._first.keys() if _are_equal(now[name], self._first[name])}
+
+class _Seen(NamedTuple):
+    module: nn.Module
+    name: str
+    buffer: Tensor
+    mark: tuple[int, Tensor]
+
+    @property
+    def present(self) -> Any:
+        return self.module._buffers.get(self.name)
+
+    def is_unwritten(self) -> bool:
+        """A running maximum is written in every pass, and seldom changes. A write to `.data` is not counted."""
+        version, values = self.mark
+        return self.present is self.buffer and self.buffer._version == version and self.buffer.equal(values)
+
+
+def _mark(buffer: Tensor) -> tuple[int, Tensor]:
+    return buffer._version, buffer.detach().clone()
 
 
 def flipped_switches(model: nn.Module, saved: Mapping[str, Tensor]) -> list[str]:
@@ -44,14 +67,6 @@ def flipped_switches(model: nn.Module, saved: Mapping[str, Tensor]) -> list[str]
         if name.startswith(BUFFERS) and (old := saved.get(name)) is not None and old.shape == live.shape
         if _is_switch(old) and _is_switch(now := live.cpu()) and not torch.equal(now, old)
     ]
-
-
-def _small_buffers(model: nn.Module) -> dict[str, Tensor]:
-    return {
-        name: live.to("cpu", copy=True)
-        for name, live in model_tensors(model).items()
-        if name.startswith(BUFFERS) and _is_ordinary(live) and live.numel() <= MOST_VALUES
-    }
 
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:

@@ -17,12 +17,16 @@ from lightning_gradkit.diagnosis.rollback.intent import OwnCourse, WarmRestarts
 from lightning_gradkit.diagnosis.rollback.learned import LearnedSettings
 from lightning_gradkit.diagnosis.rollback.losses import StepLosses
 from lightning_gradkit.diagnosis.rollback.rates import ScaledRate
+from lightning_gradkit.diagnosis.rollback.running_statistics import RunningStatistics
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
 from lightning_gradkit.diagnosis.rollback.structure import Structure
 from lightning_gradkit.diagnosis.rollback.trial import Trial, Verdict
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.utils.messages import log, truncate_list, warn
 
+# Shares of all that the loss has fallen. Near a loss of 0 the margin vanishes, and Adam's own bursts pass it many times
+# over. So a slight rise has to last, and leaves most rollbacks for worse.
+NEGLIGIBLE, SLIGHT, OF_A_RAMP = 0.001, 0.01, 0.5
 _REMEDY = (
     "Lower the learning rate or `lr_factor`, clip the gradients, or fix the data; "
     "`GradientGuard(drop_bad_samples=True)` keeps samples with NaN away from the weights."
@@ -43,6 +47,10 @@ _OWN_COURSE = (
     "The loss has risen gently again after each rollback, so DivergenceRollback takes that for the model's own course, "
     "as with a queue, a target network or a KL term. From here on it undoes only steep rises, NaN and inf. If this "
     "loss should not rise, lower the learning rate."
+)
+_SET = (
+    "The loss has risen before step {}, along with a change to {}. DivergenceRollback takes that for a setting of "
+    "yours, and can't go back past it. If it was damage, resume from an earlier checkpoint."
 )
 _SLIGHT = (
     "At step {}, {}. DivergenceRollback leaves such a rise alone, since it is slight beside the run's first loss of "
@@ -95,12 +103,14 @@ class RollbackStage(Stage):
         self._check_due = self._snapshot_due = self._progress.global_step
         self._skipped: int | None = None
         self._learned = LearnedSettings()
-        self._is_in_batch = self._is_window_open = self._is_window_stale = self._doubts_statistics = False
+        self._is_in_batch = self._is_window_open = self._is_window_stale = self._has_checked = False
+        self._statistics = RunningStatistics(self._backend.model)
+        self._statistics.mend(self._progress.global_step)
         if not any(map(nn.parameter.is_lazy, self._backend.model.parameters())):
             self._take_snapshot()
 
     def before_forward(self, batch: MicroBatch) -> None:
-        self._settle_doubt()
+        self._mend_statistics()
         self._is_in_batch = True
         if batch.opens_window:
             self._is_window_stale = False
@@ -130,6 +140,7 @@ class RollbackStage(Stage):
 
     def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
         self._is_in_batch, self._is_window_open = False, not records
+        self._trial.end_batch()
         if not records:
             return
         now, skip_reason = self._progress.global_step, records[-1].skip_reason
@@ -150,34 +161,33 @@ class RollbackStage(Stage):
         if self._losses.has_signal:  # the weights are looked at now, and the next good step is kept
             checks, self._snapshot_due = True, now
         if checks:
-            self._check_due = now + self._limits.every_n_steps
+            self._check_due, self._has_checked = now + self._limits.every_n_steps, True
         if checks and (fault := self._faults.anywhere()):
             self._heal(fault)
-            return
-        self._doubts_statistics = checks and bool(self._faults.in_statistics())
-        is_sound = not (skip_reason or self._doubts_statistics)
-        if (checks or self._alarm.stands) and is_sound and self._structure.has_changed(now):
+        elif (checks or self._alarm.stands) and not skip_reason and self._structure.has_changed(now):
             if self._alarm.stands and self._structure.came_after(self._alarm.since) and self._control.rank == 0:
                 warn(_CHANGED_IN_ALARM.format(self._alarm.since, now))
             self._start_afresh()
         elif not self._alarm.stands:
             self._trial.clear()
-            if wants_snapshot and is_sound and self._alarm.since is None:
+            if wants_snapshot and self._alarm.since is None:
                 self._take_snapshot()
         elif verdict := self._trial.end_step(self._alarm.level):
             self._act_on(verdict)
 
     def after_epoch(self) -> None:
-        self._settle_doubt()
+        self._mend_statistics()
         self._check_due = self._progress.global_step  # callbacks change the model between epochs
 
     def before_save(self) -> None:
         """A checkpoint with NaN would take the place of a good one."""
         if self._is_in_batch or not self._snapshots.kept:
             return
-        if fault := self._faults.anywhere() or ("" if self._is_window_open else self._faults.in_statistics()):
+        if fault := self._faults.anywhere():
             self._heal(fault)
             self._is_window_stale = self._is_window_open
+        if not self._is_window_open:
+            self._statistics.mend(self._progress.global_step)
 
     def after_run(self, error: BaseException | None) -> None:
         self._rate.undo()
@@ -187,11 +197,11 @@ class RollbackStage(Stage):
     def has_bad_weights(self) -> bool:
         return bool(self._faults.anywhere() if self._backend.sharding else self._faults.here())
 
-    def _settle_doubt(self) -> None:
-        """The guard and the precision plugin put running statistics back only after `after_batch` has seen them."""
-        is_due, self._doubts_statistics = self._doubts_statistics, False
-        if is_due and (fault := self._faults.in_statistics()):
-            self._heal(fault)
+    def _mend_statistics(self) -> None:
+        """After a check, once the guard and the precision plugin have put back what they can."""
+        is_due, self._has_checked = self._has_checked, False
+        if is_due:
+            self._statistics.mend(self._progress.global_step)
 
     def _heal(self, fault: str) -> None:
         self._roll_back(self._snapshots.newest_before(self._alarm.since), f"{fault} is not finite")
@@ -206,10 +216,18 @@ class RollbackStage(Stage):
     def _act_on(self, verdict: Verdict) -> None:
         now = self._progress.global_step
         is_gentle = self._alarm.is_gentle(now, verdict.today)
+        lost = self._alarm.share_lost(verdict.today)
+        has_rollbacks_to_spare = self._stats.counts["rollbacks"] < self._limits.max_rollbacks // 2
         if verdict.is_of_settings:
+            if verdict.weights and self._control.rank == 0:
+                self._stats.notices.warn_once("settings", _SET.format(now, truncate_list(verdict.weights, 3)))
             self._start_afresh()
-        elif self._alarm.is_slight(verdict.today):
-            if self._alarm.has_lasted(now) and self._control.rank == 0:
+        elif lost <= OF_A_RAMP and self._restarts.is_ramping(now):
+            self._alarm.restart(())
+        elif lost <= SLIGHT and not self._alarm.has_lasted(now):
+            return
+        elif lost <= (NEGLIGIBLE if has_rollbacks_to_spare else SLIGHT):
+            if self._control.rank == 0:
                 self._stats.notices.warn_once("slight_rise", _SLIGHT.format(now, _cause(verdict), self._alarm.first))
         elif is_gentle and self._memory.course.explains(
             verdict.snapshot.step, is_untrained=not verdict.snapshot.history
@@ -260,11 +278,12 @@ class RollbackStage(Stage):
         if fault := self._faults.anywhere():
             snapshot.optimizers.reset_newer(self._backend.optimizers)
             fault = self._faults.anywhere()
-        if fault := fault or self._faults.in_statistics():
+        if fault:
             raise RuntimeError(
                 f"DivergenceRollback stops the run: at step {now}, {fault} is not finite, and the snapshot of step "
                 f"{snapshot.step} has no good values for it. Restart from the last checkpoint."
             )
+        self._has_checked = True
         self._alarm.restart(snapshot.history)
         self._losses.clear()
         self._trial.clear()

@@ -12,11 +12,12 @@ from lightning_gradkit.batches.parking import Parked
 from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.diagnosis.rollback.alarm import Level, is_clearly_better, level_of, would_heal
 from lightning_gradkit.diagnosis.rollback.replay import Held, JointReplayer, Moment, Replayer, copied
-from lightning_gradkit.diagnosis.rollback.settings import Settings
+from lightning_gradkit.diagnosis.rollback.settings import Settings, flipped_switches
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
 from lightning_gradkit.model.bindings import Bindings
 from lightning_gradkit.model.buffers import all_modules
 from lightning_gradkit.model.randomness import Randomness
+from lightning_gradkit.model.training_state import BUFFERS
 from lightning_gradkit.trainer.context import RunContext
 
 STEPS = 4
@@ -38,12 +39,14 @@ class Verdict(NamedTuple):
 
     Attributes:
         is_of_settings: Whether today's masks, flags and loss weights make it no better, and so have caused the rise.
+        weights: This rank's changed settings that are no masks or flags.
     """
 
     snapshot: Snapshot
     today: float
     replayed: float
     is_of_settings: bool = False
+    weights: Sequence[str] = ()
 
 
 class Trial:
@@ -65,13 +68,17 @@ class Trial:
         """The run is about to train on this batch."""
         if batch.opens_window:  # the guard may run a window twice
             self._open = _Window()
-        self._settings = self._settings or Settings(self._model)
         if len(self._open.batches) >= MOST_BATCHES_A_STEP or self._control.any(not batch.arguments):
             return
         moment = Moment(Bindings(all_modules(self._model)), self._progress.global_step, self._progress.epoch)
         held = Held(Parked(copied(batch.arguments)), self._randomness.state(), batch.status, moment)
         self._open.batches.append(held)
         self._open.losses.append(self._replayer.loss(held))
+        self._settings = self._settings or Settings(self._model)
+
+    def end_batch(self) -> None:
+        if self._settings is not None:
+            self._settings.end_batch()
 
     def end_step(self, usual: Level | None) -> Verdict | None:
         """Once there are enough steps, the newest snapshot that would heal the run, if there is one."""
@@ -79,15 +86,13 @@ class Trial:
         today = self._mean(window.batches, window.losses)
         if today is None:
             return None
-        assert self._settings is not None
-        self._settings.end_step()
         self._windows.append(window)
         self._today.append(today)
         if len(self._today) < (STEPS if any(map(math.isfinite, self._today)) else STEPS_IF_NOT_FINITE):
             return None
         try:
             verdict = self._judge(usual)
-            return verdict and verdict._replace(is_of_settings=self._is_of_settings(verdict.snapshot, usual))
+            return verdict and self._with_settings(verdict, usual)
         finally:
             self.clear()
 
@@ -104,15 +109,18 @@ class Trial:
                     return Verdict(snapshot, statistics.fmean(today), statistics.fmean(replayed))
         return None
 
-    def _is_of_settings(self, snapshot: Snapshot, usual: Level | None) -> bool:
+    def _with_settings(self, verdict: Verdict, usual: Level | None) -> Verdict:
         if self._settings is None or not all(map(math.isfinite, self._today)):
-            return False
-        tensors = self._snapshots.read(snapshot) or {}
-        settings = self._settings.changed(tensors)
-        if not self._control.any(bool(settings)):
-            return False
+            return verdict
+        tensors = self._snapshots.read(verdict.snapshot) or {}
+        switches = flipped_switches(self._model, tensors)
+        weights = [name for name in self._settings.changed(tensors) if name not in switches]
+        if not self._control.any(bool(switches or weights)):
+            return verdict
+        others = {name: each for name, each in tensors.items() if name not in switches and name not in weights}
         with self._snapshots.keeping_weights():
-            return not self._replay_under({name: each for name, each in tensors.items() if name not in settings}, usual)
+            is_better = bool(self._replay_under(others, usual))
+        return verdict._replace(is_of_settings=not is_better, weights=[f"`{n.removeprefix(BUFFERS)}`" for n in weights])
 
     def _replay_under(self, tensors: Mapping[str, Tensor] | None, usual: Level | None) -> list[tuple[float, float]]:
         """Each step's loss today and with these tensors in the model, or nothing if they are no better in one."""
