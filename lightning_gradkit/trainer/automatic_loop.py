@@ -166,6 +166,8 @@ class WindowedLoop(AutomaticLoop):
 
     def _run_without_batch(self) -> None:
         """Lightning runs nothing for a batch of None, but the window must move on."""
+        if self._window.promises_mean:  # or a resume would run it again
+            self._epoch.batch_progress.increment_started()
         is_needed = self._engine.has_open_window or self._progress.accumulating or self._window.skips_if_empty
         if is_needed and not self._automatic._skip_backward:
             self._run_empty_batch()

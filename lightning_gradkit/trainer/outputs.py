@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_gradkit.batches.counting import Counting
 from lightning_gradkit.batches.merging import merged
+from lightning_gradkit.batches.weighing import stands_for_error
 from lightning_gradkit.core.batch import ChunkResult, MicroBatchResult
 from lightning_gradkit.ops.losses import as_scalar
 from lightning_gradkit.trainer.deferred_logs import LogCall, merged_calls
@@ -27,6 +28,8 @@ def batch_output(result: MicroBatchResult, counting: Counting, order: LogOrder) 
     outputs = [_as_dict(chunk.forward.output) for chunk in chunks]
     if not result.count:
         return {**outputs[0], "loss": torch.zeros_like(outputs[0]["loss"])}, []
+    if failed := next(filter(stands_for_error, outputs), None):  # the others' rows would not match the batch
+        return failed, []
     losses: list[Tensor] = [output.pop("loss") for output in outputs]
     counts = [chunk.weight.count for chunk in chunks]
     sizes = [chunk.samples for chunk in chunks]
@@ -34,7 +37,7 @@ def batch_output(result: MicroBatchResult, counting: Counting, order: LogOrder) 
     per_sample = any(loss.numel() > 1 for loss in losses)  # which an overridden `backward` reduces
     output["loss"] = torch.cat(losses) if per_sample else _loss(chunks, 1.0 if counting.summed else result.count)
     if counting.weight_by == "output":
-        output[counting.count_key] = sum(part.get(counting.count_key, 0) for part in outputs)
+        output[counting.count_key] = sum(part[counting.count_key] for part in outputs)
     summed = counting.summed or any(chunk.weight.factor != chunk.weight.count for chunk in chunks)
     calls, is_loss = list(map(_calls, chunks)), partial(_is_loss, losses)
     sound = [index for index, loss in enumerate(losses) if loss.isfinite().all()] if any(calls) else []

@@ -31,6 +31,9 @@ class Small(Regressor):
         self.log("loss", loss := self.loss(batch))
         return {"loss": loss, "targets": batch[1], "count": len(batch[1])}
 
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        assert len(outputs.get("targets", batch[1])) == len(batch[1])
+
 
 class Capped(Small):
     def loss(self, batch):

@@ -143,3 +143,11 @@ def test_a_manual_window_that_max_steps_cuts_short_is_in_the_last_checkpoint(tmp
     model.automatic_optimization = False
     fit(model, rows(1, 2, 3, 4, 6, 9, 9), kit.GradientAccumulation(3), saver, max_steps=5, enable_checkpointing=True)
     assert torch.load(saver.best_model_path)["state_dict"]["weight"] == weights(model) == -7
+
+
+def test_a_resume_from_a_step_at_a_batch_of_none_does_not_run_it_again(tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+    fit(whole := Ending("None"), None, kit.GradientAccumulation(3), saver, max_epochs=2, enable_checkpointing=True)
+    resumed, path = Ending("None"), tmp_path / "step=2.ckpt"
+    trainer = fit(resumed, None, kit.GradientAccumulation(3), max_epochs=2, ckpt_path=path)
+    assert (trainer.global_step, resumed.weight) == (4, whole.weight)
