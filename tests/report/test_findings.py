@@ -275,3 +275,14 @@ def test_odd_batches_on_a_plateau_are_none(steps):
     losses = np.random.default_rng(0).normal(1.1, 0.02, steps)
     losses[[50, 120]] = 300
     assert findings(with_losses(losses)) == []
+
+
+@pytest.mark.parametrize(("late", "length", "is_found"), [(5e-3, 30, False), (5e-3, 300, True), (1e-4, 300, False)])
+def test_a_slight_rise_near_a_loss_of_0_has_to_last(late, length, is_found):
+    losses = np.concatenate([np.geomspace(1, 2e-5, 50), np.linspace(2e-5, 1e-5, 4000), np.full(length, late)])
+    assert any("diverged" in finding.text for finding in findings(with_losses(losses))) == is_found
+
+
+def test_a_critics_loss_that_starts_next_to_0_has_not_blown_up():
+    generator = np.concatenate([[0.0014], np.linspace(-0.5, 2, 100), np.full(200, 2.0)])
+    assert findings(with_losses(generator, -generator)) == []

@@ -15,6 +15,9 @@ from lightning_gradkit.report.symptoms.finding import CALM_DOWN, FEWEST_STEPS, F
 NO_BETTER = 0.8
 # A first loss this small is 0 but for rounding, as a policy's is whose advantages add up to 0.
 NEXT_TO_ZERO = 1e-6
+# Near a loss of 0, a rise of many times may be this small a share of all that the loss has fallen. An
+# optimizer's bursts are, and they come and go.
+NEGLIGIBLE, SLIGHT = 0.001, 0.02
 _NORMALIZE = "Check that the inputs are normalized"
 _OR_ROLL_BACK = ", or add `DivergenceRollback(lr_factor=0.5)`, which goes back by itself and halves the rate."
 
@@ -31,7 +34,9 @@ def ends_at_its_best(run: Run, suffix: str) -> bool:
         return False
     levels = [np.median(part) for part in np.array_split(losses.means, 10)]
     has_run_away = levels[-1] < -100 * max(abs(levels[0]), 1)
-    return bool(levels[-1] < min(levels) + (levels[0] - min(levels)) / 10 and not has_run_away)
+    best = min(levels)
+    tolerance = max((levels[0] - best) / 10, SLIGHT * (run.first_loss(suffix) - best))
+    return bool(levels[-1] < best + tolerance and not has_run_away)
 
 
 def confident_start(run: Run) -> Iterator[Finding]:
@@ -56,7 +61,8 @@ def blown_up_loss(run: Run) -> Iterator[Finding]:
         has_scale = first > NEXT_TO_ZERO
         # A loss that is warmed up, or whose first batch is empty, shows its size only after its first step.
         early = abs(first) if abs(first) > NEXT_TO_ZERO else float(np.median(np.abs(values[:FEWEST_STEPS])))
-        scale = first if has_scale else max(early, 1.0)
+        # One that takes both signs, as a critic's does, may begin next to 0 by chance.
+        scale = first if has_scale and values.min() >= 0 else max(early, 1.0)
         has_peaked = late > NO_BETTER * first and series.peaks.max() > 50 * max(late, first, _usual(series))
         if values[-1] > 1e6 * scale or values[-3:].min() > 1e3 * scale:
             at, ending = np.flatnonzero(values <= 3 * scale).max(initial=0), "has not come back below its start"
@@ -128,7 +134,8 @@ def rising_loss(run: Run) -> Iterator[Finding]:
     rise, fall = late - best, levels[0] - best
     noise = np.abs(np.diff(values[: at + size // 2 + 1][-50:])).mean()
     is_large = rise > max(fall / 3, abs(best) / 2) or (late > 4 * best > 0 and rise > fall / 20)
-    if is_large and rise > 3 * noise:
+    has_lasted = values[-size:].min() > best + rise / 2
+    if is_large and rise > max(3 * noise, (NEGLIGIBLE if has_lasted else SLIGHT) * (run.first_loss(suffix) - best)):
         step = int(series.steps[np.flatnonzero(levels <= best + rise / 10)[-1]])
         ending = "." if run.can_roll_back else _OR_ROLL_BACK
         remedy = f"Look at the data after that step. {CALM_DOWN}{ending}"
