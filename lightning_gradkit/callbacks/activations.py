@@ -179,12 +179,8 @@ class _ActivationStage(Stage):
             is_table = isinstance(module, nn.Embedding) and tensor.dim() == 2  # as from `torch.arange(length)`
             self._shapes[index] = torch.Size(() if tensor.is_nested else (1,) * is_table + tuple(tensor.shape))
         if tensor.requires_grad:
-            # An in-place operation on a view, such as Linear gives for sequences, takes the view out of the graph.
-            # Its base then gets the gradient. Otherwise the view comes first.
-            base = tensor._base
-            is_reshaped = base is not None and base.grad_fn is not None and base.numel() == tensor.numel()
             hook = partial(self._on_gradient, index, [])
-            for each in (tensor, base) if is_reshaped and base is not None else (tensor,):
+            for each in _receivers(tensor, inputs, output):
                 self._hooks.enter_context(each.register_hook(hook))
 
     def _on_gradient(self, index: int, read_in: list[_Readings], gradient: Tensor | None) -> None:
@@ -203,6 +199,19 @@ class _ActivationStage(Stage):
                 self._warned = True
                 name = list(self._modules)[index]
                 warn(f"ActivationStatsLogger could not read `{name}`: {error!r}. Training goes on.")
+
+
+def _receivers(tensor: Tensor, inputs: object, output: object) -> list[Tensor]:
+    """Where its gradient arrives.
+
+    An in-place operation on a view, such as Linear gives for sequences, sends later uses' gradient to its base.
+    A base that others use too is only the second choice, for a view that gets nothing.
+    """
+    base = tensor._base
+    if base is None or base.grad_fn is None or base.numel() != tensor.numel():
+        return [tensor]
+    others = [each for _, each in tensors_in(inputs)] + [each for _, each in tensors_in(output) if each is not tensor]
+    return [tensor, base] if any(each is base or each._base is base for each in others) else [base]
 
 
 def _forward_then(

@@ -22,7 +22,7 @@ from lightning_gradkit.ops.arrivals import on_arrival
 from lightning_gradkit.ops.noise_scale import NoiseEstimate
 from lightning_gradkit.ops.norms import quick_norm
 from lightning_gradkit.ops.tensors import stored_values
-from lightning_gradkit.trainer import strategies
+from lightning_gradkit.trainer import data, strategies
 from lightning_gradkit.trainer.context import RunContext
 from lightning_gradkit.trainer.internals import anyone_overrides, overriders
 from lightning_gradkit.utils.devices import to_device, wide_dtype
@@ -59,16 +59,17 @@ class GradientNoiseScale(Watcher):
     @override
     def state_dict(self) -> dict[str, Any]:
         self._flush()
-        return with_version(noise=self._estimate.noise, signal=self._estimate.signal)
+        return with_version(noise=self._estimate.noise, signal=self._estimate.signal, usual=self._estimate.usual)
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_state(state_dict)
-        self._estimate.resume(state_dict["noise"], state_dict["signal"])
+        self._estimate.resume(state_dict["noise"], state_dict["signal"], state_dict.get("usual", 0.0))
         self._used = False
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
-        check_state(state, {"noise": NUMBER, "signal": NUMBER}, "The checkpoint's GradientNoiseScale state")
+        schema = {"noise": NUMBER, "signal": NUMBER, "usual?": NUMBER}
+        check_state(state, schema, "The checkpoint's GradientNoiseScale state")
 
     def _forget_run(self) -> None:
         self._estimate = NoiseEstimate(self.smoothing)
@@ -84,6 +85,11 @@ class GradientNoiseScale(Watcher):
             raise ValueError(
                 "GradientNoiseScale needs one loss for each micro-batch, and can't tell them apart in manual "
                 "optimisation. Remove it."
+            )
+        if data.takes_iterator(trainer):
+            raise ValueError(
+                "GradientNoiseScale can't count the samples that `training_step` fetches from `dataloader_iter`. Let "
+                "it take a batch, or remove the callback."
             )
 
     def _build_stage(self, context: RunContext) -> Stage:

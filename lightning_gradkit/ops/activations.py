@@ -40,7 +40,7 @@ def read_output(tensor: Tensor) -> Reading:
 
 def shared_by_rows(shapes: Mapping[int, torch.Size]) -> list[int]:
     """Which outputs broadcast against another that has rows, as a position embedding does against the tokens'."""
-    of_rows = {shape[1:] for shape in shapes.values() if len(shape) > 2 and shape[0] > 1 and shape[0] != shape[1]}
+    of_rows = {shape[1:] for shape in shapes.values() if len(shape) > 2 and shape[0] > 1}
     return [key for key, shape in shapes.items() if shape[:1] == (1,) and shape[1:] in of_rows]
 
 

@@ -2,6 +2,9 @@
 
 import math
 
+# A step counts as if its parts' squared norms were at most so many times the usual.
+MOST_WEIGHT = 10
+
 
 class NoiseEstimate:
     """Running means of the noise S, the summed variance of one sample's gradient, and of the signal |G|².
@@ -13,12 +16,13 @@ class NoiseEstimate:
         sum of |a_i * g_i|² = A * |G|² + C * S
 
     Each step gives both left sides, and so an unbiased estimate of S and of |G|². Their ratio is not
-    unbiased, so the two are averaged first.
+    unbiased, so the two are averaged first. One diverged step would outweigh thousands of others there, so it is
+    scaled down.
     """
 
     def __init__(self, smoothing: float) -> None:
         self._smoothing = smoothing
-        self.noise = self.signal = 0.0
+        self.noise = self.signal = self.usual = 0.0
 
     @property
     def scale(self) -> float:
@@ -37,9 +41,12 @@ class NoiseEstimate:
         """
         a, c = squared / weight**2, squared_by_size / weight**2
         if a < 1 and math.isfinite(whole + parts):
+            if parts > (most := MOST_WEIGHT * self.usual) > 0:
+                whole, parts = whole * most / parts, most
+            self.usual = self.usual + (1 - self._smoothing) * (parts - self.usual) if self.usual else parts
             signal = (whole - parts) / (1 - a)
             self.signal += (1 - self._smoothing) * (signal - self.signal)
             self.noise += (1 - self._smoothing) * ((whole - signal) / c - self.noise)
 
-    def resume(self, noise: float, signal: float) -> None:
-        self.noise, self.signal = noise, signal
+    def resume(self, noise: float, signal: float, usual: float) -> None:
+        self.noise, self.signal, self.usual = noise, signal, usual

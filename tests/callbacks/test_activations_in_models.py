@@ -53,15 +53,30 @@ def test_the_weights_are_those_without_it(make, precision):
 
 @pytest.mark.parametrize("shape", [(1, 6), (6,)])
 @pytest.mark.parametrize("window", [1, 2])
-def test_an_output_that_all_rows_share_has_a_gradient_figure_only_from_one_pass(window, shape):
+@pytest.mark.parametrize("rows", [4, 6])
+def test_an_output_that_all_rows_share_has_a_gradient_figure_only_from_one_pass(window, shape, rows):
     model, logger = Tagger(), MemoryLogger()
     model.places = nn.Embedding(6, model.embed.embedding_dim)
     model.embed.register_forward_hook(lambda _, __, tokens: tokens + model.places(torch.arange(6).view(shape)))
     callbacks = kit.ActivationStatsLogger(), kit.GradientAccumulation(window)
-    fit(model, token_batches([9] * window, width=6), *callbacks, logger=logger)
+    fit(model, token_batches([9] * window, samples=rows, width=6), *callbacks, logger=logger)
     wanted = [model.places.weight.grad.square().mean().sqrt().item()] if window == 1 else []
     assert logger.values("activation_grad_rms/places") == pytest.approx(wanted)
     assert logger.values("activation_grad_rms/embed")
+
+
+def test_an_output_that_is_used_and_then_changed_in_place_gets_its_whole_gradient():
+    def figure(rectify):
+        class Gated(Tagger):
+            def forward(self, tokens):
+                hidden = self.layers[0](self.embed(tokens))
+                return self.head(hidden.sigmoid() * rectify(hidden))
+
+        logger = MemoryLogger()
+        fit(Gated(), token_batches([9]), kit.ActivationStatsLogger(modules=["layers.0"]), logger=logger)
+        return logger.values("activation_grad_rms/layers.0")[0]
+
+    assert figure(torch.relu_) == pytest.approx(figure(torch.relu))
 
 
 def test_a_pooled_output_beside_a_time_first_one_is_not_taken_for_shared():

@@ -1,5 +1,7 @@
 """`Given`'s gradient is the mean of its rows, so the noise scale is their summed variance over their squared mean."""
 
+import warnings
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -71,6 +73,12 @@ def test_a_time_major_batch_is_counted_in_samples_and_not_in_time_steps(beside):
     assert found(1)[-1] == pytest.approx(DEVIATION**2 / 10, rel=0.15)
 
 
+def test_one_outlier_does_not_set_the_figure_for_long():
+    batches = noisy([8] * 200)
+    batches[100][0] *= 1e4
+    assert scales(batches, kit.GradientAccumulation(2))[-1] == pytest.approx(DEVIATION**2, rel=0.3)
+
+
 def test_ranks_serve_as_the_small_batches():
     found = on_ranks(2, lambda rank: scales(noisy([16] * 40, rank), **parallel("ddp")))[0]
     assert found[-1] == pytest.approx(DEVIATION**2, rel=0.07)
@@ -104,6 +112,14 @@ def test_what_it_cannot_measure_is_refused():
     model.automatic_optimization = False
     with pytest.raises(ValueError, match="manual optimisation"):
         fit(model, noisy([1]), kit.GradientNoiseScale())
+
+    class Fetching(Given):
+        def training_step(self, dataloader_iter):
+            return self.loss(next(dataloader_iter)[0])
+
+    with pytest.raises(ValueError, match="can't count the samples"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*dataloader_iter")
+        fit(Fetching(), noisy([1]), kit.GradientNoiseScale())
     with pytest.raises(ValueError, match="`smoothing`"):
         kit.GradientNoiseScale(smoothing=1)
 
