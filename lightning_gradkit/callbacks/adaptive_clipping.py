@@ -36,7 +36,7 @@ class AutoClip(GradientClipping):
 
     _key_fields = ("percentile", "history_size")
     _state_schema = {"history": Tensor, "seen": Tensor}
-    _reads_nothing = True
+    _reads_nothing = _learns = True
 
     def __init__(
         self, percentile: float = 10.0, history_size: int | float = 10_000, groups: GroupsArgument = None
@@ -72,7 +72,7 @@ class ZClip(GradientClipping):
 
     _key_fields = ("alpha", "z_threshold", "warmup_steps", "max_norm")
     _state_schema = {"mean": Tensor, "variance": Tensor, "seen": Tensor}
-    _reads_nothing = True
+    _reads_nothing = _learns = True
 
     def __init__(
         self,
@@ -112,7 +112,7 @@ class AdaGC(GradientClipping):
 
     _key_fields = ("ratio", "beta", "warmup_steps", "max_norm")
     _state_schema = {"names": [str], "gamma": Tensor, "seen": Tensor}
-    _reads_nothing = True
+    _reads_nothing = _learns = True
 
     def __init__(
         self,

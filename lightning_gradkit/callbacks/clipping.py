@@ -13,6 +13,7 @@ from typing_extensions import override
 from lightning_gradkit.callbacks.base import GradKitCallback
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.core.step import Step
+from lightning_gradkit.core.throttling import ThrottleWatch
 from lightning_gradkit.model.groups import GroupsArgument, Patterns, parse_groups
 from lightning_gradkit.model.parameters import Grouping
 from lightning_gradkit.ops.gradients import Gradients
@@ -54,6 +55,8 @@ class GradientClipping(GradKitCallback):
     _key_fields: ClassVar[tuple[str, ...] | None] = None
     # Whether the rule copes with a norm that is zero or not finite by itself, so that the host need not look first.
     _reads_nothing: ClassVar[bool] = False
+    # Whether its limit comes from past norms.
+    _learns: ClassVar[bool] = False
 
     def __init__(self, groups: GroupsArgument = None) -> None:
         self.groups = parse_groups("groups", groups)
@@ -138,9 +141,11 @@ class GradientClipping(GradKitCallback):
             )
 
     def _build_stage(self, context: RunContext) -> Stage:
-        return _ClippingStage(
-            self._place, self._apply, Grouping(context.backend.parameters, self.groups) if self.groups else None
-        )
+        grouping = Grouping(context.backend.parameters, self.groups) if self.groups else None
+        stage = _ClippingStage(self._place, self._apply, grouping)
+        if self._learns and context.control.rank == 0:
+            return ThrottleWatch(stage, type(self).__name__, context.stats.notices)
+        return stage
 
     def _place(self, key: str, device: torch.device) -> None:
         """Move a state to where its norms are, which with CPU offload is not the Trainer's device."""

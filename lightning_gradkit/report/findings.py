@@ -24,7 +24,7 @@ _IF_NO_NAN = (
 )
 _AFTER_SKIPS = {
     "nonfinite": "Check the data, the loss and the weights there.",
-    "spike": "Look at the data of those steps. If it is sound, raise `spike_sigmas`.",
+    "spike": "Look at the data of those steps. If it is sound, raise `spike_sigmas`, or clip in its place.",
     "empty": "Check that `training_step` returns its loss, and that the batches have labels that count.",
 }
 

@@ -27,6 +27,7 @@ from tests.helpers import (
     fit,
     flat,
     joined,
+    pack_warnings,
     relative_error,
     rows,
     sgd,
@@ -327,3 +328,10 @@ def test_an_overflow_that_one_rule_hides_does_not_reach_the_next():
     rule, model = AutoClip(), Given().using(adamw(fused=True))
     fit(model, rows(1, math.inf, 1), GradientValueClipping(50), rule, plugins=GradKitPrecision())
     assert rule.state_dict()["states"]["0/"]["seen"] == 2
+
+
+@pytest.mark.parametrize(("size", "is_throttled"), [(1e-6, True), (0.5, False)])
+def test_a_rule_that_keeps_the_gradient_next_to_zero_says_so(size, is_throttled):
+    with pack_warnings() as said:
+        fit(Given(), rows(size, *[1.0] * 320), AdaGC())
+    assert ["AdaGC has learned its limit" in text for text in said] == [True] * is_throttled

@@ -263,3 +263,16 @@ def test_routine_overflows_of_a_summed_loss_are_no_incident():
     accumulation = GradientAccumulation(1, "tokens", loss_reduction="sum")
     trainer = fit(Tagger("sum"), batches, GradientGuard(), accumulation, plugins=stock_fp16(2.0**24))
     assert trainer.callback_metrics["grad/skipped_overflow"] == 3
+
+
+@pytest.mark.filterwarnings("ignore:GradientGuard skipped")
+def test_spikes_in_every_second_batch_are_accepted_in_the_end():
+    values = [1 + 0.01 * (step % 5) for step in range(80)] + [50, 1] * 60
+    trainer = fit(Given(), rows(*values), GradientGuard(spike_sigmas=6, diagnose=False))
+    assert trainer.callback_metrics["grad/skipped_spike"] == 32
+
+
+def test_a_gradient_after_a_stretch_of_zeros_is_no_spike():
+    values = [1 + 0.01 * (step % 5) for step in range(80)] + [0] * 200 + [1]
+    fit(model := Given(), rows(*values), GradientGuard(spike_sigmas=6))
+    assert model.weight.item() == pytest.approx(-sum(values))
