@@ -1,7 +1,5 @@
 """Noticing that a rule which learns from past norms keeps a gradient next to zero."""
 
-from collections import Counter
-
 from lightning_gradkit.core.records import StepRecord
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.core.step import Step
@@ -15,7 +13,7 @@ class ThrottleWatch(Stage):
 
     def __init__(self, rule: Stage, name: str, notices: Notices) -> None:
         self._rule, self._name, self._notices = rule, name, notices
-        self._streaks: Counter[str] = Counter()
+        self._streaks: dict[str, int] = {}
 
     def clip(self, step: Step) -> None:
         self._rule.clip(step)
@@ -23,11 +21,15 @@ class ThrottleWatch(Stage):
     def on_record(self, record: StepRecord) -> None:
         if (factor := record.metrics.get("factor")) is None:
             return
-        self._streaks[record.suffix] = self._streaks[record.suffix] + 1 if factor < LEAST_FACTOR else 0
-        if self._streaks[record.suffix] == PATIENCE:
+        if factor >= LEAST_FACTOR:
+            self._streaks[record.suffix] = 0
+        elif record.suffix in self._streaks:  # what has cut that much from the start is a fixed limit
+            self._streaks[record.suffix] += 1
+        if self._streaks.get(record.suffix) == PATIENCE:
             self._notices.warn_once(
                 "throttled",
                 f"For {PATIENCE} steps in a row, up to step {record.step}, clipping has cut a gradient to under "
-                f"{LEAST_FACTOR:.0%} of its size. {self._name} has learned its limit from smaller gradients, as of a "
-                "warm-up or an earlier task, and may take thousands of steps to raise it. Use GradientNormClipping.",
+                f"{LEAST_FACTOR:.0%} of its size. {self._name} may have learned its limit from smaller gradients, as "
+                "of a warm-up or an earlier task, and takes thousands of steps to raise it. If the loss has stalled, "
+                "use GradientNormClipping in its place.",
             )

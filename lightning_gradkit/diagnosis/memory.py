@@ -1,8 +1,6 @@
 """What the guard keeps in checkpoints."""
 
 from collections.abc import Mapping
-from itertools import dropwhile
-from operator import not_
 from typing import Any
 
 from lightning_gradkit.ops.spikes import SpikeDetector
@@ -35,17 +33,14 @@ class GuardMemory:
 
     def state_dict(self) -> dict[str, Any]:
         spikes = {key: [list(found.norms), list(found.spikes)] for key, found in self._detectors.items()}
-        skipped = {key: list(dropwhile(not_, found.skipped)) for key, found in self._detectors.items()}
-        return {"in_a_row": dict(self._in_a_row), "spikes": spikes, "skipped": skipped}
+        return {"in_a_row": dict(self._in_a_row), "spikes": spikes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._in_a_row = dict(state["in_a_row"])
-        skipped = state.get("skipped", {})
-        self._detectors = {key: SpikeDetector(a, b, skipped.get(key, ())) for key, (a, b) in state["spikes"].items()}
+        self._detectors = {key: SpikeDetector(*lists) for key, lists in state["spikes"].items()}
 
     @staticmethod
     def check(state: Mapping[str, Any], what: str) -> None:
-        schema = {"in_a_row": MapOf(int, int), "spikes": MapOf(int, [[NUMBER]]), "skipped?": MapOf(int, [NUMBER])}
-        check_state(state, schema, what)
+        check_state(state, {"in_a_row": MapOf(int, int), "spikes": MapOf(int, [[NUMBER]])}, what)
         if any(len(lists) != 2 for lists in state["spikes"].values()):
             raise damaged(what, "an entry of ['spikes'] is not a pair of lists")

@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Iterable
 
 WINDOW, FEWEST = 128, 64
-# More spikes in a window are a part of the data, as every second batch from another task is.
-MOST_SPIKES = WINDOW // 4
 
 
 class SpikeDetector:
@@ -15,13 +13,9 @@ class SpikeDetector:
     Attributes:
         norms: The latest ordinary norms.
         spikes: The norms of the current unbroken run of spikes.
-        skipped: For each of the latest steps, its norm if it was a spike, and otherwise 0.
     """
 
-    def __init__(
-        self, norms: Iterable[float] = (), spikes: Iterable[float] = (), skipped: Iterable[float] = ()
-    ) -> None:
-        self.skipped = deque(skipped, maxlen=WINDOW)
+    def __init__(self, norms: Iterable[float] = (), spikes: Iterable[float] = ()) -> None:
         self.norms = deque(norms, maxlen=WINDOW)
         self.spikes = list(spikes)
 
@@ -34,16 +28,10 @@ class SpikeDetector:
             mean = sum(self.norms) / len(self.norms)
             deviation = math.dist(self.norms, [mean] * len(self.norms)) / math.sqrt(len(self.norms))
             if norm > mean + sigmas * max(deviation, 1e-6 * mean):
-                if len(self.spikes) >= patience:
-                    self.norms = deque(self.spikes, maxlen=WINDOW)
-                elif len(frequent := list(filter(None, self.skipped))) >= MOST_SPIKES:
-                    self.norms += frequent
-                else:
+                if len(self.spikes) < patience:
                     self.spikes.append(norm)
-                    self.skipped.append(norm)
                     return True
-                self.skipped.clear()
-        self.skipped.append(0.0)
+                self.norms = deque(self.spikes, maxlen=WINDOW)
         self.spikes = []
         self.norms.append(norm)
         return False

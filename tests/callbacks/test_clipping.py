@@ -334,4 +334,9 @@ def test_an_overflow_that_one_rule_hides_does_not_reach_the_next():
 def test_a_rule_that_keeps_the_gradient_next_to_zero_says_so(size, is_throttled):
     with pack_warnings() as said:
         fit(Given(), rows(size, *[1.0] * 320), AdaGC())
-    assert ["AdaGC has learned its limit" in text for text in said] == [True] * is_throttled
+    assert ["AdaGC may have learned its limit" in text for text in said] == [True] * is_throttled
+
+
+def test_a_fixed_limit_that_has_always_cut_as_much_is_no_news():
+    fit(model := Given(), rows(*[1000.0] * 250), ZClip())
+    assert model.weight.item() == pytest.approx(-250)

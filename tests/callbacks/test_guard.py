@@ -266,10 +266,10 @@ def test_routine_overflows_of_a_summed_loss_are_no_incident():
 
 
 @pytest.mark.filterwarnings("ignore:GradientGuard skipped")
-def test_spikes_in_every_second_batch_are_accepted_in_the_end():
+def test_corrupt_batches_that_keep_coming_stay_spikes():
     values = [1 + 0.01 * (step % 5) for step in range(80)] + [50, 1] * 60
     trainer = fit(Given(), rows(*values), GradientGuard(spike_sigmas=6, diagnose=False))
-    assert trainer.callback_metrics["grad/skipped_spike"] == 32
+    assert trainer.callback_metrics["grad/skipped_spike"] == 60
 
 
 def test_a_gradient_after_a_stretch_of_zeros_is_no_spike():
