@@ -19,6 +19,7 @@ from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.groups import GroupsArgument, parse_groups
 from lightning_gradkit.model.modules import choose_modules
 from lightning_gradkit.ops.activations import ActivationSums, Reading, read_gradient, read_output, shared_by_rows
+from lightning_gradkit.ops.foreach import is_plain
 from lightning_gradkit.ops.passes import in_backward, in_trial
 from lightning_gradkit.ops.shards import is_partial
 from lightning_gradkit.trainer import strategies
@@ -179,9 +180,22 @@ class _ActivationStage(Stage):
             is_table = isinstance(module, nn.Embedding) and tensor.dim() == 2  # as from `torch.arange(length)`
             self._shapes[index] = torch.Size(() if tensor.is_nested else (1,) * is_table + tuple(tensor.shape))
         if tensor.requires_grad:
-            hook = partial(self._on_gradient, index, [])
-            for each in _receivers(tensor, inputs, output):
-                self._hooks.enter_context(each.register_hook(hook))
+            self._hook_gradient(tensor, partial(self._on_gradient, index, []))
+
+    def _hook_gradient(self, tensor: Tensor, hook: Callable[[Tensor | None], None]) -> None:
+        """An in-place operation on a view, such as Linear gives for sequences, sends later uses' gradient to its base.
+
+        Otherwise the view has all of it, and comes first.
+        """
+        base = tensor._base
+        if base is None or base.grad_fn is None or base.numel() != tensor.numel():
+            self._hooks.enter_context(tensor.register_hook(hook))
+            return
+        counter, version = tensor.detach(), tensor._version
+        if is_plain(counter):
+            counter.data = counter.new_empty(0)  # it goes on counting the writes, and holds no memory
+        self._hooks.enter_context(tensor.register_hook(lambda it: hook(it) if counter._version == version else None))
+        self._hooks.enter_context(base.register_hook(hook))
 
     def _on_gradient(self, index: int, read_in: list[_Readings], gradient: Tensor | None) -> None:
         if is_partial(gradient):  # the ranks would have to add it up first
@@ -199,19 +213,6 @@ class _ActivationStage(Stage):
                 self._warned = True
                 name = list(self._modules)[index]
                 warn(f"ActivationStatsLogger could not read `{name}`: {error!r}. Training goes on.")
-
-
-def _receivers(tensor: Tensor, inputs: object, output: object) -> list[Tensor]:
-    """Where its gradient arrives.
-
-    An in-place operation on a view, such as Linear gives for sequences, sends later uses' gradient to its base.
-    A base that others use too is only the second choice, for a view that gets nothing.
-    """
-    base = tensor._base
-    if base is None or base.grad_fn is None or base.numel() != tensor.numel():
-        return [tensor]
-    others = [each for _, each in tensors_in(inputs)] + [each for _, each in tensors_in(output) if each is not tensor]
-    return [tensor, base] if any(each is base or each._base is base for each in others) else [base]
 
 
 def _forward_then(

@@ -59,16 +59,16 @@ class GradientNoiseScale(Watcher):
     @override
     def state_dict(self) -> dict[str, Any]:
         self._flush()
-        return with_version(noise=self._estimate.noise, signal=self._estimate.signal, usual=self._estimate.usual)
+        return with_version(noise=self._estimate.noise, signal=self._estimate.signal, peak=self._estimate.peak)
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_state(state_dict)
-        self._estimate.resume(state_dict["noise"], state_dict["signal"], state_dict.get("usual", 0.0))
+        self._estimate.resume(state_dict["noise"], state_dict["signal"], state_dict.get("peak", 0.0))
         self._used = False
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
-        schema = {"noise": NUMBER, "signal": NUMBER, "usual?": NUMBER}
+        schema = {"noise": NUMBER, "signal": NUMBER, "peak?": NUMBER}
         check_state(state, schema, "The checkpoint's GradientNoiseScale state")
 
     def _forget_run(self) -> None:

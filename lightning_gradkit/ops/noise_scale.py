@@ -2,7 +2,7 @@
 
 import math
 
-# A step counts as if its parts' squared norms were at most so many times the usual.
+# A step counts as if its parts' squared norms were at most so many times their recent peak.
 MOST_WEIGHT = 10
 
 
@@ -17,12 +17,12 @@ class NoiseEstimate:
 
     Each step gives both left sides, and so an unbiased estimate of S and of |G|². Their ratio is not
     unbiased, so the two are averaged first. One diverged step would outweigh thousands of others there, so it is
-    scaled down.
+    scaled down. Rare samples that recur are true noise, and keep the peak up.
     """
 
     def __init__(self, smoothing: float) -> None:
         self._smoothing = smoothing
-        self.noise = self.signal = self.usual = 0.0
+        self.noise = self.signal = self.peak = 0.0
 
     @property
     def scale(self) -> float:
@@ -41,12 +41,12 @@ class NoiseEstimate:
         """
         a, c = squared / weight**2, squared_by_size / weight**2
         if a < 1 and math.isfinite(whole + parts):
-            if parts > (most := MOST_WEIGHT * self.usual) > 0:
+            most, self.peak = MOST_WEIGHT * self.peak, max(parts, self._smoothing * self.peak)
+            if parts > most > 0:
                 whole, parts = whole * most / parts, most
-            self.usual = self.usual + (1 - self._smoothing) * (parts - self.usual) if self.usual else parts
             signal = (whole - parts) / (1 - a)
             self.signal += (1 - self._smoothing) * (signal - self.signal)
             self.noise += (1 - self._smoothing) * ((whole - signal) / c - self.noise)
 
-    def resume(self, noise: float, signal: float, usual: float) -> None:
-        self.noise, self.signal, self.usual = noise, signal, usual
+    def resume(self, noise: float, signal: float, peak: float) -> None:
+        self.noise, self.signal, self.peak = noise, signal, peak

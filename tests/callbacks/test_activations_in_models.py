@@ -79,6 +79,28 @@ def test_an_output_that_is_used_and_then_changed_in_place_gets_its_whole_gradien
     assert figure(torch.relu_) == pytest.approx(figure(torch.relu))
 
 
+def test_a_view_of_what_the_block_also_uses_has_only_its_own_gradient():
+    class Router(nn.Linear):
+        def forward(self, hidden):
+            logits = super().forward(hidden.flatten(0, 1))
+            self.penalty = logits.square().mean()
+            return self.finish(logits.view(hidden.shape))
+
+    class Routed(Tagger):
+        def loss(self, batch):
+            return super().loss(batch) + self.layers[0].penalty
+
+    def figure(finish):
+        torch.manual_seed(0)
+        model, logger = Routed(), MemoryLogger()
+        model.layers[0] = Router(8, 8)
+        model.layers[0].finish = finish
+        fit(model, token_batches([9]), kit.ActivationStatsLogger(modules=["layers.0"]), logger=logger)
+        return logger.values("activation_grad_rms/layers.0")[0]
+
+    assert figure(lambda view: view) == pytest.approx(figure(torch.clone))
+
+
 def test_a_pooled_output_beside_a_time_first_one_is_not_taken_for_shared():
     class TimeFirst(Regressor):
         def forward(self, x):

@@ -1,7 +1,5 @@
 """`Given`'s gradient is the mean of its rows, so the noise scale is their summed variance over their squared mean."""
 
-import warnings
-
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -79,6 +77,14 @@ def test_one_outlier_does_not_set_the_figure_for_long():
     assert scales(batches, kit.GradientAccumulation(2))[-1] == pytest.approx(DEVIATION**2, rel=0.3)
 
 
+def test_rare_samples_that_recur_count_as_noise():
+    batches = noisy([8] * 800)
+    for batch in batches[::40]:
+        batch[0] = 1 + 100 * (batch[0] - 1)
+    wanted = DEVIATION**2 * (1 + 100**2 / (8 * 40))
+    assert scales(batches, kit.GradientAccumulation(2))[-1] == pytest.approx(wanted, rel=0.5)
+
+
 def test_ranks_serve_as_the_small_batches():
     found = on_ranks(2, lambda rank: scales(noisy([16] * 40, rank), **parallel("ddp")))[0]
     assert found[-1] == pytest.approx(DEVIATION**2, rel=0.07)
@@ -107,6 +113,7 @@ def test_one_batch_a_step_on_one_rank_says_so_once():
     assert "one batch a step on one rank" in texts[0]
 
 
+@pytest.mark.filterwarnings("ignore:.*dataloader_iter")
 def test_what_it_cannot_measure_is_refused():
     model = Given()
     model.automatic_optimization = False
@@ -117,8 +124,7 @@ def test_what_it_cannot_measure_is_refused():
         def training_step(self, dataloader_iter):
             return self.loss(next(dataloader_iter)[0])
 
-    with pytest.raises(ValueError, match="can't count the samples"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*dataloader_iter")
+    with pytest.raises(ValueError, match="can't count the samples"):
         fit(Fetching(), noisy([1]), kit.GradientNoiseScale())
     with pytest.raises(ValueError, match="`smoothing`"):
         kit.GradientNoiseScale(smoothing=1)

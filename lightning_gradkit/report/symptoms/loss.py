@@ -134,7 +134,7 @@ def rising_loss(run: Run) -> Iterator[Finding]:
     rise, fall = late - best, levels[0] - best
     noise = np.abs(np.diff(values[: at + size // 2 + 1][-50:])).mean()
     is_large = rise > max(fall / 3, abs(best) / 2) or (late > 4 * best > 0 and rise > fall / 20)
-    has_lasted = values[-size:].min() > best + rise / 2
+    has_lasted = np.quantile(values[-size:], 0.25) > best + rise / 2
     if is_large and rise > max(3 * noise, (NEGLIGIBLE if has_lasted else SLIGHT) * (run.first_loss(suffix) - best)):
         step = int(series.steps[np.flatnonzero(levels <= best + rise / 10)[-1]])
         ending = "." if run.can_roll_back else _OR_ROLL_BACK
