@@ -25,6 +25,7 @@ SEAMS = {
     "advance": f"{_EPOCH}.advance",
     "window_is_full": f"{_EPOCH}._accumulated_batches_reached",
     "update_schedulers": f"{_EPOCH}.update_lr_schedulers",
+    "validation": f"{_EPOCH}.val_loop.run",
     "log": f"{_EPOCH}._results.log",
     "read_logs": f"{_EPOCH}._results.metrics",
     "automatic_batch": f"{_AUTOMATIC}.run",
@@ -43,7 +44,6 @@ SEAMS = {
 ALSO_USED = (
     "fit_loop._combined_loader",
     "fit_loop._data_fetcher",
-    f"{_EPOCH}.val_loop.run",
     f"{_EPOCH}._batches_that_stepped",
     f"{_EPOCH}._num_ready_batches_reached",
     f"{_EPOCH}._should_accumulate",

@@ -65,7 +65,7 @@ class WindowUndo:
         self._is_suspect = self._has_buffers = self._is_in_batch = False
         self._progress, self.is_first_window = TrainerProgress(trainer), False
         wrap_seam(patches, trainer, "advance", self._advance)
-        patches.wrap(trainer.fit_loop.epoch_loop.val_loop, "run", self._validate)
+        wrap_seam(patches, trainer, "validation", self._validate)
 
     def begin_batch(self, batch: MicroBatch) -> None:
         self._weights.begin_batch(opens_window=batch.opens_window)

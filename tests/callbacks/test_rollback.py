@@ -21,6 +21,7 @@ from tests.helpers import (
     ReadsPerBatch,
     adamw,
     fit,
+    loader,
     out_of_memory,
     pack_warnings,
     rows,
@@ -396,3 +397,15 @@ def test_alarms_that_keep_coming_do_not_hold_one_snapshot_for_good(keep):
         Classifier().using(adamw(0.003)), batches, Damage(990), rollback=DivergenceRollback(20, keep)
     )
     assert restored >= 990 - 20 - 2 * alarm.PATIENCE
+
+
+@pytest.mark.filterwarnings("ignore:.training_step. returned .None.")
+def test_a_validation_does_not_see_spoilt_statistics():
+    class Validated(Declining):
+        def validation_step(self, batch):
+            self.log("held out", self.loss(batch))
+
+    batches, logger = blobs(15), MemoryLogger()
+    batches[12][0][0, 0] = math.nan
+    run(Validated(norm=True), batches, val=loader(blobs(1, 1)), logger=logger)
+    assert math.isfinite(*logger.values("held out"))

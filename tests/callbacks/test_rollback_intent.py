@@ -278,7 +278,8 @@ def test_a_running_maximum_that_one_row_has_spoilt_is_no_setting():
             self.net.register_forward_pre_hook(lambda _, inputs: inputs[0] * 5 / self.largest)
 
         def training_step(self, batch, batch_idx):
-            self.largest.copy_(self.largest.clamp(min=9999 * (batch_idx == 170 == self.global_step)))
+            if batch_idx == 170:
+                self.largest.fill_(9999)
             return self.loss(batch)
 
     ((_, restored),), _ = run(model := Normalised(), data(200))
@@ -309,3 +310,11 @@ def test_a_trial_gives_each_batch_what_a_hook_has_set_for_it():
             return self.loss(batch) + 99 * (self.sign != (-1) ** batch_idx)
 
     assert run(Tasks(), data(200), damage_at(170, -4))[0] == [(177, 160)]
+
+
+def test_a_steep_rise_on_a_ramp_is_undone_though_the_first_loss_was_far_higher():
+    class Offset(Restarting):
+        def loss(self, batch):
+            return super().loss(batch) + 50 * (self.global_step < 10)
+
+    assert len(run(Offset(SCHEDULES["cyclic"]), data(440), damage_at(420, -4))[0]) == 1

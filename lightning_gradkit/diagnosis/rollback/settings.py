@@ -1,7 +1,7 @@
 """Buffers that are set from outside, as masks, flags and a loss's weights are. A change to one is meant."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,48 +15,59 @@ MOST_VALUES = 1 << 16
 _DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.float32, torch.float64, *HALF_DTYPES}
 
 
+class _Seen(NamedTuple):
+    """A buffer before a batch."""
+
+    buffer: Tensor
+    version: int
+    values: Tensor | None
+
+    def is_as(self, now: Tensor | None) -> bool:
+        """A write to `.data` shows only in the values."""
+        is_same = now is self.buffer and self.buffer._version == self.version
+        return is_same and (self.values is None or self.buffer.equal(self.values))
+
+
 class Settings:
-    """The small buffers of the model itself and of its loss modules that a batch leaves alone. Made before one."""
+    """The small buffers of the model itself and of its loss modules that no batch has written."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._before = {
-            f"{BUFFERS}{path}.{name}" if path else BUFFERS + name: _Seen(module, name, buffer, _mark(buffer))
+        self._holders = {
+            f"{BUFFERS}{path}." if path else BUFFERS: module
             for path, module in model.named_modules()
             if not path or any("Loss" in each.__name__ for each in type(module).__mro__)
-            for name, buffer in module.named_buffers(recurse=False)
-            if is_plain(buffer) and _is_ordinary(buffer) and buffer.numel() <= MOST_VALUES
-            if not (buffer.is_meta or buffer.is_inference())
         }
-        self._is_judged = False
+        self._before: dict[str, _Seen] = {}
+        self._written: set[str] = set()
+
+    def begin_batch(self, *, reads_values: bool) -> None:
+        self._before = {
+            key: _Seen(buffer, buffer._version, buffer.detach().clone() if reads_values else None)
+            for key, buffer in self._candidates().items()
+        }
 
     def end_batch(self) -> None:
-        if not self._is_judged:
-            self._before = {key: each for key, each in self._before.items() if each.is_unwritten()}
-        self._is_judged = True
+        before, self._before = self._before, {}
+        if before:
+            now = self._candidates()
+            self._written.update(key for key, seen in before.items() if not seen.is_as(now.get(key)))
 
     def changed(self, saved: Mapping[str, Tensor]) -> list[str]:
-        now = {key: each.present for key, each in self._before.items() if key in saved and each.present is not None}
-        return [key for key, live in now.items() if not (_are_equal(live.cpu(), saved[key]) or not_finite(live))]
+        known = ((key, now) for key, now in self._candidates().items() if key in saved)
+        return [key for key, now in known if not (_are_equal(now.cpu(), saved[key]) or not_finite(now))]
+
+    def _candidates(self) -> dict[str, Tensor]:
+        return {
+            key: buffer
+            for prefix, module in self._holders.items()
+            for name, buffer in module._buffers.items()
+            if (key := prefix + name) not in self._written and buffer is not None and _may_be_setting(buffer)
+        }
 
 
-class _Seen(NamedTuple):
-    module: nn.Module
-    name: str
-    buffer: Tensor
-    mark: tuple[int, Tensor]
-
-    @property
-    def present(self) -> Any:
-        return self.module._buffers.get(self.name)
-
-    def is_unwritten(self) -> bool:
-        """A running maximum is written in every pass, and seldom changes. A write to `.data` is not counted."""
-        version, values = self.mark
-        return self.present is self.buffer and self.buffer._version == version and self.buffer.equal(values)
-
-
-def _mark(buffer: Tensor) -> tuple[int, Tensor]:
-    return buffer._version, buffer.detach().clone()
+def _may_be_setting(buffer: Tensor) -> bool:
+    is_readable = is_plain(buffer) and _is_ordinary(buffer) and not (buffer.is_meta or buffer.is_inference())
+    return is_readable and buffer.numel() <= MOST_VALUES
 
 
 def flipped_switches(model: nn.Module, saved: Mapping[str, Tensor]) -> list[str]:

@@ -1,7 +1,7 @@
 """When to take a snapshot, when to hold a trial, and when to go back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,19 +14,19 @@ from lightning_gradkit.core.step import Step
 from lightning_gradkit.diagnosis.rollback.alarm import PATIENCE, Alarm
 from lightning_gradkit.diagnosis.rollback.faults import Faults
 from lightning_gradkit.diagnosis.rollback.intent import OwnCourse, WarmRestarts
+from lightning_gradkit.diagnosis.rollback.judge import Judge, Response
 from lightning_gradkit.diagnosis.rollback.learned import LearnedSettings
 from lightning_gradkit.diagnosis.rollback.losses import StepLosses
 from lightning_gradkit.diagnosis.rollback.rates import ScaledRate
 from lightning_gradkit.diagnosis.rollback.running_statistics import RunningStatistics
+from lightning_gradkit.diagnosis.rollback.settings import Settings
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
 from lightning_gradkit.diagnosis.rollback.structure import Structure
 from lightning_gradkit.diagnosis.rollback.trial import Trial, Verdict
 from lightning_gradkit.trainer.context import RunContext
+from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.messages import log, truncate_list, warn
 
-# Shares of all that the loss has fallen. Near a loss of 0 the margin vanishes, and Adam's own bursts pass it many times
-# over. So a slight rise has to last, and leaves most rollbacks for worse.
-NEGLIGIBLE, SLIGHT, OF_A_RAMP = 0.001, 0.01, 0.5
 _REMEDY = (
     "Lower the learning rate or `lr_factor`, clip the gradients, or fix the data; "
     "`GradientGuard(drop_bad_samples=True)` keeps samples with NaN away from the weights."
@@ -42,19 +42,6 @@ _CHANGED_IN_ALARM = (
 _CROSSED = (
     " The model has changed since that step. Weights that were added, renamed or resized stay as they "
     "were, and may not suit the others."
-)
-_OWN_COURSE = (
-    "The loss has risen gently again after each rollback, so DivergenceRollback takes that for the model's own course, "
-    "as with a queue, a target network or a KL term. From here on it undoes only steep rises, NaN and inf. If this "
-    "loss should not rise, lower the learning rate."
-)
-_SET = (
-    "The loss has risen before step {}, along with a change to {}. DivergenceRollback takes that for a setting of "
-    "yours, and can't go back past it. If it was damage, resume from an earlier checkpoint."
-)
-_SLIGHT = (
-    "At step {}, {}. DivergenceRollback leaves such a rise alone, since it is slight beside the run's first loss of "
-    "{:.4g}. If it matters to you, lower the learning rate, and resume from an earlier checkpoint."
 )
 
 
@@ -93,7 +80,9 @@ class RollbackStage(Stage):
         self._trainer, self._backend, self._progress = context.trainer, context.backend, context.backend.progress
         self._stats, self._control = context.stats, context.control
         self._memory, self._alarm, self._snapshots, self._limits = memory, memory.alarm, snapshots, limits
-        self._losses, self._trial, self._rate = StepLosses(context), Trial(context, snapshots), ScaledRate()
+        self._losses, self._rate, self._settings = StepLosses(context), ScaledRate(), Settings(self._backend.model)
+        self._trial = Trial(context, snapshots, self._settings)
+        self._judge = Judge(context, memory.alarm, memory.course, memory.restarts, limits.max_rollbacks)
         self._restarts, self._structure = memory.restarts, Structure(context, limits.every_n_steps)
         if memory.suspect_since is not None and self._control.rank == 0:
             warn(_SUSPECT.format(memory.suspect_since))
@@ -106,6 +95,7 @@ class RollbackStage(Stage):
         self._is_in_batch = self._is_window_open = self._is_window_stale = self._has_checked = False
         self._statistics = RunningStatistics(self._backend.model)
         self._statistics.mend(self._progress.global_step)
+        wrap_seam(context.patches, context.trainer, "validation", self._validate)
         if not any(map(nn.parameter.is_lazy, self._backend.model.parameters())):
             self._take_snapshot()
 
@@ -117,6 +107,7 @@ class RollbackStage(Stage):
             self._losses.open_window()
         if self._alarm.stands or self._skipped == self._progress.global_step - 1:  # a second skip would raise it
             self._trial.hold(batch)
+        self._settings.begin_batch(reads_values=self._alarm.stands)
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
         self._losses.add_pass(loss)
@@ -140,7 +131,7 @@ class RollbackStage(Stage):
 
     def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
         self._is_in_batch, self._is_window_open = False, not records
-        self._trial.end_batch()
+        self._settings.end_batch()
         if not records:
             return
         now, skip_reason = self._progress.global_step, records[-1].skip_reason
@@ -203,6 +194,12 @@ class RollbackStage(Stage):
         if is_due:
             self._statistics.mend(self._progress.global_step)
 
+    def _validate(self, original: Callable[[], object]) -> object:
+        """A validation loss of NaN would make `EarlyStopping` end the run."""
+        if not self._is_window_open:
+            self._statistics.mend(self._progress.global_step)
+        return original()
+
     def _heal(self, fault: str) -> None:
         self._roll_back(self._snapshots.newest_before(self._alarm.since), f"{fault} is not finite")
 
@@ -214,29 +211,13 @@ class RollbackStage(Stage):
         return earlier != step - 1
 
     def _act_on(self, verdict: Verdict) -> None:
-        now = self._progress.global_step
-        is_gentle = self._alarm.is_gentle(now, verdict.today)
-        lost = self._alarm.share_lost(verdict.today)
-        has_rollbacks_to_spare = self._stats.counts["rollbacks"] < self._limits.max_rollbacks // 2
-        if verdict.is_of_settings:
-            if verdict.weights and self._control.rank == 0:
-                self._stats.notices.warn_once("settings", _SET.format(now, truncate_list(verdict.weights, 3)))
+        response = self._judge.response_to(verdict, self._progress.global_step)
+        if response is Response.ROLL_BACK:
+            self._roll_back(verdict.snapshot, verdict.cause)
+        elif response is Response.DROP_SNAPSHOTS:
             self._start_afresh()
-        elif lost <= OF_A_RAMP and self._restarts.is_ramping(now):
+        elif response is Response.LEARN_THE_LOSS_ANEW:
             self._alarm.restart(())
-        elif lost <= SLIGHT and not self._alarm.has_lasted(now):
-            return
-        elif lost <= (NEGLIGIBLE if has_rollbacks_to_spare else SLIGHT):
-            if self._control.rank == 0:
-                self._stats.notices.warn_once("slight_rise", _SLIGHT.format(now, _cause(verdict), self._alarm.first))
-        elif is_gentle and self._memory.course.explains(
-            verdict.snapshot.step, is_untrained=not verdict.snapshot.history
-        ):
-            self._alarm.restart(())
-            if self._control.rank == 0:
-                self._stats.notices.warn_once("own_course", _OWN_COURSE)
-        else:
-            self._roll_back(verdict.snapshot, _cause(verdict))
 
     def _start_afresh(self) -> None:
         if self._control.rank == 0 and self._snapshots.kept:
@@ -310,7 +291,3 @@ class RollbackStage(Stage):
             warn(message)
         if has_crossed:
             self._start_afresh()
-
-
-def _cause(verdict: Verdict) -> str:
-    return f"the loss was {verdict.today:.4g} on batches where the snapshot's is {verdict.replayed:.4g}"

@@ -48,11 +48,16 @@ class Verdict(NamedTuple):
     is_of_settings: bool = False
     weights: Sequence[str] = ()
 
+    @property
+    def cause(self) -> str:
+        return f"the loss was {self.today:.4g} on batches where the snapshot's is {self.replayed:.4g}"
+
 
 class Trial:
     """Collects the batches of a few steps, and then judges. Every rank must make the same calls."""
 
-    def __init__(self, context: RunContext, snapshots: Snapshots) -> None:
+    def __init__(self, context: RunContext, snapshots: Snapshots, settings: Settings) -> None:
+        self._settings = settings
         self._control, self._randomness = context.control, Randomness(context.backend.model)
         self._model, self._progress, self._snapshots = context.backend.model, context.backend.progress, snapshots
         self._replayer = (JointReplayer if context.recovers and context.control.size > 1 else Replayer)(context)
@@ -62,7 +67,6 @@ class Trial:
         self._open = _Window()
         self._windows: list[_Window] = []
         self._today: list[float] = []
-        self._settings: Settings | None = None
 
     def hold(self, batch: MicroBatch) -> None:
         """The run is about to train on this batch."""
@@ -74,11 +78,6 @@ class Trial:
         held = Held(Parked(copied(batch.arguments)), self._randomness.state(), batch.status, moment)
         self._open.batches.append(held)
         self._open.losses.append(self._replayer.loss(held))
-        self._settings = self._settings or Settings(self._model)
-
-    def end_batch(self) -> None:
-        if self._settings is not None:
-            self._settings.end_batch()
 
     def end_step(self, usual: Level | None) -> Verdict | None:
         """Once there are enough steps, the newest snapshot that would heal the run, if there is one."""
@@ -110,7 +109,7 @@ class Trial:
         return None
 
     def _with_settings(self, verdict: Verdict, usual: Level | None) -> Verdict:
-        if self._settings is None or not all(map(math.isfinite, self._today)):
+        if not all(map(math.isfinite, self._today)):
             return verdict
         tensors = self._snapshots.read(verdict.snapshot) or {}
         switches = flipped_switches(self._model, tensors)
