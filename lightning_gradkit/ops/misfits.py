@@ -87,7 +87,7 @@ def _compares_all_pairs(value: Value) -> bool:
 
 
 def _is_spread_over_rows(table: Value) -> bool:
-    if len(table.shape) < 2:
+    if len(table.shape) < 2 or table.inputs[0].op == "AccumulateGrad":  # a parameter is no row's output
         return False
     rows, columns, *rest = table.shape
     # Quantile regression spreads its last dimension on purpose, and that may be as long as the batch.

@@ -107,8 +107,10 @@ class ReportStage(Stage):
             if "update_norms" in metrics:
                 ratios = update_ratios(metrics["update_norms"], metrics["weight_norms"], groups)
                 history.set_latest("update_ratio", ratios)
+                norms = by_group(metrics["norms"], groups) if "norms" in metrics else {}
                 for group, ratio in ratios.items():
-                    curves.add(UPDATE_RATIO + record.suffix, group, record.step, ratio)
+                    if ratio or norms.get(group, 1):  # a block that sat this step out has no reading
+                        curves.add(UPDATE_RATIO + record.suffix, group, record.step, ratio)
 
     def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
         if not batch.status.kept:

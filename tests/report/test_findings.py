@@ -286,3 +286,32 @@ def test_a_slight_rise_near_a_loss_of_0_has_to_last(late, length, is_found):
 def test_a_critics_loss_that_starts_next_to_0_has_not_blown_up():
     generator = np.concatenate([[0.0014], np.linspace(-0.5, 2, 100), np.full(200, 2.0)])
     assert findings(with_losses(generator, -generator)) == []
+
+
+@pytest.mark.parametrize("turn", [1, 60])
+def test_heads_that_take_turns_have_not_stopped_learning(turn):
+    class Tasks(Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.heads = nn.Linear(8, 8), nn.ModuleList(nn.Linear(8, 4) for _ in range(4))
+
+        def training_step(self, batch, batch_idx):
+            return F.cross_entropy(self.heads[batch_idx // turn % 4](self.body(batch[0])), batch[1])
+
+    assert [text for text in found_in(Tasks().using(adamw()), labelled(480)) if "has stopped" in text] == []
+
+
+def test_a_trained_model_whose_first_batch_is_easy_has_not_blown_up():
+    assert findings(with_losses(np.concatenate([[4e-6], np.tile([0.02, 0.05], 100)]))) == []
+
+
+def test_a_parameter_as_long_as_the_batch_is_no_output_for_each_row():
+    class Centre(Module):
+        def __init__(self):
+            super().__init__()
+            self.centre = nn.Parameter(torch.zeros(8))
+
+        def loss(self, batch):
+            return (batch[0] - self.centre).pow(2).mean()
+
+    assert found_in(Centre(), labelled(5, size=8)) == []

@@ -59,7 +59,14 @@ def _has_died(run: Run, suffix: str, history: History) -> bool:
 def _without_gradient(run: Run, history: History) -> list[str]:
     norms = history.late_group_norms(FEWEST_STEPS)
     # A loss such as the hinge gives no block a gradient once the data is fitted.
-    return [group for group in run.model.learning if norms.get(group) == 0] if any(norms.values()) else []
+    zero = [group for group in run.model.learning if norms.get(group) == 0] if any(norms.values()) else []
+    return [group for group in zero if not _takes_turns(history, group)]
+
+
+def _takes_turns(history: History, group: str) -> bool:
+    """Whether the gradient has come back before, after a pause at least half as long as this one."""
+    active = np.flatnonzero(history.group_peaks[:, history.groups.index(group)] > 0)
+    return len(active) > 1 and 2 * (np.diff(active).max() - 1) >= history.used - 1 - active[-1]
 
 
 def vanishing_gradients(run: Run, suffix: str, history: History) -> Iterator[Finding]:

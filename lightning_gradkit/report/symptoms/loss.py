@@ -18,6 +18,8 @@ NEXT_TO_ZERO = 1e-6
 # Near a loss of 0, a rise of many times may be this small a share of all that the loss has fallen. An
 # optimizer's bursts are, and they come and go.
 NEGLIGIBLE, SLIGHT = 0.001, 0.02
+# A first loss below this may be a trained model's on an easy batch.
+EASY_BATCH = 1e-3
 _NORMALIZE = "Check that the inputs are normalized"
 _OR_ROLL_BACK = ", or add `DivergenceRollback(lr_factor=0.5)`, which goes back by itself and halves the rate."
 
@@ -63,6 +65,7 @@ def blown_up_loss(run: Run) -> Iterator[Finding]:
         early = abs(first) if abs(first) > NEXT_TO_ZERO else float(np.median(np.abs(values[:FEWEST_STEPS])))
         # One that takes both signs, as a critic's does, may begin next to 0 by chance.
         scale = first if has_scale and values.min() >= 0 else max(early, 1.0)
+        scale = max(scale, min(float(values[:FEWEST_STEPS].mean()), EASY_BATCH))
         has_peaked = late > NO_BETTER * first and series.peaks.max() > 50 * max(late, first, _usual(series))
         if values[-1] > 1e6 * scale or values[-3:].min() > 1e3 * scale:
             at, ending = np.flatnonzero(values <= 3 * scale).max(initial=0), "has not come back below its start"
