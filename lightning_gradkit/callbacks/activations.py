@@ -180,22 +180,19 @@ class _ActivationStage(Stage):
             is_table = isinstance(module, nn.Embedding) and tensor.dim() == 2  # as from `torch.arange(length)`
             self._shapes[index] = torch.Size(() if tensor.is_nested else (1,) * is_table + tuple(tensor.shape))
         if tensor.requires_grad:
-            self._hook_gradient(tensor, partial(self._on_gradient, index, []))
+            self._hook_gradient(tensor, inputs, partial(self._on_gradient, index, []))
 
-    def _hook_gradient(self, tensor: Tensor, hook: Callable[[Tensor | None], None]) -> None:
+    def _hook_gradient(self, tensor: Tensor, inputs: object, hook: Callable[[Tensor | None], None]) -> None:
         """An in-place operation on a view, such as Linear gives for sequences, sends later uses' gradient to its base.
 
-        Otherwise the view has all of it, and comes first.
+        Otherwise the view has all of it, and comes first. A write to a base that the caller holds is none to the view.
         """
-        base = tensor._base
-        if base is None or base.grad_fn is None or base.numel() != tensor.numel():
-            self._hooks.enter_context(tensor.register_hook(hook))
-            return
-        counter, version = tensor.detach(), tensor._version
-        if is_plain(counter):
-            counter.data = counter.new_empty(0)  # it goes on counting the writes, and holds no memory
-        self._hooks.enter_context(tensor.register_hook(lambda it: hook(it) if counter._version == version else None))
-        self._hooks.enter_context(base.register_hook(hook))
+        base, of_view = tensor._base, hook
+        if base is not None and base.grad_fn is not None and base.numel() == tensor.numel():
+            self._hooks.enter_context(base.register_hook(hook))
+            if not any(each is base or each._base is base for _, each in tensors_in(inputs)):
+                of_view = _unless_written(tensor, hook)
+        self._hooks.enter_context(tensor.register_hook(of_view))
 
     def _on_gradient(self, index: int, read_in: list[_Readings], gradient: Tensor | None) -> None:
         if is_partial(gradient):  # the ranks would have to add it up first
@@ -213,6 +210,14 @@ class _ActivationStage(Stage):
                 self._warned = True
                 name = list(self._modules)[index]
                 warn(f"ActivationStatsLogger could not read `{name}`: {error!r}. Training goes on.")
+
+
+def _unless_written(tensor: Tensor, hook: Callable[[Tensor | None], None]) -> Callable[[Tensor | None], None]:
+    if not is_plain(tensor) or torch._C._are_functorch_transforms_active():
+        return hook
+    counter, version = tensor.detach(), tensor._version
+    counter.data = counter.new_empty(0)  # it goes on counting the writes, and holds no memory
+    return lambda gradient: hook(gradient) if counter._version == version else None
 
 
 def _forward_then(

@@ -101,6 +101,31 @@ def test_a_view_of_what_the_block_also_uses_has_only_its_own_gradient():
     assert figure(lambda view: view) == pytest.approx(figure(torch.clone))
 
 
+def test_a_view_of_an_input_that_is_then_added_to_keeps_its_own_gradient():
+    def figure(add):
+        class Residual(Tagger):
+            def forward(self, tokens):
+                hidden = self.embed(tokens).tanh() * 1
+                return self.head(add(hidden, 0.1 * self.flat(hidden).view_as(hidden)))
+
+        model, logger = Residual(), MemoryLogger()
+        model.flat = nn.Flatten()
+        fit(model, token_batches([9]), kit.ActivationStatsLogger(modules=["flat"]), logger=logger)
+        return logger.values("activation_grad_rms/flat")[0]
+
+    assert figure(torch.Tensor.add_) == pytest.approx(figure(torch.add))
+
+
+def test_a_view_under_a_function_transform_ends_no_run():
+    class Inner(Tagger):
+        def forward(self, tokens):
+            return self.head(torch.func.grad(lambda hidden: self.layers[0](hidden).tanh().sum())(self.embed(tokens)))
+
+    fit(watched := Inner(), token_batches([9]), kit.ActivationStatsLogger(modules=["layers.0"]), logger=MemoryLogger())
+    fit(plain := Inner(), token_batches([9]))
+    torch.testing.assert_close(watched.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
 def test_a_pooled_output_beside_a_time_first_one_is_not_taken_for_shared():
     class TimeFirst(Regressor):
         def forward(self, x):
