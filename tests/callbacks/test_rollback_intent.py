@@ -277,10 +277,9 @@ def test_a_running_maximum_that_one_row_has_spoilt_is_no_setting():
             self.register_buffer("largest", torch.tensor(5.0))
             self.net.register_forward_pre_hook(lambda _, inputs: inputs[0] * 5 / self.largest)
 
-        def training_step(self, batch, batch_idx):
+        def on_train_batch_start(self, batch, batch_idx):
             if batch_idx == 170:
                 self.largest.fill_(9999)
-            return self.loss(batch)
 
     ((_, restored),), _ = run(model := Normalised(), data(200))
     assert (restored, model.largest) == (160, 5)

@@ -1,73 +1,31 @@
 """Buffers that are set from outside, as masks, flags and a loss's weights are. A change to one is meant."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lightning_gradkit.batches.names import Names
 from lightning_gradkit.model.training_state import BUFFERS, model_tensors
-from lightning_gradkit.ops.foreach import is_plain
 from lightning_gradkit.ops.tensors import HALF_DTYPES, not_finite
 
-# A larger buffer is no setting, unless it is a mask.
-MOST_VALUES = 1 << 16
+_LOSS_WEIGHTS = Names(
+    r"(\w+_)?(w|weights?|lambdas?|lambd|lam|alpha|beta|gamma|coefs?|coeff\w*|temperature|temp|tau|margin)(_\w+)?"
+)
 _DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.float32, torch.float64, *HALF_DTYPES}
 
 
-class _Seen(NamedTuple):
-    """A buffer before a batch."""
-
-    buffer: Tensor
-    version: int
-    values: Tensor | None
-
-    def is_as(self, now: Tensor | None) -> bool:
-        """A write to `.data` shows only in the values."""
-        is_same = now is self.buffer and self.buffer._version == self.version
-        return is_same and (self.values is None or self.buffer.equal(self.values))
-
-
-class Settings:
-    """The small buffers of the model itself and of its loss modules that no batch has written."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._holders = {
-            f"{BUFFERS}{path}." if path else BUFFERS: module
-            for path, module in model.named_modules()
-            if not path or any("Loss" in each.__name__ for each in type(module).__mro__)
-        }
-        self._before: dict[str, _Seen] = {}
-        self._written: set[str] = set()
-
-    def begin_batch(self, *, reads_values: bool) -> None:
-        self._before = {
-            key: _Seen(buffer, buffer._version, buffer.detach().clone() if reads_values else None)
-            for key, buffer in self._candidates().items()
-        }
-
-    def end_batch(self) -> None:
-        before, self._before = self._before, {}
-        if before:
-            now = self._candidates()
-            self._written.update(key for key, seen in before.items() if not seen.is_as(now.get(key)))
-
-    def changed(self, saved: Mapping[str, Tensor]) -> list[str]:
-        known = ((key, now) for key, now in self._candidates().items() if key in saved)
-        return [key for key, now in known if not (_are_equal(now.cpu(), saved[key]) or not_finite(now))]
-
-    def _candidates(self) -> dict[str, Tensor]:
-        return {
-            key: buffer
-            for prefix, module in self._holders.items()
-            for name, buffer in module._buffers.items()
-            if (key := prefix + name) not in self._written and buffer is not None and _may_be_setting(buffer)
-        }
-
-
-def _may_be_setting(buffer: Tensor) -> bool:
-    is_readable = is_plain(buffer) and _is_ordinary(buffer) and not (buffer.is_meta or buffer.is_inference())
-    return is_readable and buffer.numel() <= MOST_VALUES
+def changed_loss_weights(model: nn.Module, saved: Mapping[str, Tensor]) -> list[str]:
+    """Only its name and place tell such a buffer from a statistic that a hook keeps, and that bad data may spoil."""
+    holders = {path for path, module in model.named_modules() if not path or "Loss" in type(module).__name__}
+    return [
+        key
+        for key, live in model_tensors(model).items()
+        if key.startswith(BUFFERS) and key in saved and _is_ordinary(live)
+        for path, _, name in [key.removeprefix(BUFFERS).rpartition(".")]
+        if path in holders and name in _LOSS_WEIGHTS
+        if not (torch.equal(live.cpu(), saved[key].to("cpu", live.dtype)) or not_finite(live))
+    ]
 
 
 def flipped_switches(model: nn.Module, saved: Mapping[str, Tensor]) -> list[str]:
@@ -78,10 +36,6 @@ def flipped_switches(model: nn.Module, saved: Mapping[str, Tensor]) -> list[str]
         if name.startswith(BUFFERS) and (old := saved.get(name)) is not None and old.shape == live.shape
         if _is_switch(old) and _is_switch(now := live.cpu()) and not torch.equal(now, old)
     ]
-
-
-def _are_equal(one: Tensor, other: Tensor) -> bool:
-    return torch.equal(one, other.to(one))
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

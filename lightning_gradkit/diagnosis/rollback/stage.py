@@ -19,7 +19,6 @@ from lightning_gradkit.diagnosis.rollback.learned import LearnedSettings
 from lightning_gradkit.diagnosis.rollback.losses import StepLosses
 from lightning_gradkit.diagnosis.rollback.rates import ScaledRate
 from lightning_gradkit.diagnosis.rollback.running_statistics import RunningStatistics
-from lightning_gradkit.diagnosis.rollback.settings import Settings
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
 from lightning_gradkit.diagnosis.rollback.structure import Structure
 from lightning_gradkit.diagnosis.rollback.trial import Trial, Verdict
@@ -80,8 +79,7 @@ class RollbackStage(Stage):
         self._trainer, self._backend, self._progress = context.trainer, context.backend, context.backend.progress
         self._stats, self._control = context.stats, context.control
         self._memory, self._alarm, self._snapshots, self._limits = memory, memory.alarm, snapshots, limits
-        self._losses, self._rate, self._settings = StepLosses(context), ScaledRate(), Settings(self._backend.model)
-        self._trial = Trial(context, snapshots, self._settings)
+        self._losses, self._trial, self._rate = StepLosses(context), Trial(context, snapshots), ScaledRate()
         self._judge = Judge(context, memory.alarm, memory.course, memory.restarts, limits.max_rollbacks)
         self._restarts, self._structure = memory.restarts, Structure(context, limits.every_n_steps)
         if memory.suspect_since is not None and self._control.rank == 0:
@@ -107,7 +105,6 @@ class RollbackStage(Stage):
             self._losses.open_window()
         if self._alarm.stands or self._skipped == self._progress.global_step - 1:  # a second skip would raise it
             self._trial.hold(batch)
-        self._settings.begin_batch(reads_values=self._alarm.stands)
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
         self._losses.add_pass(loss)
@@ -131,7 +128,6 @@ class RollbackStage(Stage):
 
     def after_batch(self, batch: MicroBatch, records: Sequence[StepRecord]) -> None:
         self._is_in_batch, self._is_window_open = False, not records
-        self._settings.end_batch()
         if not records:
             return
         now, skip_reason = self._progress.global_step, records[-1].skip_reason

@@ -12,7 +12,7 @@ from lightning_gradkit.batches.parking import Parked
 from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.diagnosis.rollback.alarm import Level, is_clearly_better, level_of, would_heal
 from lightning_gradkit.diagnosis.rollback.replay import Held, JointReplayer, Moment, Replayer, copied
-from lightning_gradkit.diagnosis.rollback.settings import Settings, flipped_switches
+from lightning_gradkit.diagnosis.rollback.settings import changed_loss_weights, flipped_switches
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
 from lightning_gradkit.model.bindings import Bindings
 from lightning_gradkit.model.buffers import all_modules
@@ -56,8 +56,7 @@ class Verdict(NamedTuple):
 class Trial:
     """Collects the batches of a few steps, and then judges. Every rank must make the same calls."""
 
-    def __init__(self, context: RunContext, snapshots: Snapshots, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, context: RunContext, snapshots: Snapshots) -> None:
         self._control, self._randomness = context.control, Randomness(context.backend.model)
         self._model, self._progress, self._snapshots = context.backend.model, context.backend.progress, snapshots
         self._replayer = (JointReplayer if context.recovers and context.control.size > 1 else Replayer)(context)
@@ -113,7 +112,7 @@ class Trial:
             return verdict
         tensors = self._snapshots.read(verdict.snapshot) or {}
         switches = flipped_switches(self._model, tensors)
-        weights = [name for name in self._settings.changed(tensors) if name not in switches]
+        weights = [name for name in changed_loss_weights(self._model, tensors) if name not in switches]
         if not self._control.any(bool(switches or weights)):
             return verdict
         others = {name: each for name, each in tensors.items() if name not in switches and name not in weights}
