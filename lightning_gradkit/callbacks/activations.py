@@ -20,7 +20,7 @@ from lightning_gradkit.model.groups import GroupsArgument, parse_groups
 from lightning_gradkit.model.modules import choose_modules
 from lightning_gradkit.ops.activations import ActivationSums, Reading, read_gradient, read_output, shared_by_rows
 from lightning_gradkit.ops.foreach import is_plain
-from lightning_gradkit.ops.passes import in_backward, in_trial
+from lightning_gradkit.ops.passes import in_backward, in_function_transform, in_trial
 from lightning_gradkit.ops.shards import is_partial
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.context import RunContext
@@ -213,7 +213,7 @@ class _ActivationStage(Stage):
 
 
 def _unless_written(tensor: Tensor, hook: Callable[[Tensor | None], None]) -> Callable[[Tensor | None], None]:
-    if not is_plain(tensor) or torch._C._are_functorch_transforms_active():
+    if not is_plain(tensor) or in_function_transform():
         return hook
     counter, version = tensor.detach(), tensor._version
     counter.data = counter.new_empty(0)  # it goes on counting the writes, and holds no memory

@@ -26,3 +26,8 @@ def trial_pass() -> Iterator[None]:
         yield
     finally:
         _IN_TRIAL.reset(token)
+
+
+def in_function_transform() -> bool:
+    """Whether `vmap`, `grad` or another transform of `torch.func` is running."""
+    return torch._C._functorch.peek_interpreter_stack() is not None

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from typing_extensions import override
 
+from lightning_gradkit.ops.passes import in_function_transform
 from lightning_gradkit.ops.watching_mode import WatchingMode
 
 DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
@@ -87,7 +88,7 @@ class ObservedScalars(WatchingMode):
 
     @override
     def call(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
-        if not args or torch._C._functorch.peek_interpreter_stack() is not None:
+        if not args or in_function_transform():
             return func(*args, **kwargs)
         name, arguments = getattr(func, "__name__", ""), None
         is_cast = name in ("to", "type_as") and _is_scalar(args[0])

@@ -107,7 +107,7 @@ class WindowedLoop(AutomaticLoop):
             raise
         finally:
             self._has_stepped_late = False
-        if self._progress.is_last_batch or 0 <= self._trainer.max_steps <= self._trainer.global_step:
+        if self._progress.ends_epoch_or_run:
             self._close_window()
 
     def _opens_window(self, batch_idx: int) -> bool:
@@ -132,7 +132,7 @@ class WindowedLoop(AutomaticLoop):
         if interval == "step" and not update_plateau_schedulers:
             if not self._ran and self._epoch._results.batch is None:
                 self._run_without_batch()
-            elif not self._ran or self._trainer.fit_loop._data_fetcher.done:  # type: ignore[union-attr]
+            elif not self._ran or self._progress.is_loader_done:
                 self._holds_schedulers &= self._ran or self._window.promises_mean
                 self._has_stepped_late = self._end_epoch()
         if interval != "step" or not self._has_stepped_late:

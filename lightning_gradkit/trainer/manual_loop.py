@@ -40,7 +40,7 @@ class ManualLoop:
             raise
         if not self._ran and self._progress.batches_begun > begun:
             self._engine.record_missing_batch()
-        if self._is_over:
+        if self._progress.ends_epoch_or_run:
             self._close_windows()
 
     def _batch(self, original: Callable[..., object], kwargs: Mapping[str, object]) -> object:
@@ -51,16 +51,12 @@ class ManualLoop:
             if self._engine.modifies_training:
                 self._hold_schedulers(patches)
             result, _ = self._engine.micro_batch(batch)
-        if self._is_over:  # ahead of the hooks, in which a checkpoint may be saved
+        if self._progress.ends_epoch_or_run:  # ahead of the hooks, in which a checkpoint may be saved
             self._engine.step_open_windows()
         # The module may be accumulating by itself.
         stepped = bool(self._engine.end_batch(ends_step=True))
         self._at_edge = stepped or (self._at_edge and not self._backend.ran_backward)
         return result.chunks[0].forward.output if result.chunks else {}
-
-    @property
-    def _is_over(self) -> bool:
-        return self._progress.is_last_batch or 0 <= self._trainer.max_steps <= self._progress.global_step
 
     def _hold_schedulers(self, patches: Patches) -> None:
         """A scheduler declared with `interval="step"` waits when its optimizer's step was skipped.

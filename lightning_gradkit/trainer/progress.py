@@ -69,6 +69,16 @@ class TrainerProgress:
         return self._loop._num_ready_batches_reached()
 
     @property
+    def ends_epoch_or_run(self) -> bool:
+        return self.is_last_batch or 0 <= self._trainer.max_steps <= self.global_step
+
+    @property
+    def is_loader_done(self) -> bool:
+        """With `dataloader_iter`, this is known before `is_last_batch` is."""
+        fetcher: Any = self._trainer.fit_loop._data_fetcher
+        return bool(fetcher.done)
+
+    @property
     def accumulating(self) -> bool:
         return self._loop._should_accumulate()
 

@@ -1,8 +1,16 @@
 """What the tests of `DivergenceRollback` share."""
 
+import functools
+
 from lightning_gradkit import DivergenceRollback
-from tests.healing import States
+from tests.healing import Classifier, States, accuracy, blobs
 from tests.helpers import fit, pack_warnings
+
+
+@functools.cache
+def clean_accuracy(steps=60):
+    fit(model := Classifier(), blobs(steps))
+    return accuracy(model)
 
 
 def run(model, batches, *callbacks, rollback=None, **options):

@@ -1,5 +1,4 @@
 import copy
-import functools
 import math
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from torchmetrics import SumMetric
 import lightning_gradkit as kit
 from lightning_gradkit import DivergenceRollback
 from lightning_gradkit.diagnosis.rollback import alarm
-from tests.callbacks.rollbacks import run
+from tests.callbacks.rollbacks import clean_accuracy, run
 from tests.callbacks.test_manual_accumulation import GAN
 from tests.healing import Classifier, Damage, States, accuracy, blobs, changed, shifted
 from tests.helpers import (
@@ -21,7 +20,6 @@ from tests.helpers import (
     ReadsPerBatch,
     adamw,
     fit,
-    loader,
     out_of_memory,
     pack_warnings,
     rows,
@@ -30,12 +28,6 @@ from tests.helpers import (
     stock_fp16,
 )
 from tests.ranks import on_ranks, parallel
-
-
-@functools.cache
-def clean_accuracy(steps=60):
-    fit(model := Classifier(), blobs(steps))
-    return accuracy(model)
 
 
 def test_a_nan_weight_costs_only_the_steps_since_the_snapshot():
@@ -372,24 +364,6 @@ def test_without_a_guard_that_error_stands_if_the_data_is_at_fault():
         run(Policy(norm=True), changed(blobs(5), [3], lambda x, y: (x * math.nan, y)))
 
 
-class Declining(Classifier):
-    def training_step(self, batch, batch_idx):
-        return loss if (loss := self.loss(batch)).isfinite() else None
-
-
-@pytest.mark.filterwarnings("ignore:.training_step. returned .None.")
-@pytest.mark.parametrize("place", [30, 39, 59])
-@pytest.mark.parametrize(("value", "is_guarded"), [(math.nan, False), (math.nan, True), (1e30, True)])
-def test_running_statistics_that_are_not_finite(place, value, is_guarded):
-    """The guard mends them after a batch without a loss. A huge input spoils them and leaves the gradient finite."""
-    model, batches = Declining(norm=True), blobs(60)
-    batches[place][0][0, 0] = value
-    events, said = run(model, batches, *[kit.GradientGuard()] * is_guarded)
-    assert (events, sum("running statistics" in text for text in said)) == ([], not is_guarded or value == 1e30)
-    assert all(buffer.isfinite().all() for buffer in model.buffers())
-    assert accuracy(model) > 0.95 * clean_accuracy()
-
-
 @pytest.mark.parametrize("keep", [1, 2])
 def test_alarms_that_keep_coming_do_not_hold_one_snapshot_for_good(keep):
     batches = changed(blobs(1000), [i for i in range(200, 950) if i % 100 < 8], noisier)
@@ -397,15 +371,3 @@ def test_alarms_that_keep_coming_do_not_hold_one_snapshot_for_good(keep):
         Classifier().using(adamw(0.003)), batches, Damage(990), rollback=DivergenceRollback(20, keep)
     )
     assert restored >= 990 - 20 - 2 * alarm.PATIENCE
-
-
-@pytest.mark.filterwarnings("ignore:.training_step. returned .None.")
-def test_a_validation_does_not_see_spoilt_statistics():
-    class Validated(Declining):
-        def validation_step(self, batch):
-            self.log("held out", self.loss(batch))
-
-    batches, logger = blobs(15), MemoryLogger()
-    batches[12][0][0, 0] = math.nan
-    run(Validated(norm=True), batches, val=loader(blobs(1, 1)), logger=logger)
-    assert math.isfinite(*logger.values("held out"))

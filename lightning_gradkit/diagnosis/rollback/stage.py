@@ -76,7 +76,7 @@ class RollbackStage(Stage):
     counters = ("rollbacks",)
 
     def __init__(self, context: RunContext, memory: RollbackMemory, snapshots: Snapshots, limits: Limits) -> None:
-        self._trainer, self._backend, self._progress = context.trainer, context.backend, context.backend.progress
+        self._backend, self._progress = context.backend, context.backend.progress
         self._stats, self._control = context.stats, context.control
         self._memory, self._alarm, self._snapshots, self._limits = memory, memory.alarm, snapshots, limits
         self._losses, self._trial, self._rate = StepLosses(context), Trial(context, snapshots), ScaledRate()
@@ -134,7 +134,7 @@ class RollbackStage(Stage):
         # The guard restores the buffers of a skipped step only after this.
         wants_snapshot = now >= self._snapshot_due and not (skip_reason or self._alarm.stands)
         # A checkpoint is likely to follow the last step of an epoch.
-        is_last = self._progress.is_last_batch or now == self._trainer.max_steps
+        is_last = self._progress.ends_epoch_or_run
         checks = wants_snapshot or is_last or now >= self._check_due or skip_reason is SkipReason.NONFINITE
         self._restarts.observe(self._backend.optimizers, now)
         for step, loss in self._losses.take(everything=checks):
