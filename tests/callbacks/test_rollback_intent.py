@@ -270,19 +270,55 @@ def test_a_loss_weight_in_a_buffer(place):
     assert (events, ["takes that for a setting" in text for text in said]) == ([], [True])
 
 
-def test_a_running_maximum_that_one_row_has_spoilt_is_no_setting():
+@pytest.mark.parametrize(("every", "growth"), [(1, 0), (1, 0.01), (50, 0)])
+def test_a_loss_weight_of_any_name_costs_one_rollback(every, growth):
+    class Weighted(Fitted):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("strength", torch.zeros(()))
+
+        def loss(self, batch):
+            return super().loss(batch) + self.strength
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx >= 150 and not batch_idx % every:
+                self.strength.fill_(2 + growth * batch_idx + 3 * (batch_idx >= 300))
+
+    events, said = run(model := Weighted(), data(350))
+    assert (len(events), len(said)) == (1, 2)
+    assert "Set again any meant to last: strength" in said[0]
+    assert model.strength >= 5
+
+
+def test_a_subclass_of_a_loss_has_its_weights_too():
+    class Focal(nn.BCEWithLogitsLoss):
+        pass
+
+    class Weighted(Fitted):
+        def loss(self, batch):
+            return super().loss(batch) + self.criterion(batch * 0, batch * 0)
+
+    model = Weighted()
+    model.criterion = Focal(torch.zeros(8))
+    raises = LambdaCallback(on_train_batch_start=lambda *given: given[-1] == 150 and model.criterion.weight.fill_(2))
+    events, _ = run(model, data(200), raises)
+    assert (events, model.criterion.weight.tolist()) == ([], [2] * 8)
+
+
+@pytest.mark.parametrize("name", ["largest", "weight_sum"])
+def test_a_running_maximum_that_one_row_has_spoilt_is_no_setting(name):
     class Normalised(Fitted):
         def __init__(self):
             super().__init__()
-            self.register_buffer("largest", torch.tensor(5.0))
-            self.net.register_forward_pre_hook(lambda _, inputs: inputs[0] * 5 / self.largest)
+            self.register_buffer(name, torch.tensor(5.0))
+            self.net.register_forward_pre_hook(lambda _, inputs: inputs[0] * 5 / getattr(self, name))
 
         def on_train_batch_start(self, batch, batch_idx):
-            if batch_idx == 170:
-                self.largest.fill_(9999)
+            if batch_idx in (170, 250):
+                getattr(self, name).fill_(50 * batch_idx)
 
-    ((_, restored),), _ = run(model := Normalised(), data(200))
-    assert (restored, model.largest) == (160, 5)
+    (first, _), _ = run(model := Normalised(), data(280))
+    assert (first[1], getattr(model, name)) == (160, 5)
 
 
 @pytest.mark.parametrize("step", [310, 420])

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_gradkit.diagnosis.rollback.settings import flipped_switches
+from lightning_gradkit.diagnosis.rollback.settings import LossWeights, flipped_switches
 from lightning_gradkit.diagnosis.rollback.stores import HostCopier, Store
 from lightning_gradkit.model.outlines import OptimizerOutline, Outline
 from lightning_gradkit.model.training_state import BUFFERS, load_model, model_tensors, reshard, with_inner
@@ -32,7 +32,8 @@ class Snapshots:
 
     Attributes:
         kept: From the oldest to the newest.
-        switched_back: The masks and flags that the latest `restore` has changed.
+        loss_weights: Is told of each `restore`.
+        switched_back: The masks, flags and buffers of the model itself or a loss that the latest `restore` has changed.
     """
 
     def __init__(self, context: RunContext, store: Store, keep: int) -> None:
@@ -42,6 +43,7 @@ class Snapshots:
         self._averages = {f"average{at}/": each._average_model for at, each in enumerate(averagers(context.trainer))}
         self._began_empty = WeakKeyDictionary[Optimizer, bool]()
         self.kept: list[Snapshot] = []
+        self.loss_weights = LossWeights(self._model)
         self.switched_back: list[str] = []
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
@@ -85,7 +87,9 @@ class Snapshots:
         """Go back to it, and forget those that are newer. Returns whether that was possible."""
         if (tensors := self.read(snapshot)) is None:
             return False
-        self.switched_back = [name.removeprefix(BUFFERS) for name in flipped_switches(self._model, tensors)]
+        own = self.loss_weights.note_rollback(tensors, self._backend.progress.global_step)
+        names = dict.fromkeys([*flipped_switches(self._model, tensors), *own])
+        self.switched_back = [name.removeprefix(BUFFERS) for name in names]
         self.put_weights(tensors)
         for prefix, average in self._averages.items():
             load_model(average, tensors, prefix)

@@ -159,7 +159,7 @@ class RollbackStage(Stage):
             self._trial.clear()
             if wants_snapshot and self._alarm.since is None:
                 self._take_snapshot()
-        elif verdict := self._trial.end_step(self._alarm.level):
+        elif verdict := self._trial.end_step(self._alarm):
             self._act_on(verdict)
 
     def after_epoch(self) -> None:
@@ -281,7 +281,7 @@ class RollbackStage(Stage):
                 f". That is rollback {self._stats.counts['rollbacks']} of at most {limits.max_rollbacks}."
             )
             if switches := self._snapshots.switched_back:
-                message += f" Masks and flags went back too. Set again any meant to last: {truncate_list(switches, 3)}."
+                message += f" Buffers went back too. Set again any meant to last: {truncate_list(switches, 3)}."
             message += _CROSSED if has_crossed else ""
             log.info(message)
             warn(message)
