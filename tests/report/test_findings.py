@@ -305,6 +305,21 @@ def test_a_trained_model_whose_first_batch_is_easy_has_not_blown_up():
     assert findings(with_losses(np.concatenate([[4e-6], np.tile([0.02, 0.05], 100)]))) == []
 
 
+def test_a_trained_model_that_the_first_step_ruins_has_blown_up():
+    class Tuned(Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.net = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 1), nn.Sigmoid())
+
+        def loss(self, batch):
+            return F.mse_loss(self.net(batch[0]), batch[1])
+
+    model = Tuned().using(adamw(1.0))
+    batches = [(x, model.net(x).detach() + 0.003 * torch.randn(64, 1)) for x in torch.randn(100, 64, 8)]
+    assert found_in(model, batches)[0].startswith("The run diverged at about step 0")
+
+
 def test_a_parameter_as_long_as_the_batch_is_no_output_for_each_row():
     class Centre(Module):
         def __init__(self):

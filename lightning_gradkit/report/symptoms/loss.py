@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from lightning_gradkit.report.rates import after_rate_jump
 from lightning_gradkit.report.run import Run, label
-from lightning_gradkit.report.series import BAD_LOSS, CLASSES, LOSS, Series
+from lightning_gradkit.report.series import BAD_LOSS, CLASSES, LOSS, UPDATE_RATIO, Series
 from lightning_gradkit.report.symptoms.finding import CALM_DOWN, FEWEST_STEPS, Finding
 
 # A loss that ends above this share of its first value has hardly improved.
@@ -20,6 +20,8 @@ NEXT_TO_ZERO = 1e-6
 NEGLIGIBLE, SLIGHT = 0.001, 0.02
 # A first loss below this may be a trained model's on an easy batch.
 EASY_BATCH = 1e-3
+# No fine-tuning changes the weights by this share in a step.
+LEAP = 0.1
 _NORMALIZE = "Check that the inputs are normalized"
 _OR_ROLL_BACK = ", or add `DivergenceRollback(lr_factor=0.5)`, which goes back by itself and halves the rate."
 
@@ -65,7 +67,8 @@ def blown_up_loss(run: Run) -> Iterator[Finding]:
         early = abs(first) if abs(first) > NEXT_TO_ZERO else float(np.median(np.abs(values[:FEWEST_STEPS])))
         # One that takes both signs, as a critic's does, may begin next to 0 by chance.
         scale = first if has_scale and values.min() >= 0 else max(early, 1.0)
-        scale = max(scale, min(float(values[:FEWEST_STEPS].mean()), EASY_BATCH))
+        if not _began_with_a_leap(run, suffix):
+            scale = max(scale, min(float(values[:FEWEST_STEPS].mean()), EASY_BATCH))
         has_peaked = late > NO_BETTER * first and series.peaks.max() > 50 * max(late, first, _usual(series))
         if values[-1] > 1e6 * scale or values[-3:].min() > 1e3 * scale:
             at, ending = np.flatnonzero(values <= 3 * scale).max(initial=0), "has not come back below its start"
@@ -91,6 +94,11 @@ def blown_up_loss(run: Run) -> Iterator[Finding]:
             f"{series.peaks.max():.3g} and {ending}.",
             after_rate_jump(run, suffix, step, step + 2 * series.width) or remedy,
         )
+
+
+def _began_with_a_leap(run: Run, suffix: str) -> bool:
+    ratios = [series.means[0] for series in run.standing(UPDATE_RATIO + suffix).values()]
+    return bool(ratios and np.median(ratios) > LEAP)
 
 
 def _late(series: Series) -> float:
