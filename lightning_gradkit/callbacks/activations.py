@@ -16,7 +16,7 @@ from lightning_gradkit.core.records import StepRecord
 from lightning_gradkit.core.sampling import PassSampler
 from lightning_gradkit.core.stage import FailSafe, Stage
 from lightning_gradkit.core.step import Step
-from lightning_gradkit.model.groups import GroupsArgument, parse_groups
+from lightning_gradkit.model.groups import GroupsArgument, parse_groups, plain_name
 from lightning_gradkit.model.modules import choose_modules
 from lightning_gradkit.ops.activations import ActivationSums, Reading, read_gradient, read_output, shared_by_rows
 from lightning_gradkit.ops.foreach import is_plain
@@ -97,6 +97,7 @@ class _ActivationStage(Stage):
             # Compiled code does not notice a new hook.
             self._hooks.enter_context(uncompiled())
             present = dict(self._backend.model.named_modules(remove_duplicate=False))
+            present = {plain_name(path): module for path, module in present.items()} | present  # wrapped in mid-run
             for index, paths in enumerate(self._modules.values()):
                 for path in filter(present.__contains__, paths):
                     self._hook(present[path], partial(self._on_output, index))
@@ -190,7 +191,8 @@ class _ActivationStage(Stage):
         base, of_view = tensor._base, hook
         if base is not None and base.grad_fn is not None and base.numel() == tensor.numel():
             self._hooks.enter_context(base.register_hook(hook))
-            if not any(each is base or each._base is base for _, each in tensors_in(inputs)):
+            others = (each for _, each in tensors_in(inputs) if each is not tensor)
+            if not any(each is base or each._base is base for each in others):
                 of_view = _unless_written(tensor, hook)
         self._hooks.enter_context(tensor.register_hook(of_view))
 

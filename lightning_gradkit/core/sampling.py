@@ -44,7 +44,7 @@ class PassSampler(Generic[T]):
 
     def __init__(self, backend: Backend, every: int, replicas: int) -> None:
         self._backend, self._every, self._replicas = backend, every, replicas
-        self._opened_at = backend.progress.log_step - 1
+        self._opened_at: int | None = None
         self._passes: list[SampledPass[T]] = []
         self._awaited: set[int] = set()
         self._have_stepped: set[int] = set()
@@ -55,7 +55,8 @@ class PassSampler(Generic[T]):
         if batch.opens_window:
             step, self._passes = self._backend.progress.log_step, []
             if step != self._opened_at:  # the guard may run a window twice
-                is_new = step // self._every != self._opened_at // self._every
+                before = step - 1 if self._opened_at is None else self._opened_at
+                is_new = step // self._every != before // self._every
                 if is_new:
                     count = len(self._backend.optimizers)
                     self._awaited = set(self._have_stepped or range(count))

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -186,6 +187,27 @@ def test_a_module_that_is_replaced_in_mid_run_is_followed():
     logger = MemoryLogger()
     fit(Replacing(), regression(2), kit.ActivationStatsLogger(1), logger=logger, max_epochs=2)
     assert logger.series("activation_rms/last")[2] == pytest.approx(7)
+
+
+def test_a_module_whose_parent_is_compiled_in_mid_run_is_followed():
+    class Compiling(Regressor):
+        def on_train_epoch_start(self):
+            if self.current_epoch:
+                self.last = torch.compile(self.last, backend="eager")
+
+    model, logger = Compiling(), MemoryLogger()
+    model.last = nn.Sequential(model.last)
+    fit(model, regression(2), kit.ActivationStatsLogger(1, "last.0"), logger=logger, max_epochs=2)
+    assert list(logger.series("activation_rms/last.0")) == [0, 1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+def test_a_resumed_run_keeps_to_the_schedule(tmp_path):
+    saving, logger = ModelCheckpoint(tmp_path, every_n_train_steps=3), MemoryLogger()
+    fit(Regressor(), regression(3), saving, enable_checkpointing=True)
+    options = {"ckpt_path": saving.best_model_path, "logger": logger, "max_epochs": 2}
+    fit(Regressor(), regression(3), kit.ActivationStatsLogger(2), **options)
+    assert list(logger.series("activation_rms/last")) == [4]
 
 
 @pytest.mark.parametrize(("modules", "backward"), [(None, "own"), (["first", "last"], "Lightning's"), (None, None)])

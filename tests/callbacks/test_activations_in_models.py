@@ -116,6 +116,21 @@ def test_a_view_of_an_input_that_is_then_added_to_keeps_its_own_gradient():
     assert figure(torch.Tensor.add_) == pytest.approx(figure(torch.add))
 
 
+def test_a_view_that_a_module_only_hands_on_gets_its_whole_gradient():
+    def figure(add):
+        class Residual(Tagger):
+            def forward(self, tokens):
+                hidden = self.drop(self.project(self.embed(tokens)))
+                return self.head(add(hidden, hidden.relu()))
+
+        model, logger = Residual(), MemoryLogger()
+        model.project, model.drop = model.layers[0], nn.Dropout(0.0)
+        fit(model, token_batches([9]), kit.ActivationStatsLogger(modules=["drop"]), logger=logger)
+        return logger.values("activation_grad_rms/drop")[0]
+
+    assert figure(torch.Tensor.add_) == pytest.approx(figure(torch.add))
+
+
 def test_a_view_under_a_function_transform_ends_no_run():
     class Inner(Tagger):
         def forward(self, tokens):
