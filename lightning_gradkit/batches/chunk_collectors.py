@@ -51,12 +51,16 @@ class Collectors:
                 added.append(entries[length:])
                 del entries[length:]
 
+    @property
+    def is_ragged(self) -> bool:
+        return any(len(set(map(len, added))) > 1 for added in self._added)
+
     def joined(self, merge: Callable[[Sequence[Any]], object]) -> list[tuple[list[object], list[object]]]:
-        """Each list, and what the whole batch would add to it. Entries that don't pair up go back as they are."""
+        """Each list, and what the whole batch would add to it. Entries that don't pair up stay as they are."""
         found = []
         for (entries, _), added in zip(self._lists, self._added, strict=True):
             if len(set(map(len, added))) > 1:
-                entries.extend(each for chunk in added for each in chunk)
+                found.append((entries, [each for chunk in added for each in chunk]))
             elif whole := [merge(same) for same in zip(*added, strict=True)]:
                 found.append((entries, whole))
         return found

@@ -16,8 +16,9 @@ from lightning_gradkit.batches.chunk_repeats import Repeats
 from lightning_gradkit.batches.chunk_settings import Settings
 from lightning_gradkit.batches.layout import BatchReader, UnknownLayoutError
 from lightning_gradkit.batches.merging import merged
-from lightning_gradkit.batches.trees import tensors_in
+from lightning_gradkit.batches.trees import children, tensors_in
 from lightning_gradkit.model.randomness import Randomness, RandomState
+from lightning_gradkit.ops.kernels import KernelChoice
 from lightning_gradkit.ops.memory import is_out_of_memory
 
 T = TypeVar("T")
@@ -41,12 +42,14 @@ class Target(NamedTuple):
 class Attempt(NamedTuple):
     """A call's output, what hooks collected in it, and its effects on the caller.
 
-    The effects wait, so that the call can still be made another way.
+    The effects wait, so that the call can still be made another way. `is_ragged` says that the chunks' outputs differ
+    in more than their rows, so that the way in which they are joined is a guess.
     """
 
     output: object
     collected: Sequence[object] = ()
     effects: Sequence[Callable[[], object]] = ()
+    is_ragged: bool = False
 
     def accept(self) -> object:
         for effect in self.effects:
@@ -86,12 +89,13 @@ class Chunker:
             chunks, collectors = ChunkInputs(name, parts), Collectors()
             results = _run_chunks(target, run, chunks, collectors, repeats)
             outputs, writes = [output for output, _ in results], [each for _, some in results for each in some]
-            merge = partial(merged, sizes=sizes, weights=sizes, chunks=parts)
+            ragged = [collectors.is_ragged]
+            merge = partial(merged, sizes=sizes, weights=sizes, chunks=parts, on_ragged=partial(ragged.append, True))
             lists = collectors.joined(merge)
             is_unclear = max(sizes) == 1 and (bool(lists) or _hides_its_rows(outputs[0]))
             if not 1 < len(parts) == fewest_rows or not peers.max([is_unclear])[0]:
                 effects = [partial(chunks.write_back, writes), *(partial(held.extend, new) for held, new in lists)]
-                return Attempt(merge(outputs), [each for _, new in lists for each in new], effects)
+                return Attempt(merge(outputs), [each for _, new in lists for each in new], effects, any(ragged))
             self._needs_a_pair.add(name)
 
     def _cut(self, name: str, inputs: Inputs, peers: Peers) -> tuple[list[Any], list[int], int]:
@@ -138,7 +142,15 @@ def _edges(rows: int, count: int) -> list[int]:
 
 
 def _hides_its_rows(output_of_one_row: object) -> bool:
-    return any(tensor.shape[:2] == (1, 1) for _, tensor in tensors_in(output_of_one_row))
+    is_square = any(tensor.shape[:2] == (1, 1) for _, tensor in tensors_in(output_of_one_row))
+    return is_square or _has_list_of_one(output_of_one_row)
+
+
+def _has_list_of_one(node: object, depth: int = 4) -> bool:
+    """It may hold the row, or something of all rows, such as a distribution's transform."""
+    if isinstance(node, list) and len(node) == 1:
+        return True
+    return depth > 0 and any(_has_list_of_one(each, depth - 1) for each in (children(node) or {}).values())
 
 
 def _run_chunks(
@@ -153,11 +165,11 @@ def _run_chunks(
 
     if not torch.is_grad_enabled():
         return [first(index) for index in range(len(chunks))]
-    settings, context = target.settings(), CallContext()
+    settings, context, kernels = target.settings(), CallContext(), KernelChoice()
 
     def again(index: int) -> None:
         chunks.require_unchanged()
-        with settings.restored():
+        with settings.restored(), kernels.restored():
             output, _ = chunks.run(index, run)
         if repeats:
             repeats.compare(index, output)

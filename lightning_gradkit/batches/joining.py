@@ -48,6 +48,7 @@ class Evidence:
         tokens: The lengths that the last chunk's inputs have when flattened, if the inputs are known.
         is_prediction: Whether it is more likely to have rows than to describe its whole chunk.
         note: Is told of each guess, and of the name.
+        on_ragged: Is called where parts are padded, are missing, or are lists that may not hold samples.
     """
 
     sizes: Sequence[int]
@@ -57,6 +58,7 @@ class Evidence:
     tokens: frozenset[int] | None = None
     is_prediction: bool = False
     note: Callable[[Guess, str], None] = lambda *_: None
+    on_ragged: Callable[[], None] = lambda: None
 
     def guess(self, kind: Guess) -> None:
         self.note(kind, self.name)
@@ -175,6 +177,7 @@ def _padded_cat(values: list[Tensor], dim: int, evidence: Evidence) -> Tensor:
     shapes = [torch.Size([*widest[:dim], value.size(dim), *widest[dim + 1 :]]) for value in values]
     if shapes == [value.shape for value in values]:
         return torch.cat(values, dim)
+    evidence.on_ragged()
     are_labels = values[-1].dtype is torch.int64 and any((value == IGNORED_LABEL).any() for value in values)
     if values[-1].dtype in (torch.int32, torch.int64) and not are_labels and evidence.name not in _MASKS:
         evidence.guess(Guess.PADDED)

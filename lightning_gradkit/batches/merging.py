@@ -56,6 +56,7 @@ def merged(
     weights: Sequence[float],
     chunks: Sequence[Any] = (),
     clues: Clues = _NO_CLUES,
+    on_ragged: Callable[[], None] = lambda: None,
 ) -> Any:
     """The output that the whole batch would have given, as far as the outputs of its chunks show it.
 
@@ -73,6 +74,7 @@ def merged(
         weights: What each chunk's means are over, such as its samples or its tokens.
         chunks: The chunks themselves. Their shapes tell flattened tokens from a value for each class.
         clues: What else is known.
+        on_ragged: See `Evidence`.
 
     Example:
         >>> outputs = [{"rows": torch.ones(2), "per_class": torch.ones(10)} for _ in range(2)]
@@ -80,7 +82,9 @@ def merged(
         {'rows': 4, 'per_class': 10}
     """
     tokens = token_counts(chunks[-1], sizes[-1]) if chunks else None
-    evidence = Evidence(sizes, weights, tokens=tokens, is_prediction=clues.is_prediction, note=clues.note)
+    evidence = Evidence(
+        sizes, weights, tokens=tokens, is_prediction=clues.is_prediction, note=clues.note, on_ragged=on_ragged
+    )
     return _Merge(evidence, clues).of(values)
 
 
@@ -93,6 +97,8 @@ class _Merge:
 
     def of(self, values: Sequence[Any]) -> Any:
         present = [index for index, value in enumerate(values) if value is not None]
+        if 0 < len(present) < len(values):
+            self.evidence.on_ragged()
         if len(present) < 2:
             return values[present[0] if present else -1]
         if len(present) < len(values):
@@ -112,6 +118,8 @@ class _Merge:
             return pandas.concat(values, ignore_index=is_counted)
         if isinstance(last, (np.ndarray, np.generic)):
             return self._arrays(values)
+        if isinstance(last, torch.Size):
+            return self._shape(values)
         if isinstance(last, PackedSequence):
             return packed_like(last, [sample for value in values for sample in unpack_sequence(value)])
         if is_list(last) and self._hold_samples(values):
@@ -141,6 +149,16 @@ class _Merge:
             return self._reduced(tensors)
         return self._last(tensors) if whole is None else whole
 
+    def _shape(self, values: Sequence[torch.Size]) -> Any:
+        """Chunks of one size do not show whether a shape counts them, unless it is a distribution's."""
+        sizes, name = tuple(self.evidence.sizes), self.evidence.name
+        columns = list(zip(*values, strict=False))
+        is_clear = len(set(sizes)) > 1 or name == "_batch_shape" or (max(sizes) == 1 and name != "_event_shape")
+        if not (is_clear and sizes in columns and len(set(map(len, values))) == 1):
+            return self._last(values)
+        rows = columns.index(sizes)
+        return torch.Size([sum(each) if dim == rows else max(each) for dim, each in enumerate(columns)])
+
     def _arrays(self, values: Sequence[Any]) -> Any:
         if values[-1].dtype.kind in "bifc" or values[-1].dtype == np.uint8:
             whole = self._tensors([torch.from_numpy(np.array(value)) for value in values]).numpy()
@@ -158,6 +176,8 @@ class _Merge:
     def _hold_samples(self, lists: Sequence[Sequence[Any]]) -> bool:
         lengths, sizes = [len(items) for items in lists], list(self.evidence.sizes)
         if len(set(lengths)) > 1:
+            if lengths != sizes or not isinstance(lists[0], list):
+                self.evidence.on_ragged()
             return True
         is_text = all(type(item) is str for each in lists for item in each) and any(each != lists[0] for each in lists)
         if is_text and len(set(sizes)) == 1 and not lengths[0] % sizes[0] and isinstance(lists[0], list):

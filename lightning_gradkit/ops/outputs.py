@@ -18,6 +18,13 @@ def values_of(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [each.as_subclass(Tensor).clone() for each in dense if each.untyped_storage().nbytes()]
 
 
+def whole_numbers_of(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The same for indices and masks."""
+    return values_of(
+        each.float() for each in tensors if not (each.is_floating_point() or each.is_complex() or each.is_quantized)
+    )
+
+
 def rounding_step(module: nn.Module, outputs: Sequence[Tensor]) -> float:
     """That of the least precise arithmetic that the outputs may have passed through, autocast and TF32 included."""
     tensors = [*outputs, *module.parameters()]
@@ -46,6 +53,13 @@ def differ(ones: Sequence[Tensor], others: Sequence[Tensor], *, step: float) -> 
         return True
     tolerance = max(LEAST_DIFFERENCE, ROUNDING_STEPS * step)
     return any(_differs(one, other, tolerance) for one, other in zip(ones, others, strict=True))
+
+
+def mismatch(ones: Sequence[Tensor], others: Sequence[Tensor], *, share: float) -> bool:
+    """Whether more than that share of some tensor's whole numbers differ."""
+    if [each.shape for each in ones] != [each.shape for each in others]:
+        return True
+    return any((one != other).sum() > share * one.numel() for one, other in zip(ones, others, strict=True))
 
 
 def _differs(one: Tensor, other: Tensor, tolerance: float) -> bool:
