@@ -179,7 +179,7 @@ class GuardStage(RepairingStage):
         # A module that meets NaN and returns early gives no bad step, but its buffers are poisoned all the same.
         elif any(bad) or not (batch.status.kept and self._ran_backward):
             self._undo.restore_poisoned()
-        self._undo.end_batch()
+        self._undo.end_batch(has_stepped=bool(records))
         if records:
             self._tools.window.release()
         else:

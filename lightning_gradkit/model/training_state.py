@@ -18,7 +18,7 @@ def with_inner(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
     found = list(optimizers)
     for optimizer in found:
         for value in vars(optimizer).values():
-            members = value if isinstance(value, (list, tuple)) else [value]
+            members = value.values() if type(value) is dict else value if isinstance(value, (list, tuple)) else [value]
             found += [each for each in members if isinstance(each, Optimizer) and not any(each is f for f in found)]
     return found
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_gradkit.ops.passes import in_function_transform
+from lightning_gradkit.precision.scaler import LossScaler
 from lightning_gradkit.trainer.internals import trainer_of
 from lightning_gradkit.trainer.scaling import current_scale
 from lightning_gradkit.utils.devices import to_device
@@ -39,7 +41,10 @@ def unscaled_grad(
         gradients = torch.autograd.grad(
             [_wide(output) * to_device(scale, output.device) for output in outputs], inputs, **kwargs
         )
-    return tuple(None if each is None else _wide(each) / to_device(scale, each.device) for each in gradients)
+    true = tuple(None if each is None else _wide(each) / to_device(scale, each.device) for each in gradients)
+    if isinstance(scaler, LossScaler) and not (torch.compiler.is_compiling() or in_function_transform()):
+        scaler.note_true(true)
+    return true
 
 
 def _wide(tensor: Tensor) -> Tensor:

@@ -1,24 +1,30 @@
-"""Keeping Lightning's `WeightAveraging` in fp32 beside a half model."""
+"""Keeping Lightning's averages of the weights in fp32 beside a half model."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_gradkit.precision.masters import MasterWeights
 from lightning_gradkit.utils.patches import Patches
 
 
+def widen(average: nn.Module, half: torch.dtype) -> None:
+    """A callback's copy of the model is half if it was made after an earlier `validate` or `fit`."""
+    for parameter in average.parameters():
+        if parameter.dtype == half:
+            parameter.data = parameter.data.float()
+
+
 class WideAverage:
-    """The callback's copy of the model is half if it was made after an earlier `validate` or `fit`."""
+    """Makes a `WeightAveraging` average the masters."""
 
     def __init__(self, callback: Any, masters: MasterWeights, patches: Patches) -> None:
         self._average, self._masters = callback._average_model, masters
         self._unrounded: list[Tensor] = []
-        for parameter in self._average.parameters():
-            if parameter.dtype == masters.dtype:
-                parameter.data = parameter.data.float()
+        widen(self._average, masters.dtype)
         patches.wrap(self._average, "update_parameters", self._update)
         patches.wrap(callback, "_swap_models", self._swap)
 

@@ -17,20 +17,26 @@ class GradientForm:
         scaler: The loss scaler, in fp16.
         masters: The master weights, with half weights.
         trained: Gives the parameters of all optimizers.
+
+    Attributes:
+        includes_frozen: Whether a pass also meets the gradients of parameters that are frozen for it, as DDP's does.
     """
 
     def __init__(
         self, scaler: LossScaler | None, masters: MasterWeights | None, trained: Callable[[], list[Tensor]]
     ) -> None:
         self._scaler, self._masters, self._trained = scaler, masters, trained
+        self.includes_frozen = False
 
     def before_backward(self) -> None:
         if self._scaler is not None:
-            self._scaler.before_backward(self._trained(), self.widen)
+            self._scaler.before_backward(self._trained(), self.widen, self._takes_part)
         if self._masters is not None:
-            self._masters.narrow_gradients(parameter for parameter in self._trained() if parameter.requires_grad)
+            self._masters.narrow_gradients(filter(self._takes_part, self._trained()))
 
     def widen(self, parameters: list[Tensor]) -> None:
+        if self._scaler is not None:  # first, since it knows them as objects
+            self._scaler.find_assigned(parameters)
         if self._masters is not None:
             self._masters.widen_gradients(parameters)
 
@@ -45,3 +51,11 @@ class GradientForm:
             self._scaler.settle(self._trained(), self.widen)
         if self._masters is not None and narrow:
             self._masters.narrow_gradients(self._trained())
+
+    def after_deferred_steps(self) -> None:
+        """The next batch starts from true gradients, as it does after real steps."""
+        if self._scaler is not None:
+            self._scaler.unscale_the_rest(self._trained(), self.widen)
+
+    def _takes_part(self, parameter: Tensor) -> bool:
+        return parameter.requires_grad or self.includes_frozen

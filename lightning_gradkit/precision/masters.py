@@ -6,7 +6,7 @@ loads its state. From unscaling on, a parameter's `.grad` is the fp32 gradient o
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.model.training_state import with_inner
 from lightning_gradkit.ops.foreach import Pack, copy_all_, is_plain, kinds, pack_size, packs
 from lightning_gradkit.ops.tensors import CHUNK, assign_gradient, flat_view, gradient_dtype, is_cpu, main_device
-from lightning_gradkit.utils.patches import Patches
 
 _BATCH_NORM = nn.modules.batchnorm._NormBase
 
@@ -59,24 +58,27 @@ class MasterWeights:
             parameter.grad = None
             parameter.data = parameter.data.to(self.dtype)
 
-    def bind(self, optimizers: Iterable[Optimizer], patches: Patches, *, share: bool) -> None:
+    def bind(self, optimizers: Iterable[Optimizer], *, share: bool) -> None:
         """Keep masters only for what is trained, on its device, and with `share` take rank 0's, as DDP does."""
-        optimizers = list(optimizers)
         trained = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
         self._masters = {p: master.to(p.device) for p, master in self._masters.items() if p in trained}
         if share:
             for master in self._masters.values():
                 torch.distributed.broadcast(dense := master.contiguous(), src=0)  # NCCL takes no other
                 master.copy_(dense)
-        # A wrapper that has not called `Optimizer.__init__` takes no hooks.
-        for optimizer in [each for each in with_inner(optimizers) if hasattr(each, "_optimizer_state_dict_pre_hooks")]:
-            # Loading casts the state to the dtype of the parameters.
-            loading = Patches()
-            enter = optimizer.register_load_state_dict_pre_hook(
-                lambda optimizer, _, loading=loading: loading.enter_context(self._swapped(optimizer))  # type: ignore[misc]
-            )
-            patches.enter_context(enter)
-            patches.enter_context(optimizer.register_load_state_dict_post_hook(lambda _, done=loading: done.close()))  # type: ignore[misc]
+
+    def has(self, parameter: Tensor) -> bool:
+        return parameter in self._masters
+
+    @contextmanager
+    def loading(self, optimizer: Optimizer) -> Iterator[None]:
+        """For `load_state_dict`. An optimizer of another model is left alone."""
+        known = {*self._names.values(), *self._masters}
+        halves = [p for p in parameters_of(optimizer) if p.dtype == self.dtype and p in known and not is_lazy(p)]
+        for parameter in halves:
+            self._aligned_master(parameter)
+        with self._swapped(optimizer) if halves else nullcontext():
+            yield
 
     @torch.no_grad()
     def in_fp32(self, parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -115,13 +117,18 @@ class MasterWeights:
         for parameter, master in zip(halves, masters, strict=True):
             master.grad = parameter.grad.float()  # type: ignore[union-attr]
         try:
-            with self._swapped(optimizer):
+            with self._swapped(optimizer), torch.no_grad():
                 yield
         finally:
             for master in masters:
                 master.grad = None
             with torch.no_grad():
                 copy_all_(halves, masters)
+
+    def have_moved(self) -> bool:
+        """Within `stepping`, whether a master no longer rounds to its weight."""
+        stepped = ((p, master) for p, master in self._masters.items() if master.grad is not None)
+        return any((master.detach().to(p.dtype) - p.detach()).nan_to_num().any() for p, master in stepped)
 
     @contextmanager
     def moving(self, optimizer: Optimizer) -> Iterator[None]:
@@ -172,10 +179,18 @@ class MasterWeights:
         halves = [parameter for parameter in parameters_of(optimizer) if parameter.dtype == self.dtype]
         halves = [parameter for parameter in halves if not is_lazy(parameter)]
         masters = {parameter: self._master(parameter) for parameter in halves}
+        # An optimizer may ask a parameter for its class, its attributes, or whether it is frozen.
+        dressed = [(p, master) for p, master in masters.items() if type(master) is Tensor and _is_ordinary(type(p))]
         try:
+            for parameter, master in dressed:
+                master.requires_grad = parameter.requires_grad
+                master.__class__, master.__dict__ = type(parameter), vars(parameter)
             self._replace(optimizer, masters)
             yield
         finally:
+            for _, master in dressed:
+                master.__class__, master.__dict__ = Tensor, {}
+                master.requires_grad = False
             self._replace(optimizer, {master: parameter for parameter, master in masters.items()})
 
     def _replace(self, outermost: Optimizer, replacements: Mapping[Tensor, Tensor]) -> None:
@@ -203,6 +218,11 @@ def unround(parameters: Iterable[tuple[str, Tensor]], masters: Mapping[str, Tens
             master = stored.to(parameter.device)
             is_rounded = (parameter == master.half()) | (parameter == master.bfloat16())
             parameter.copy_(master.where(is_rounded, parameter))
+
+
+def _is_ordinary(cls: type[Tensor]) -> bool:
+    """Whether its instances hold their values as a plain tensor does."""
+    return cls.__torch_dispatch__ is Tensor.__torch_dispatch__ and cls.__basicsize__ == Tensor.__basicsize__
 
 
 def _paired(parameters: Iterable[tuple[str, Tensor]], masters: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

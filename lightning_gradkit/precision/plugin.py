@@ -14,17 +14,20 @@ from typing_extensions import override
 
 from lightning_gradkit.core.stage import Stage
 from lightning_gradkit.model.parameters import parameters_of
+from lightning_gradkit.model.training_state import with_inner
 from lightning_gradkit.ops.gradients import Gradients
 from lightning_gradkit.ops.rules import clip_factor
 from lightning_gradkit.ops.shards import Sharding
 from lightning_gradkit.ops.tensors import is_dtensor
-from lightning_gradkit.precision.averages import WideAverage
+from lightning_gradkit.precision.averages import WideAverage, widen
+from lightning_gradkit.precision.closures import SpentClosure
 from lightning_gradkit.precision.errors import explain_dtype_error
 from lightning_gradkit.precision.frozen import FrozenWeights
 from lightning_gradkit.precision.gradients import GradientForm
 from lightning_gradkit.precision.masters import MasterWeights, unround
 from lightning_gradkit.precision.mixing import allow_mixing
 from lightning_gradkit.precision.modes import switch_modes_on_masters
+from lightning_gradkit.precision.optimizer_state import load_onto_masters, widen_copies_of_weights
 from lightning_gradkit.precision.recurrent import keep_in_bf16
 from lightning_gradkit.precision.scaler import LossScaler
 from lightning_gradkit.precision.spectral import narrow_singular_vectors
@@ -32,7 +35,7 @@ from lightning_gradkit.precision.stage import PrecisionStage
 from lightning_gradkit.trainer import strategies
 from lightning_gradkit.trainer.attachment import attach
 from lightning_gradkit.trainer.context import RunContext
-from lightning_gradkit.trainer.internals import averagers, call_clipping_hook, trainer_of
+from lightning_gradkit.trainer.internals import averagers, call_clipping_hook, stochastic_averages, trainer_of
 from lightning_gradkit.trainer.packages import Precision
 from lightning_gradkit.trainer.piece import InUseError, Piece
 from lightning_gradkit.trainer.scaling import plain_optimizer
@@ -128,6 +131,7 @@ class GradKitPrecision(Piece, Precision):
         self._patches.close()
         if self._masters is not None and trainer is not None:
             allow_mixing(self.device, self._patches)
+            load_onto_masters(self._masters, self._patches)
             switch_modes_on_masters(trainer.strategy, self._masters, self._patches)
         if self.precision == "bf16-true" and self.device != "cpu" and trainer is not None:
             keep_in_bf16(module, self.device, self._patches)
@@ -141,7 +145,12 @@ class GradKitPrecision(Piece, Precision):
             self._refuse_optimizers(optimizers)
             attachment = attach(trainer)
             if self._masters is not None:
-                self._masters.bind(optimizers, attachment.patches, share=trainer.world_size > 1)
+                self._masters.bind(optimizers, share=trainer.world_size > 1)
+                self._form.includes_frozen = trainer.world_size > 1
+                for optimizer in with_inner(optimizers):
+                    widen_copies_of_weights(optimizer, self._masters)
+                for average in stochastic_averages(trainer):
+                    widen(average, self._masters.dtype)
                 for callback in averagers(trainer):
                     WideAverage(callback, self._masters, attachment.patches)
         return model, optimizers, lr_schedulers
@@ -198,7 +207,9 @@ class GradKitPrecision(Piece, Precision):
             return None
         with nullcontext() if self._masters is None else self._masters.stepping(optimizer):
             if self.scaler is None:
-                return optimizer.step(closure=lambda: loss, **kwargs)
+                assert self._masters is not None
+                spent = SpentClosure(optimizer, loss, self.precision, self._masters.have_moved)
+                return optimizer.step(closure=spent, **kwargs)
             output = self.scaler.step(optimizer, **kwargs)
         self.scaler.update()
         return output

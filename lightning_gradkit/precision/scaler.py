@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.ops.gradients import scale_all_
@@ -33,6 +34,8 @@ class LossScaler(GradScaler):
         self._found: Tensor | None = None
         self._unscaled: set[int] = set()
         self._all_unscaled = True
+        # What `unscaled_grad` has given out, with each one's count of writes.
+        self._given = WeakIdKeyDictionary()
         # The plugin's preparation for a backward pass. It hangs here, since a module may call `scale` itself.
         self.before_scale: Callable[[], None] | None = None
 
@@ -55,17 +58,29 @@ class LossScaler(GradScaler):
         """Whether its gradient is free of the scale."""
         return self._all_unscaled or id(parameter) in self._unscaled
 
-    def before_backward(self, parameters: list[Tensor], widen: Callable[[list[Tensor]], None]) -> None:
+    def note_true(self, gradients: Iterable[Tensor | None]) -> None:
+        """These are free of the scale, and may be assigned to `.grad` at any time."""
+        self._given.update((each, each._version) for each in gradients if each is not None)
+
+    def find_assigned(self, parameters: list[Tensor]) -> None:
+        for parameter in parameters if self._given else ():
+            if (gradient := parameter.grad) is not None and self._given.pop(gradient, None) == gradient._version:
+                self._unscaled.add(id(parameter))
+
+    def before_backward(
+        self, parameters: list[Tensor], widen: Callable[[list[Tensor]], None], takes_part: Callable[[Tensor], bool]
+    ) -> None:
         """Scale again the true gradients that the coming pass adds to."""
+        self.find_assigned(parameters)
         self.settle(parameters, widen)
         if not self._all_unscaled and not self._unscaled:
             return
         true = list(filter(self.is_true, parameters))
-        gradients = [p.grad for p in true if p.requires_grad]
+        gradients = [p.grad for p in true if takes_part(p)]
         with torch.no_grad():
             scale_all_(gradients, self._init_scale if self._scale is None else self._scale)
         self.expect_scaled()
-        self._unscaled.update(id(p) for p in true if not p.requires_grad)
+        self._unscaled.update(id(p) for p in true if not takes_part(p))
         self._per_optimizer_states.clear()
 
     def unscale_(self, optimizer: Optimizer) -> None:
@@ -92,18 +107,21 @@ class LossScaler(GradScaler):
         if self._found is None:
             return
         found, self._found = self._found, None
-        if not self._all_unscaled:
-            waiting = [p for p in parameters if id(p) not in self._unscaled and p.grad is not None]
-            if waiting:
-                widen(waiting)
-                self._unscale(waiting)
-            self._all_unscaled = True
+        self.unscale_the_rest(parameters, widen)
         scale, tracker = self._check_scale_growth_tracker("update")
         if self.hysteresis == 1:
             torch._amp_update_scale_(scale, tracker, found, 2.0, 0.5, self._growth_interval)
         else:
             self._update_with_hysteresis(scale, tracker, found > 0)
         scale.clamp_(self.min_scale, self.max_scale)
+
+    @torch.no_grad()
+    def unscale_the_rest(self, parameters: list[Tensor], widen: Callable[[list[Tensor]], None]) -> None:
+        if not self._all_unscaled:
+            if waiting := [p for p in parameters if id(p) not in self._unscaled and p.grad is not None]:
+                widen(waiting)
+                self._unscale(waiting)
+            self._all_unscaled = True
 
     def _update_with_hysteresis(self, scale: Tensor, tracker: Tensor, overflow: Tensor) -> None:
         """From the `hysteresis`-th overflow since the scale last grew, each one halves it."""
@@ -158,9 +176,12 @@ class LossScaler(GradScaler):
         findings = self._per_optimizer_states
         self._per_optimizer_states = defaultdict(findings.default_factory)  # type: ignore[attr-defined]
         try:
-            return super().__getstate__()
+            return {name: value for name, value in super().__getstate__().items() if name != "_given"}
         finally:
             self._per_optimizer_states = findings
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _given=WeakIdKeyDictionary())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the scale and its progress. The settings stay those of this run."""

@@ -25,6 +25,7 @@ class PrecisionStage(Stage):
         self._backend, self._form, self._scaler, self._max_consecutive = context.backend, form, scaler, max_consecutive
         self._frozen = frozen
         self._is_automatic = context.backend.model.automatic_optimization
+        self._has_called_step = False
         self._at_floor: dict[str, int] = {}
         self.counters = () if scaler is None else ("skipped_steps",)
         # An overflow in forward leaves NaN in BatchNorm's statistics. A guard would put them back.
@@ -51,6 +52,9 @@ class PrecisionStage(Stage):
         if self._must_know:  # a fused optimizer would skip the step without telling the host
             step.overflowed()
 
+    def after_step(self, step: Step) -> None:
+        self._has_called_step = True
+
     def on_record(self, record: StepRecord) -> None:
         if self._scaler is None or "scale" not in record.metrics:
             return
@@ -66,11 +70,14 @@ class PrecisionStage(Stage):
         if self._undo is not None:
             if any(record.skip_reason is SkipReason.OVERFLOW for record in records):
                 self._undo.restore_poisoned()
-            self._undo.end_batch()
+            self._undo.end_batch(has_stepped=bool(records))
         if records:
             self._form.after_steps(narrow=self._is_automatic)
             if self._frozen is not None:
                 self._frozen.after_step()
+        elif self._has_called_step:
+            self._form.after_deferred_steps()
+        self._has_called_step = False
         if self._scaler is not None and max(self._at_floor.values(), default=0) >= self._max_consecutive:
             raise RuntimeError(
                 f"GradKitPrecision stops the run: the gradients were not finite in `max_consecutive="

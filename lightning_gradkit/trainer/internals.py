@@ -39,6 +39,12 @@ def averagers(trainer: Trainer) -> list[Any]:
     return [each for each in callbacks if each._average_model is not None]
 
 
+def stochastic_averages(trainer: Trainer) -> list[Any]:
+    """The copies of the model in which `StochasticWeightAveraging` keeps its average."""
+    callbacks: list[Any] = [each for each in callbacks_of(trainer) if is_a(each, "StochasticWeightAveraging")]
+    return [each._average_model for each in callbacks if each._average_model is not None]
+
+
 def wrapped_optimizers(strategy: Any) -> list[Any]:
     """What a module's `self.optimizers()` gives. The strategy makes these anew whenever its optimizers are set."""
     return list(strategy._lightning_optimizers)

@@ -62,16 +62,23 @@ class WindowUndo:
         self._snapshot: Snapshot | None = None
         self._sums: dict[str, list[Tensor | None]] = {}
         self._metrics = MetricUndo(self._state.metric_snapshot)
-        self._is_suspect = self._has_buffers = self._is_in_batch = False
+        self._is_suspect = self._has_buffers = self._is_in_batch = self._has_stepped = False
+        self._is_automatic = trainer.lightning_module.automatic_optimization
         self._progress, self.is_first_window = TrainerProgress(trainer), False
         wrap_seam(patches, trainer, "advance", self._advance)
         wrap_seam(patches, trainer, "validation", self._validate)
 
     def begin_batch(self, batch: MicroBatch) -> None:
-        self._weights.begin_batch(opens_window=batch.opens_window)
+        # In manual optimisation, optimizers' windows may never all close at once. What has been stepped on stands.
+        follows_step = self._has_stepped and not (batch.opens_window or batch.is_filler or self._is_automatic)
+        if follows_step:
+            self.restore_poisoned()
+        opens_window = batch.opens_window or follows_step
+        self._has_stepped &= not opens_window
+        self._weights.begin_batch(opens_window=opens_window)
         runs_again, self._is_in_batch = self._is_in_batch, True
         self._metrics.catch_up()
-        if not batch.opens_window:
+        if not opens_window:
             (self._metrics.repeat_hooks if runs_again else self._metrics.note_hooks)(batch.index)
             return
         self._snapshot = None  # first, so that there are never two copies
@@ -87,7 +94,8 @@ class WindowUndo:
     def before_update(self) -> None:
         self._weights.before_update()
 
-    def end_batch(self) -> None:
+    def end_batch(self, *, has_stepped: bool) -> None:
+        self._has_stepped |= has_stepped
         self._weights.end_batch()
         self._metrics.end_batch()
         self._is_in_batch = False
