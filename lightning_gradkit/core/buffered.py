@@ -25,8 +25,13 @@ from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.ops.losses import plain_value
 from lightning_gradkit.ops.sums import add_gradients_, move_to_gradients_
 from lightning_gradkit.ops.tensors import assign_gradient
+from lightning_gradkit.utils.messages import Notices
 
 _STEPS = "steps/"
+_STEP_IN_HOOK = (
+    "An optimizer steps in a hook, where GradientAccumulation can't hold it back, so it steps on single batches. Call "
+    "its `step()` in `training_step`."
+)
 
 
 @dataclass
@@ -60,6 +65,7 @@ class BufferedAccumulator(Accumulator):
         policy: Says when a window closes.
         weigher: Gives each loss its count.
         state: An earlier `state_dict`.
+        notices: Where warnings go.
     """
 
     def __init__(
@@ -69,13 +75,17 @@ class BufferedAccumulator(Accumulator):
         policy: WindowPolicy,
         weigher: Weigher,
         state: Mapping[str, float],
+        notices: Notices,
     ) -> None:
         self._backend, self._control, self._policy, self._weigher = backend, control, policy, weigher
-        self._summed = weigher.counting.summed
+        self._summed, self._notices = weigher.counting.summed, notices
         self._steps = Counter({key: int(value) for key, value in state.items() if key.startswith(_STEPS)})
         self._windows: dict[int, _Window] = {}
         self._calls: Counter[int] = Counter()
-        self._usual_calls: Counter[int] = Counter()
+        # Each optimizer's calls in the batches in which it steps, or 0 if they differ.
+        self._usual_calls: dict[int, int] = {}
+        self._passes_before_step = 0
+        self._hook_steps: dict[int, int] = {}  # the latest batch after which each optimizer has stepped in a hook
         # The running batch, without its data. None outside `training_step`, where steps are not accumulated.
         self._chunk: Chunk | None = None
         self._own_count = self._count = self._items = self._size = 0.0
@@ -108,7 +118,9 @@ class BufferedAccumulator(Accumulator):
         own_items = own_size if own_size and whole.count is None else self._own_count
         count, self._items = self._control.sum([self._own_count, own_items])
         self._count = count / self._control.size
-        self._usual_calls, self._calls = self._calls, Counter()
+        for index, calls in self._calls.items():
+            self._usual_calls[index] = calls if self._usual_calls.get(index, calls) == calls else 0
+        self._calls = Counter()
         self._passes, self._losses, self._is_weighed = 0, [], False
 
     @override
@@ -141,13 +153,23 @@ class BufferedAccumulator(Accumulator):
 
     @override
     def defers(self, step: Step) -> bool:
-        if self._chunk is None or self._flushing:
+        if self._flushing:
             return False
-        index = step.optimizer_index
-        if self._backend.progress.is_last_batch and self._calls[index] + 1 >= self._usual_calls[index]:
+        if self._chunk is None:
+            self._note_step_in_hook(step.optimizer_index)
+            return False
+        index, self._passes_before_step = step.optimizer_index, self._passes
+        if self._backend.progress.is_last_batch and self._calls[index] + 1 == self._usual_calls.get(index):
             return False
         window = self._windows.get(index) or _Window()
         return not self._policy.is_full(self._steps[f"{_STEPS}{index}"], window.calls + 1, window.size + self._size)
+
+    def _note_step_in_hook(self, index: int) -> None:
+        """One after each batch was meant to be accumulated, unlike one at an epoch's end."""
+        batch, earlier = self._backend.progress.batches_begun, self._hook_steps.get(index)
+        self._hook_steps[index] = batch
+        if earlier == batch - 1 and not self._policy.is_full(self._steps[f"{_STEPS}{index}"], 1, self._size):
+            self._notices.warn_once("step_in_hook", _STEP_IN_HOOK)
 
     @override
     @torch.no_grad()
@@ -178,10 +200,11 @@ class BufferedAccumulator(Accumulator):
     def normalize(self, step: Step) -> None:
         if self._chunk is None and not self._flushing:
             return
-        if step.evaluations > 1:
+        has_pass_elsewhere = step.has_moved and self._passes > self._passes_before_step and not self._flushing
+        if step.evaluations > 1 or (has_pass_elsewhere and step.optimizer_index in self._windows):
             raise RuntimeError(
-                f"{type(step.optimizer).__name__} evaluates the loss several times a step, so its gradients "
-                "can't be accumulated. Remove GradientAccumulation, or use another optimizer."
+                f"{type(step.optimizer).__name__} evaluates the loss several times a step, or at other weights, so its "
+                "gradients can't be accumulated. Remove GradientAccumulation, or use another optimizer."
             )
         if not self._flushing:
             self.absorb(step)

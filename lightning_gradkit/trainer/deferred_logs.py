@@ -140,7 +140,11 @@ def merged_calls(
 
 
 def reduction_of(call: LogCall) -> str:
-    reduction = call.options.get("reduce_fx", "mean")
+    return reduction_in(call.options)
+
+
+def reduction_in(options: dict[str, Any]) -> str:
+    reduction = options.get("reduce_fx", "mean")
     return str(getattr(reduction, "__name__", reduction)).lower()
 
 

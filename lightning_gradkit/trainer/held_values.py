@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
+from typing_extensions import override
+
+from lightning_gradkit.trainer.deferred_logs import reduction_in
 
 
 class HeldValues:
@@ -29,7 +32,7 @@ class HeldValues:
         original(fx, name, value, **options)
         if self._values is None or not isinstance(value, Tensor) or not options["on_step"]:
             return
-        shown = dict.fromkeys([name, f"{name}_step"] if options["on_epoch"] else [name], value.detach())
+        shown = dict.fromkeys([name, f"{name}_step"] if options["on_epoch"] else [name], self._shown(value, options))
         self._values.update(shown)
         if not self._results:  # Lightning does not ask an empty collection
             self._seeded += shown.keys() - self._connector._callback_metrics.keys()
@@ -39,3 +42,17 @@ class HeldValues:
         metrics = original(*args, **kwargs)
         metrics["callback"].update(self._values or {})
         return metrics
+
+    def _shown(self, value: Tensor, options: dict[str, Any]) -> Tensor:
+        return value.detach()
+
+
+class SyncedValues(HeldValues):
+    """For a pass that all ranks run together. A scheduler that reads a synced value must get the same one on each."""
+
+    @override
+    def _shown(self, value: Tensor, options: dict[str, Any]) -> Tensor:
+        if not options["sync_dist"] or options["rank_zero_only"]:
+            return value.detach()
+        reduction = reduction_in(options)
+        return options["sync_dist_fn"](value.detach().clone(), reduce_op=reduction, group=options["sync_dist_group"])  # type: ignore[no-any-return]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_gradkit.core.assembly import Plan
 from lightning_gradkit.core.backend import Aborted
@@ -27,7 +28,8 @@ class ManualBackend(TrainerBackend):
         self._loop = trainer.fit_loop.epoch_loop.manual_optimization
         self._run_batch, self._retries = self._loop.run, plan.recovery is not None
         self._phase = Phase.FORWARD
-        self.ran_backward = False
+        self.ran_backward = self._is_unreduced = False
+        self._accumulates = plan.accumulation is not None
         self._trainable: list[tuple[Tensor, bool]] = []
         self._steps_before = self._step_counts()
         wrap_seam(patches, trainer, "backward", self._watch_backward)
@@ -41,6 +43,15 @@ class ManualBackend(TrainerBackend):
 
     def backward(self, forward: Forward, loss: Tensor) -> None:
         self.model.manual_backward(loss)
+
+    def finish_reduction(self, optimizer: Optimizer) -> None:
+        if self._is_unreduced and self._accumulates:
+            raise RuntimeError(
+                "The latest `manual_backward` ran under DDP's `no_sync`, so this `step()` call would add another "
+                "gradient to each rank's window. With GradientAccumulation, sync the last pass before every `step()`: "
+                "leave `sync_grad` at True."
+            )
+        super().finish_reduction(optimizer)
 
     def zero_grad(self, batch: MicroBatch) -> None:
         """That is up to `training_step`."""
@@ -65,6 +76,8 @@ class ManualBackend(TrainerBackend):
 
     def _watch_backward(self, original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
         self._phase, self.ran_backward = Phase.BACKWARD, True
+        is_shared = self._trainer.world_size > 1
+        self._is_unreduced = is_shared and not getattr(self._trainer.model, "require_backward_grad_sync", True)
         loss = original(*args, **kwargs)
         self._phase = Phase.FORWARD
         return loss

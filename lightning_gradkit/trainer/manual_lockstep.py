@@ -26,7 +26,9 @@ from lightning_gradkit.distributed.rollback import Rollback
 from lightning_gradkit.model.snapshots import ModuleState, Snapshot
 from lightning_gradkit.ops.memory import is_out_of_memory, release_memory
 from lightning_gradkit.trainer.deferred_logs import DeferredLogs
+from lightning_gradkit.trainer.held_values import SyncedValues
 from lightning_gradkit.trainer.manual_backend import ManualBackend
+from lightning_gradkit.trainer.scheduler_steps import wrap_scheduler_step
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.patches import Patches
 
@@ -58,6 +60,7 @@ class ManualLockstepRunner(MicroBatchRunner):
         self._lockstep, self._rollback, self._reducer = lockstep, rollback, reducer
         self._state, self._logs = ModuleState(backend.model, backend.room), DeferredLogs()
         self._draws = SharedDraws(backend.model, control)
+        self._held_values = SyncedValues(trainer)
         self._before: Snapshot | None = None
 
     @torch.enable_grad()
@@ -66,7 +69,7 @@ class ManualLockstepRunner(MicroBatchRunner):
         self._reducer.rebuild_buckets()
         self._before = self._state.snapshot()
         self._draws.before_pass()
-        with Patches() as patches, self._logs.holding() as calls:
+        with Patches() as patches, self._logs.holding() as calls, self._held_values:
             self._wrap_steps(patches)
             outcome = self._lockstep.run(partial(self._backend.forward, batch, batch.data, synced=True))
         before, self._before = self._before, None
@@ -95,12 +98,13 @@ class ManualLockstepRunner(MicroBatchRunner):
         return phase
 
     def _wrap_steps(self, patches: Patches) -> None:
-        """For one `training_step`, because a scheduler's `state_dict` would pick a patch up."""
         wrap_seam(patches, self._trainer, "log", self._logs.intercept)
+        wrap_seam(patches, self._trainer, "log", self._held_values.note)
+        wrap_seam(patches, self._trainer, "read_logs", self._held_values.read)
         wrap_seam(patches, self._trainer, "backward", self._backward)
         wrap_seam(patches, self._trainer, "optimizer_step", self._optimizer_step)
         for config in self._trainer.lr_scheduler_configs:
-            patches.wrap(config.scheduler, "step", self._scheduler_step)
+            wrap_scheduler_step(patches, config.scheduler, self._scheduler_step)
 
     def _backward(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         if self._reducer.may_rebuild:

@@ -10,6 +10,7 @@ from lightning_gradkit.core.batch import MicroBatch
 from lightning_gradkit.core.engine import Engine
 from lightning_gradkit.trainer.manual_backend import ManualBackend
 from lightning_gradkit.trainer.optimizer_step import OptimizerSteps
+from lightning_gradkit.trainer.scheduler_steps import wrap_scheduler_step
 from lightning_gradkit.trainer.seams import wrap_seam
 from lightning_gradkit.utils.patches import Patches
 
@@ -27,7 +28,7 @@ class ManualLoop:
     ) -> None:
         self._trainer, self._backend, self._engine, self._progress = trainer, backend, engine, backend.progress
         self._steps = steps
-        self._at_edge, self._ran = True, False
+        self._at_edge, self._ran, self._hook_steps = True, False, 0
         wrap_seam(patches, trainer, "manual_batch", self._batch)
         wrap_seam(patches, trainer, "advance", self._advance)
 
@@ -45,6 +46,8 @@ class ManualLoop:
 
     def _batch(self, original: Callable[..., object], kwargs: Mapping[str, object]) -> object:
         self._ran = True
+        self._at_edge |= self._steps.taken_in_hooks > self._hook_steps
+        self._hook_steps = self._steps.taken_in_hooks
         batch = MicroBatch(kwargs, self._progress.batch_index, self._at_edge and not self._engine.has_open_window)
         self._engine.begin_batch(batch)
         with Patches() as patches:
@@ -59,13 +62,11 @@ class ManualLoop:
         return result.chunks[0].forward.output if result.chunks else {}
 
     def _hold_schedulers(self, patches: Patches) -> None:
-        """A scheduler declared with `interval="step"` waits when its optimizer's step was skipped.
-
-        The patch lasts for one `training_step`, because a scheduler's `state_dict` would pick it up.
-        """
+        """A scheduler declared with `interval="step"` waits when its optimizer's step was skipped."""
         for config in self._trainer.lr_scheduler_configs:
             if config.interval == "step":
-                patches.wrap(config.scheduler, "step", partial(self._step_scheduler, config.scheduler.optimizer))
+                held = partial(self._step_scheduler, config.scheduler.optimizer)
+                wrap_scheduler_step(patches, config.scheduler, held)
 
     def _step_scheduler(
         self, optimizer: Optimizer, original: Callable[..., None], *args: object, **kwargs: object

@@ -57,6 +57,9 @@ class OptimizerSteps:
         engine: The engine.
         patches: Undone when the run ends.
         recovery: Who recovers from a lack of memory, if anyone does.
+
+    Attributes:
+        taken_in_hooks: How many steps have been taken outside `training_step`.
     """
 
     def __init__(
@@ -72,6 +75,7 @@ class OptimizerSteps:
         self._is_automatic = trainer.lightning_module.automatic_optimization
         self._call: _Call | None = None
         self._skipped: set[int] = set()
+        self.taken_in_hooks = 0
         self._early_moves = EarlyMoves()
         # An optimizer's `step` may be compiled, and so may a manual `training_step`, whose closure is the user's code.
         keep_from_compiler(self, ["_after_closure"], patches)
@@ -96,6 +100,7 @@ class OptimizerSteps:
             engine.begin_batch(MicroBatch({}, self._backend.progress.batch_index, opens_window=False, is_filler=True))
             output = self._optimizer_step(original, optimizer, model, closure, **kwargs)
             engine.end_batch(ends_step=False)
+            self.taken_in_hooks += 1
             return output
         self._skipped.discard(id(optimizer))
         step = engine.begin_step(optimizer)

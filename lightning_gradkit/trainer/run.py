@@ -68,7 +68,7 @@ def start_run(trainer: Trainer, pieces: Sequence[Piece], state: RunState, patche
         skips = plan.accumulation is not None or trainer.world_size > 1
         accumulator = InPlaceAccumulator(backend, sync, control, policy, plan.counting, state.window, skips_empty=skips)
     elif plan.accumulation is not None:
-        accumulator = BufferedAccumulator(backend, control, policy, weigher, state.window)
+        accumulator = BufferedAccumulator(backend, control, policy, weigher, state.window, state.stats.notices)
     engine = Engine(
         backend,
         state,
