@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from lightning_gradkit.callbacks.base import Watcher, refuse_several
@@ -52,6 +52,7 @@ class GradientReport(Watcher):
 
     _needs_timer = True
     _bundled_as = "GradientReport"
+    _keeps_own_run = False
 
     def __init__(
         self,
@@ -78,8 +79,19 @@ class GradientReport(Watcher):
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_state(state_dict)
-        self._histories.load_state_dict(state_dict["histories"])
-        self._used = False
+        if not self._keeps_own_run:
+            self._histories.load_state_dict(state_dict["histories"])
+            self._used = False
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
+        self._keeps_own_run = False
+
+    def _note_evaluated(self, checkpoint: Mapping[str, Any], *, is_own: bool) -> None:
+        """`test(ckpt_path="best")` does not take back the steps after that checkpoint, so their history stays."""
+        super()._note_evaluated(checkpoint, is_own=is_own)
+        self._keeps_own_run = self._used and not is_own
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
         Histories.check(state, "The checkpoint's GradientReport state")
@@ -94,7 +106,8 @@ class GradientReport(Watcher):
 
     def _load_run_state(self, checkpoint: Mapping[str, Any]) -> None:
         super()._load_run_state(checkpoint)
-        self._details.load_checkpoint(checkpoint)
+        if not self._keeps_own_run:
+            self._details.load_checkpoint(checkpoint)
 
     def _forget_run(self) -> None:
         self._histories, self._details = Histories(), Details()
@@ -104,6 +117,7 @@ class GradientReport(Watcher):
 
     def _prepare(self, trainer: Trainer, pieces: Sequence[Piece], patches: Patches) -> None:
         refuse_several(pieces, GradientReport)
+        self._keeps_own_run = False  # an evaluation that fails has no teardown
 
     def _watch(self, context: RunContext) -> Stage:
         folder = self.dirpath or run_folder(context.trainer, context.control)

@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import matplotlib.style
@@ -86,7 +87,8 @@ def draw(track: Track) -> str:
 
 def compare(tracks: Sequence[Track]) -> str:
     """The losses and the gradient norms of several runs, on shared axes."""
-    names = [_short(track.run.title, 70) + label(track.suffix) for track in tracks]
+    titles = _told_apart([track.run.title for track in tracks], 70)
+    names = [title + label(track.suffix) for title, track in zip(titles, tracks, strict=True)]
     losses = {i: (track.losses.steps, track.losses.means) for i, track in enumerate(tracks) if track.losses is not None}
     norms = {i: (track.history.steps, track.history.mean_norms) for i, track in enumerate(tracks)}
     panels = [Panel("", ROW * len(names), partial(_key, names))]
@@ -246,6 +248,15 @@ def _log_ticks(axis: Axis) -> None:
 def _legend(axes: Axes) -> None:
     if axes.get_legend_handles_labels()[0]:
         axes.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=3, frameon=False, borderaxespad=0)
+
+
+def _told_apart(paths: Sequence[str], longest: int) -> list[str]:
+    """Long ones lose the folders and names that all of them have."""
+    parts = [path.split("/") for path in paths]
+    if max(map(len, paths)) > longest and len(set(paths)) > 1:
+        shared = set(parts[0]).intersection(*parts)
+        parts = [[part for part, _ in groupby("..." if part in shared else part for part in each)] for each in parts]
+    return [_short("/".join(each), longest) for each in parts]
 
 
 def _short(name: str, longest: int = LONGEST_LABEL) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lightning_gradkit.core.records import StepRecord
 from lightning_gradkit.core.step import Step
@@ -40,11 +41,12 @@ class ModelWatch:
         self._unused = UnusedParameters(backend.parameters.by_name)
         if histories.by_suffix and earlier.unreached is not None:
             self._unused.mark_reached(self._trained_names().difference(earlier.unreached, earlier.frozen))
+        self._earlier = earlier
         self._misfits: set[str] = set()
         self._losses_to_read = 1 if self._is_automatic else _MANUAL_LOSSES
         self._uncleared = None if self._is_automatic or self._is_flat_sharded else UnclearedGradients()
-        sizes = backend.parameters.sizes(backend.sharding, backend.device)
-        self._sizes = {group: sum(sizes[name] for name in names) for group, names in grouping.names.items()}
+        self._sizes = self._count_parameters()
+        self._is_lazy = backend.sharding is None and any(map(is_lazy, backend.parameters.by_name.values()))
 
     def before_backward(self, loss: Tensor) -> None:
         if self._losses_to_read:
@@ -56,6 +58,8 @@ class ModelWatch:
 
     def measure(self, step: Step) -> None:
         self._unused.observe()
+        if self._is_lazy:
+            self._sizes, self._is_lazy = self._count_parameters(), False
         if self._uncleared:
             self._uncleared.measure(step)
 
@@ -65,6 +69,8 @@ class ModelWatch:
 
     def facts(self, gather: Callable[[list[str]], list[list[str]]] | None = None) -> ModelFacts:
         """As this rank knows them, or with `gather` as all do."""
+        if self._earlier.name and not self._unused.steps:  # a resumed run has shown nothing yet
+            return self._earlier
         backend, trained = self._backend, self._trained_names()
         unused = self._unused.names(backend.optimizers, gather)
         # Under FSDP1 only all ranks together know, and within a unit that is used, an unused parameter gets zeros.
@@ -90,6 +96,10 @@ class ModelWatch:
             idle=self._idle(),
             can_roll_back=self._can_roll_back,
         )
+
+    def _count_parameters(self) -> dict[str, int]:
+        sizes = self._backend.parameters.sizes(self._backend.sharding, self._backend.device)
+        return {group: sum(sizes.get(name, 0) for name in names) for group, names in self._grouping.names.items()}
 
     def _trained_names(self) -> set[str]:
         trained = set(trained_by(self._backend.optimizers))

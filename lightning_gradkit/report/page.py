@@ -8,7 +8,7 @@ from html import escape
 from lightning_gradkit.report.findings import findings
 from lightning_gradkit.report.history import History
 from lightning_gradkit.report.run import Run, Track, label
-from lightning_gradkit.report.series import ACTIVATION, RMS, ZEROS
+from lightning_gradkit.report.series import ACTIVATION, LARGEST, RMS, ZEROS
 from lightning_gradkit.report.summary import rows
 
 MOST_EVENTS_SHOWN = 20
@@ -161,6 +161,7 @@ def _activations(run: Run) -> str:
     latest: dict[str, dict[str, object]] = {
         kind: {name: series.means[-1] for name, series in run.curves.of(kind).items()} for kind in ACTIVATION
     }
+    latest[LARGEST] = {name: series.peaks[-1] for name, series in run.curves.of(LARGEST).items()}
     latest[ZEROS] = {name: f"{share:.1%}" for name, share in latest[ZEROS].items()}
     body = ([name, *(column.get(name) for column in latest.values())] for name in latest[RMS])
     return _table(("Module", "RMS", "Largest magnitude", "Zeros", "Gradient RMS"), body, "numbers")

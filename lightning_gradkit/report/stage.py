@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor
 
 from lightning_gradkit.core.batch import MicroBatch
-from lightning_gradkit.core.records import StepRecord
+from lightning_gradkit.core.records import SkipReason, StepRecord
 from lightning_gradkit.core.stage import Interval, Stage
 from lightning_gradkit.core.step import Step
 from lightning_gradkit.model.parameters import Grouping
@@ -93,7 +93,8 @@ class ReportStage(Stage):
         if "own_loss" in metrics:
             if record.suffix not in curves.of(FIRST_LOSS):
                 curves.add(FIRST_LOSS, record.suffix, record.step, metrics["own_loss"])
-            curves.add(LOSS, record.suffix, record.step, metrics["own_loss"])
+            if record.skip_reason is not SkipReason.SPIKE:
+                curves.add(LOSS, record.suffix, record.step, metrics["own_loss"])
             if not (math.isfinite(metrics["own_loss"]) or record.skip_reason):
                 curves.add(BAD_LOSS, record.suffix, record.step, record.step)
         if "learning_rate" in metrics:

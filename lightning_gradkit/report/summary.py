@@ -36,7 +36,7 @@ def rows(run: Run) -> list[tuple[str, str]]:
     table += [(name, f"{counts[key]:,}") for key, name in optional.items() if counts[key]]
     table += _loss_rows(run)
     for suffix, rates in run.curves.of(RATE).items():
-        spread = f"first {rates.means[0]:.3g}, highest {rates.peaks.max():.3g}, last {rates.means[-1]:.3g}"
+        spread = f"first {_rate_at(rates, 0)}, highest {rates.peaks.max():.3g}, last {_rate_at(rates, -1)}"
         table.append((f"Learning rate{label(suffix)}", spread if rates.varies else f"{rates.peaks[0]:.3g}"))
     for suffix, history in run.histories.items():
         rate = run.stats.clip_rate(suffix)
@@ -54,6 +54,12 @@ def rows(run: Run) -> list[tuple[str, str]]:
         table.append(("Never got a gradient", truncate_list(run.model.unreached) or "none"))
     untrained = {"In no optimizer": run.model.left_out, "Frozen": run.model.frozen}
     return table + [(title, truncate_list(names)) for title, names in untrained.items() if names]
+
+
+def _rate_at(rates: Series, span: int) -> str:
+    """A span of several steps has only their mean."""
+    mean, peak = f"{rates.means[span]:.3g}", f"{rates.peaks[span]:.3g}"
+    return mean if mean == peak else f"{mean} (mean of {rates.counts[span]:,.0f} steps)"
 
 
 def _loss_rows(run: Run) -> Iterator[tuple[str, str]]:

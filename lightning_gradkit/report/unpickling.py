@@ -47,6 +47,8 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
         if module == "torch" and name in _DTYPES:
             return _DTYPES[name]
+        if name == "getattr":  # as which a nested class is stored
+            return lambda *_: Placeholder
         known = {("collections", "OrderedDict"): OrderedDict, ("torch._utils", "_rebuild_tensor_v2"): StoredTensor}
         return known.get((module, name), Placeholder)
 

@@ -17,6 +17,7 @@ from torch import nn
 
 import lightning_gradkit as kit
 from lightning_gradkit.__main__ import main
+from lightning_gradkit.report import summary
 from lightning_gradkit.report.checkpoints import load_run
 from tests.helpers import MemoryLogger, Regressor, fit, pack_warnings, poisoned, regression
 from tests.ranks import on_ranks, parallel
@@ -201,3 +202,39 @@ def test_damaged_curves_are_refused_on_resume():
     FAULTS["wrong curves"][0]()
     with pytest.raises(ValueError, match="'lightning_gradkit_report' state is damaged"):
         fit(Regressor(), regression(1), kit.GradientReport(), ckpt_path="a.ckpt")
+
+
+class Configured(Regressor):
+    class Config:
+        width = 3
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["config"] = self.Config()
+
+
+def test_an_object_of_a_nested_class_is_passed_over():
+    fit(Configured(), regression(3), kit.GradientReport(print_summary=False)).save_checkpoint("run.ckpt")
+    assert load_run("run.ckpt").stats.counts["applied_steps"] == 3
+
+
+def test_long_paths_that_end_alike_are_told_apart_in_the_key():
+    paths = [f"{name}_seed0/lightning_logs/version_0/checkpoints/epoch=99-step=1100.ckpt" for name in ("low", "high")]
+    for path in paths:
+        save(path)
+    main(["report", *paths, "-o", "page.html"])
+    assert all(f"{name}_seed0/...<" in Path("page.html").read_text() for name in ("low", "high"))
+
+
+def test_the_tables_have_lazy_sizes_and_call_a_mean_a_mean():
+    class Warming(Regressor):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.01)
+            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 10, 1))
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    model = Warming()
+    model.last = nn.LazyLinear(2)
+    fit(model, regression(520), kit.GradientReport(print_summary=False)).save_checkpoint("run.ckpt")
+    run = load_run("run.ckpt")
+    assert run.model.sizes["last"] == model.last.weight.numel() + 2
+    assert dict(summary.rows(run))["Learning rate"] == "first 0.0005 (mean of 2 steps), highest 0.01, last 0.01"

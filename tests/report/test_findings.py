@@ -15,7 +15,7 @@ from lightning_gradkit.report import page
 from lightning_gradkit.report.checkpoints import load_run
 from lightning_gradkit.report.findings import findings
 from lightning_gradkit.report.run import Run
-from tests.helpers import Module, adamw, fit, pack_warnings, poisoned, sgd, short_at, stock_fp16
+from tests.helpers import Module, Regressor, adamw, fit, pack_warnings, poisoned, regression, sgd, short_at, stock_fp16
 from tests.report.pages import Page, curves_of
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -330,3 +330,10 @@ def test_a_parameter_as_long_as_the_batch_is_no_output_for_each_row():
             return (batch[0] - self.centre).pow(2).mean()
 
     assert found_in(Centre(), labelled(5, size=8)) == []
+
+
+@pytest.mark.filterwarnings("ignore:GradientGuard skipped")
+def test_a_skipped_spike_in_the_last_step_is_no_divergence():
+    *batches, (x, y) = regression(80)
+    found = found_in(Regressor(), [*batches, (x, y * 1e4)], kit.GradientGuard(spike_sigmas=6))
+    assert [("spike" in text, "diverged" in text) for text in found] == [(True, False)]

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from torch import nn
 
 import lightning_gradkit as kit
 from lightning_gradkit.report.checkpoints import load_run
 from lightning_gradkit.report.findings import findings
-from tests.helpers import MemoryLogger, fit
+from tests.helpers import MemoryLogger, Regressor, fit, loader, regression
 from tests.report.test_findings import Classifier, labelled
 
 pytestmark = pytest.mark.usefixtures("no_charts")
@@ -51,3 +52,39 @@ def test_a_layer_that_has_had_a_gradient_is_not_said_to_have_had_none():
 
     (finding,) = findings(resumed([kit.GradientReport()], [kit.GradientReport()], Shrinking))
     assert finding.text.startswith("Learning has stopped in second")
+
+
+@pytest.mark.parametrize("make", [lambda: kit.GradientReport(print_summary=False), kit.GradKit])
+@pytest.mark.filterwarnings("ignore:GradKit leaves out")
+def test_testing_an_earlier_checkpoint_keeps_the_later_history(make):
+    class Tested(Regressor):
+        def on_train_batch_end(self, *_):
+            if self.global_step == 2:
+                self.trainer.save_checkpoint("early.ckpt")
+
+        def test_step(self, batch):
+            pass
+
+    trainer = fit(model := Tested(), regression(5), make())
+    trainer.test(model, loader(regression(1)), ckpt_path="early.ckpt", verbose=False)
+    trainer.save_checkpoint("late.ckpt")
+    run = load_run("late.ckpt")
+    assert run.curves.of("loss")[""].steps.tolist() == run.histories[""].steps.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_resume_that_fails_before_its_first_step_keeps_the_findings():
+    class Partial(Regressor):
+        def __init__(self, error=None):
+            super().__init__()
+            self.unused, self.error = nn.Linear(2, 2), error
+
+        def on_train_batch_start(self, *_):
+            if self.error:
+                raise self.error
+
+    first, second = (kit.GradientReport(print_summary=False) for _ in range(2))
+    fit(Partial(), regression(30), first).save_checkpoint("run.ckpt")
+    with pytest.raises(OSError, match="no disk"):
+        fit(Partial(OSError("no disk")), regression(30), second, ckpt_path="run.ckpt", max_epochs=2)
+    assert "unused.weight" in first.findings[0]
+    assert second.findings[1:] == first.findings
