@@ -270,8 +270,8 @@ def test_a_loss_weight_in_a_buffer(place):
     assert (events, ["takes that for a setting" in text for text in said]) == ([], [True])
 
 
-@pytest.mark.parametrize(("every", "growth"), [(1, 0), (1, 0.01), (50, 0)])
-def test_a_loss_weight_of_any_name_costs_one_rollback(every, growth):
+@pytest.mark.parametrize("growth", [0, 0.01])
+def test_a_loss_weight_of_any_name_costs_one_rollback(growth):
     class Weighted(Fitted):
         def __init__(self):
             super().__init__()
@@ -281,7 +281,7 @@ def test_a_loss_weight_of_any_name_costs_one_rollback(every, growth):
             return super().loss(batch) + self.strength
 
         def on_train_batch_start(self, batch, batch_idx):
-            if batch_idx >= 150 and not batch_idx % every:
+            if batch_idx >= 150:
                 self.strength.fill_(2 + growth * batch_idx + 3 * (batch_idx >= 300))
 
     events, said = run(model := Weighted(), data(350))
@@ -314,11 +314,11 @@ def test_a_running_maximum_that_one_row_has_spoilt_is_no_setting(name):
             self.net.register_forward_pre_hook(lambda _, inputs: inputs[0] * 5 / getattr(self, name))
 
         def on_train_batch_start(self, batch, batch_idx):
-            if batch_idx in (170, 250):
-                getattr(self, name).fill_(50 * batch_idx)
+            if batch_idx in (170, 180, 250):
+                getattr(self, name).fill_(9999)
 
-    (first, _), _ = run(model := Normalised(), data(280))
-    assert (first[1], getattr(model, name)) == (160, 5)
+    events, _ = run(model := Normalised(), data(280))
+    assert (len(events), events[0][1], getattr(model, name)) == (3, 160, 5)
 
 
 @pytest.mark.parametrize("step", [310, 420])

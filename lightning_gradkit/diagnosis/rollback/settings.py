@@ -1,6 +1,6 @@
 """Buffers that are set from outside, as masks, flags and a loss's weights are. A change to one is meant."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -13,37 +13,38 @@ _LOSS_WEIGHTS = Names(
     r"(\w+_)?(w|weights?|lambdas?|lambd|lmbda|lam|alpha|beta|gamma|coefs?|coeff\w*|temperature|temp|tau|margin)\d*(_\w+)?"
     r"|(kl|kld|reg|aux|adv|\w*loss)_?(scale|factor|weight)"
 )
-_STATISTICS = Names(r"(\w+_)?(sum|avg|ema|running|mean|count)(_\w+)?")
+_STATISTICS = Names(r"\w+_(sum|avg|ema|mean|count|max|min|var|std)")
+# A buffer is set again if one step takes it back to within this share of what a rollback has undone.
+BACK = 0.1
 _DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.float32, torch.float64, *HALF_DTYPES}
-# Steps in which a rise that is back straight after a rollback comes to its verdict.
-AT_ONCE = 12
 
 
 class LossWeights:
-    """Tells a loss's weight from a statistic that bad data may spoil: by its name, or since it is set again."""
+    """Tells a loss's weight from a statistic that bad data may spoil: by its name, or since it is set again at once."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._undone: dict[str, Tensor] = {}
-        self._undone_at = 0
-        self._known: set[str] = set()
+        # Each buffer that the latest rollback has changed, with its values before and after.
+        self._undone: dict[str, tuple[Tensor, Tensor]] = {}
+        self._set_again: set[str] = set()
 
-    def note_rollback(self, saved: Mapping[str, Tensor], step: int) -> list[str]:
+    def note_rollback(self, saved: Mapping[str, Tensor]) -> list[str]:
         """The model is about to get these tensors. Returns the buffers that this changes."""
         changed = self._changed(saved)
-        self._undone, self._undone_at = {key: live.to("cpu", copy=True) for key, live in changed.items()}, step
-        return list(changed)
+        alike = (key for key, live in changed.items() if live.shape == saved[key].shape)
+        self._undone = {key: (_wide(changed[key]), _wide(saved[key])) for key in alike}
+        return list(self._undone)
 
-    def changed(self, saved: Mapping[str, Tensor], step: int, *, is_sudden: bool) -> list[str]:
-        """A gentle rise may come back with a count that the model itself keeps."""
-        changed, is_soon = self._changed(saved), step <= self._undone_at + AT_ONCE
-        undone = changed.keys() & self._undone.keys() if is_sudden else ()
-        again = {key for key in undone if is_soon or _are_equal(changed[key], self._undone[key])}
-        return [key for key in changed if key in self._known or key in again or _is_named_as_weight(key)]
+    def after_step(self) -> None:
+        undone, self._undone = self._undone, {}
+        tensors = model_tensors(self._model) if undone else {}
+        for key, (before, restored) in undone.items():
+            now = _wide(tensors.get(key, restored))
+            if now.shape == before.shape and (now - before).norm() < BACK * (restored - before).norm():
+                self._set_again.add(key)
 
-    def confirm(self, keys: Iterable[str]) -> None:
-        """A trial has put a rise down to these, so their next change needs no rollback."""
-        self._known.update(keys)
+    def changed(self, saved: Mapping[str, Tensor]) -> list[str]:
+        return [key for key in self._changed(saved) if key in self._set_again or _is_named_as_weight(key)]
 
     def _changed(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Among the buffers of the model itself and of its loss modules."""
@@ -74,6 +75,10 @@ def _is_loss(module: nn.Module) -> bool:
 def _is_named_as_weight(key: str) -> bool:
     name = key.removeprefix(BUFFERS).rpartition(".")[2]
     return name in _LOSS_WEIGHTS and name not in _STATISTICS
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().to(torch.float64, copy=True)
 
 
 def _are_equal(live: Tensor, saved: Tensor) -> bool:

@@ -87,7 +87,7 @@ class Snapshots:
         """Go back to it, and forget those that are newer. Returns whether that was possible."""
         if (tensors := self.read(snapshot)) is None:
             return False
-        own = self.loss_weights.note_rollback(tensors, self._backend.progress.global_step)
+        own = self.loss_weights.note_rollback(tensors)
         names = dict.fromkeys([*flipped_switches(self._model, tensors), *own])
         self.switched_back = [name.removeprefix(BUFFERS) for name in names]
         self.put_weights(tensors)

@@ -130,6 +130,7 @@ class RollbackStage(Stage):
         self._is_in_batch, self._is_window_open = False, not records
         if not records:
             return
+        self._snapshots.loss_weights.after_step()
         now, skip_reason = self._progress.global_step, records[-1].skip_reason
         # The guard restores the buffers of a skipped step only after this.
         wants_snapshot = now >= self._snapshot_due and not (skip_reason or self._alarm.stands)
@@ -159,7 +160,7 @@ class RollbackStage(Stage):
             self._trial.clear()
             if wants_snapshot and self._alarm.since is None:
                 self._take_snapshot()
-        elif verdict := self._trial.end_step(self._alarm):
+        elif verdict := self._trial.end_step(self._alarm.level):
             self._act_on(verdict)
 
     def after_epoch(self) -> None:

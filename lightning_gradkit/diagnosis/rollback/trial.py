@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_gradkit.batches.parking import Parked
 from lightning_gradkit.core.batch import MicroBatch
-from lightning_gradkit.diagnosis.rollback.alarm import Alarm, Level, is_clearly_better, level_of, would_heal
+from lightning_gradkit.diagnosis.rollback.alarm import Level, is_clearly_better, level_of, would_heal
 from lightning_gradkit.diagnosis.rollback.replay import Held, JointReplayer, Moment, Replayer, copied
 from lightning_gradkit.diagnosis.rollback.settings import flipped_switches
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
@@ -78,7 +78,7 @@ class Trial:
         self._open.batches.append(held)
         self._open.losses.append(self._replayer.loss(held))
 
-    def end_step(self, alarm: Alarm) -> Verdict | None:
+    def end_step(self, usual: Level | None) -> Verdict | None:
         """Once there are enough steps, the newest snapshot that would heal the run, if there is one."""
         window, self._open = self._open, _Window()
         today = self._mean(window.batches, window.losses)
@@ -89,8 +89,8 @@ class Trial:
         if len(self._today) < (STEPS if any(map(math.isfinite, self._today)) else STEPS_IF_NOT_FINITE):
             return None
         try:
-            verdict = self._judge(alarm.level)
-            return verdict and self._with_settings(verdict, alarm)
+            verdict = self._judge(usual)
+            return verdict and self._with_settings(verdict, usual)
         finally:
             self.clear()
 
@@ -107,21 +107,17 @@ class Trial:
                     return Verdict(snapshot, statistics.fmean(today), statistics.fmean(replayed))
         return None
 
-    def _with_settings(self, verdict: Verdict, alarm: Alarm) -> Verdict:
+    def _with_settings(self, verdict: Verdict, usual: Level | None) -> Verdict:
         if not all(map(math.isfinite, self._today)):
             return verdict
         tensors = self._snapshots.read(verdict.snapshot) or {}
         switches = flipped_switches(self._model, tensors)
-        now = self._progress.global_step
-        changed = self._snapshots.loss_weights.changed(tensors, now, is_sudden=not alarm.is_gentle(now, verdict.today))
-        weights = [name for name in changed if name not in switches]
+        weights = [name for name in self._snapshots.loss_weights.changed(tensors) if name not in switches]
         if not self._control.any(bool(switches or weights)):
             return verdict
         others = {name: each for name, each in tensors.items() if name not in switches and name not in weights}
         with self._snapshots.keeping_weights():
-            is_better = bool(self._replay_under(others, alarm.level))
-        if not is_better:
-            self._snapshots.loss_weights.confirm(weights)
+            is_better = bool(self._replay_under(others, usual))
         return verdict._replace(is_of_settings=not is_better, weights=[f"`{n.removeprefix(BUFFERS)}`" for n in weights])
 
     def _replay_under(self, tensors: Mapping[str, Tensor] | None, usual: Level | None) -> list[tuple[float, float]]:
