@@ -60,6 +60,7 @@ class ReportStage(Stage):
         is_automatic = context.trainer.lightning_module.automatic_optimization
         self._loss = StepLoss(backend.progress, context.control.size, is_automatic=is_automatic)
         self._awaits_first_loss = is_automatic and not details.curves.of(FIRST_LOSS)
+        self._was_spike = False
         self._refresh_seconds, self._refreshed = refresh_seconds, time.monotonic()
 
     def before_backward(self, batch: MicroBatch, loss: Tensor) -> None:
@@ -93,7 +94,8 @@ class ReportStage(Stage):
         if "own_loss" in metrics:
             if record.suffix not in curves.of(FIRST_LOSS):
                 curves.add(FIRST_LOSS, record.suffix, record.step, metrics["own_loss"])
-            if record.skip_reason is not SkipReason.SPIKE:
+            follows_spike, self._was_spike = self._was_spike, record.skip_reason is SkipReason.SPIKE
+            if follows_spike or not self._was_spike:
                 curves.add(LOSS, record.suffix, record.step, metrics["own_loss"])
             if not (math.isfinite(metrics["own_loss"]) or record.skip_reason):
                 curves.add(BAD_LOSS, record.suffix, record.step, record.step)

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from lightning_gradkit.report.rates import after_rate_jump
 from lightning_gradkit.report.run import Run, label
-from lightning_gradkit.report.series import BAD_LOSS, CLASSES, LOSS, UPDATE_RATIO, Series
+from lightning_gradkit.report.series import BAD_LOSS, CLASSES, LOSS, RATE, UPDATE_RATIO, Series
 from lightning_gradkit.report.symptoms.finding import CALM_DOWN, FEWEST_STEPS, Finding
 
 # A loss that ends above this share of its first value has hardly improved.
@@ -20,8 +20,8 @@ NEXT_TO_ZERO = 1e-6
 NEGLIGIBLE, SLIGHT = 0.001, 0.02
 # A first loss below this may be a trained model's on an easy batch.
 EASY_BATCH = 1e-3
-# No fine-tuning changes the weights by this share in a step.
-LEAP = 0.1
+# No fine-tuning changes the weights by this share in a step, but for new ones near 0, which do so at a lower rate.
+LEAP, HIGH_RATE = 0.1, 0.01
 _NORMALIZE = "Check that the inputs are normalized"
 _OR_ROLL_BACK = ", or add `DivergenceRollback(lr_factor=0.5)`, which goes back by itself and halves the rate."
 
@@ -98,7 +98,8 @@ def blown_up_loss(run: Run) -> Iterator[Finding]:
 
 def _began_with_a_leap(run: Run, suffix: str) -> bool:
     ratios = [series.means[0] for series in run.standing(UPDATE_RATIO + suffix).values()]
-    return bool(ratios and np.median(ratios) > LEAP)
+    rates = run.curves.of(RATE).get(suffix)
+    return bool(ratios and np.median(ratios) > LEAP and rates is not None and rates.means[0] > HIGH_RATE)
 
 
 def _late(series: Series) -> float:
