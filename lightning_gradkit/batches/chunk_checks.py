@@ -24,6 +24,8 @@ from lightning_gradkit.utils.messages import Notices
 ROWS_TRIED = 5
 # A branch that starts at zero hides what it mixes, so the check is repeated.
 CHECKED_CALLS = (1, 16, 256, 4096)
+# A bias that starts at zero makes padding look right for one step.
+CHECKED_RAGGED_CALLS = (4, *CHECKED_CALLS)
 MOST_SHORTAGES = 8
 _SWITCHED = (
     "backward computed it again and got another result, so this step's gradient is wrong. Something that it reads had "
@@ -65,7 +67,7 @@ class CheckedChunks:
         self._calls: Counter[tuple[bool, ...]] = Counter()
         self._whole_in: set[bool] = set()
         self._shortages = 0
-        self._joins_ragged = False
+        self._ragged_calls = 0
         # From a checked call until the next backward pass, so that all calls of that step are compared.
         self._is_comparing = False
         self._most_hooks: Counter[tuple[bool, ...]] = Counter()
@@ -83,12 +85,9 @@ class CheckedChunks:
     def _unchecked(self, run: Run, inputs: Inputs) -> object:
         start = self._target.randomness.state()
         attempt = self._attempt(run, inputs)
-        if not attempt.is_ragged or self._joins_ragged:
+        if not attempt.is_ragged or in_backward() or (fault := self._ragged_fault(run, inputs)) is None:
             return attempt.accept()
-        if self._can_try():
-            if (fault := self._ragged_fault(run, inputs)) is None:
-                return attempt.accept()
-            self._stop_chunking(self._module.training, fault)
+        self._stop_chunking(self._module.training, fault)
         del attempt
         start.restore()
         return run(inputs)
@@ -99,16 +98,16 @@ class CheckedChunks:
         before, earlier = Saved(self._model, self._target.randomness), attribute_tensors(self._model)
         weights = WrittenWeights(self._module, with_trained=not self._calls[self._kind])
         attempt = self._attempt(run, inputs)
-        has_set_weights = bool(weights.moved())
+        has_set_weights = weights.end_call()
         self._calls[self._kind] += 1
         self._most_hooks[self._kind] = max(self._most_hooks[self._kind], self._hooks())
         results = [tensor for _, tensor in tensors_in([attempt.output, attempt.collected])]
         is_teacher = self._model.training and not any(map(has_graph, results))
         self._trials.watch(earlier, is_teacher=is_teacher)
         fault = _tried(partial(self._fault, run, inputs, rows, is_teacher=is_teacher), self._give_up)
-        if fault is None and attempt.is_ragged and not self._joins_ragged:
+        if fault is None and attempt.is_ragged:
             fault = self._ragged_fault(run, inputs)
-        if moved := weights.moved():
+        if moved := weights.written_again():
             fault = updated_again(moved)
         if fault is None and any(not tensor.dim() and has_graph(tensor) for tensor in results):
             self._warn("scalar", f"averages a scalar that `{self._target.name}` returns {_BY_ROWS}.")
@@ -129,8 +128,11 @@ class CheckedChunks:
         return fault or self._trials.of_rows(run, rows)
 
     def _ragged_fault(self, run: Run, inputs: Inputs) -> str | None:
+        self._ragged_calls += 1
+        if self._ragged_calls not in CHECKED_RAGGED_CALLS:
+            return None
         fault = _tried(partial(self._trials.of_ragged_output, run, inputs), self._has_raised)
-        self._joins_ragged = fault is None
+        self._ragged_calls *= fault is None  # the other mode has yet to find it
         return fault
 
     def _attempt(self, run: Run, inputs: Inputs) -> Attempt:

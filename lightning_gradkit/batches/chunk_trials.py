@@ -31,6 +31,8 @@ from lightning_gradkit.utils.messages import truncate_list
 
 # Rounding may change an `argmax`, but not this share of them.
 FLIPPED = 0.1
+# A few rows may draw the same numbers twice.
+REDRAWS = 4
 
 _CONTAINERS = (list, tuple, dict, deque)
 _UNREPEATABLE = (
@@ -131,7 +133,7 @@ class Trials:
 
     def of_ragged_output(self, run: Run, inputs: Inputs) -> str | None:
         """It takes all rows, since a few may be of one width."""
-        with self._apart(), _without_graph():
+        with torch.inference_mode(False), self._apart(), _without_graph():
             return None if copy_context().run(self._joins_to_the_whole, run, inputs) else _RAGGED
 
     def initialise(self, run: Run, inputs: Inputs) -> None:
@@ -173,7 +175,7 @@ class Trials:
             return False
         whole = self._without_noise(run, inputs, 1)
         is_alike = not differ(whole.output, chunked.output, step=rounding_step(self._module, whole.output))
-        return is_alike and not mismatch(whole.whole_numbers, chunked.whole_numbers, share=0)
+        return is_alike and not self._whole_numbers_differ(run, inputs, whole, chunked, 0)
 
     def _compare(self, run: Run, rows: Inputs) -> str | None:
         with self._undone(run) as (same_draws, saved):
@@ -186,13 +188,10 @@ class Trials:
             return _UNREPEATABLE
         whole, chunked = self._without_noise(run, rows, 1), self._without_noise(run, rows, 2)
         if differs(whole.output, chunked.output):
-            with self._undone(run):
-                self._target.randomness.move_on()
-                redrawn = self._without_noise(run, rows, 1)
-            if not differs(whole.output, redrawn.output):
+            if not differs(whole.output, self._redrawn(run, rows).output):
                 return _MIXES_ROWS
             self.cannot_tell("it draws random numbers in a way that the check can't hold still")
-        elif mismatch(whole.whole_numbers, chunked.whole_numbers, share=FLIPPED):
+        elif self._whole_numbers_differ(run, rows, whole, chunked, FLIPPED):
             return _WHOLE_NUMBERS
         elif stale := [name for name, left in whole.attributes.items() if differs(left, chunked.attributes[name])]:
             self._warn(
@@ -202,6 +201,22 @@ class Trials:
                 "not, store it with `.detach()`.",
             )
         return None
+
+    def _whole_numbers_differ(self, run: Run, rows: Inputs, whole: _Outcome, chunked: _Outcome, share: float) -> bool:
+        """Those that are drawn, as a sampled action is, tell nothing."""
+        if not mismatch(whole.whole_numbers, chunked.whole_numbers, share=share):
+            return False
+        redrawn = [self._redrawn(run, rows, times).whole_numbers for times in range(1, REDRAWS + 1)]
+        return any(
+            mismatch([one], [joined], share=share) and not mismatch([one] * REDRAWS, others, share=0)
+            for one, joined, *others in zip(whole.whole_numbers, chunked.whole_numbers, *redrawn, strict=False)
+        )
+
+    def _redrawn(self, run: Run, rows: Inputs, times: int = 1) -> _Outcome:
+        with self._undone(run):
+            for _ in range(times):
+                self._target.randomness.move_on()
+            return self._without_noise(run, rows, 1)
 
     def _without_noise(self, run: Run, rows: Inputs, chunks: int) -> _Outcome:
         with self._undone(run) as (same_draws, _), SameNoise():  # type: ignore[no-untyped-call]

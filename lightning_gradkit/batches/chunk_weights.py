@@ -1,14 +1,12 @@
 """Weights that tie a submodule's rows together: a codebook that it updates, or those that its first batch sets."""
 
-import math
+import torch
+from torch import Tensor, nn
 
-from torch import nn
-
-from lightning_gradkit.model.weights import Slots, WeightSnapshot, affordable, has_moved, norms_of
+from lightning_gradkit.model.weights import Slot, Slots, WeightSnapshot, affordable, has_moved, norms_of
 from lightning_gradkit.ops.copies import SparingCopier
 
-# Normalising a weight for a second time changes its norm by less.
-ROUNDING = 1e-6
+ROUNDING = 1e-5
 
 
 class WrittenWeights:
@@ -26,18 +24,21 @@ class WrittenWeights:
         wanted = [*slots.untrained, *(slots.trained if with_trained else ())]
         self._slots, _ = affordable([each for each in wanted if each.parameter not in limited])
         self._snapshot, self._norms = WeightSnapshot(self._slots, SparingCopier()), norms_of(self._slots)
-        self._have_moved = False
+        self._written: dict[Slot, Tensor] = {}
 
-    def moved(self) -> list[str]:
-        """Since the last time that this was asked."""
-        before, self._norms = self._norms, norms_of(self._slots)
-        columns = zip(self._slots, before, self._norms, strict=True)
-        names = [slot.name for slot, old, new in columns if _has_changed(old, new)]
-        self._have_moved |= bool(names)
-        return names
+    def end_call(self) -> bool:
+        """Returns whether the call has written into any."""
+        columns = zip(self._slots, self._norms, norms_of(self._slots), strict=True)
+        moved = {slot: slot.parameter for slot, old, new in columns if has_moved(old, new)}
+        self._written = {slot: now.detach().clone() for slot, now in moved.items() if now is not None}
+        return bool(self._written)
+
+    def written_again(self) -> list[str]:
+        """Those that further calls have changed by more than normalising a weight for a second time does."""
+        return [slot.name for slot, values in self._written.items() if not _is_close(slot.parameter, values)]
 
     def restore(self) -> None:
-        if self._have_moved:
+        if self._written:
             self._snapshot.restore()
 
 
@@ -45,8 +46,10 @@ def counts_over_the_batch(module: nn.Module) -> bool:
     return any(_is_table(each) and each.scale_grad_by_freq for each in module.modules())
 
 
-def _has_changed(norm_before: float, norm_now: float) -> bool:
-    return has_moved(norm_before, norm_now) and not math.isclose(norm_before, norm_now, rel_tol=ROUNDING)
+def _is_close(now: Tensor | None, then: Tensor) -> bool:
+    if now is None or now.shape != then.shape:
+        return False
+    return now.detach().allclose(then, rtol=max(ROUNDING, 2 * torch.finfo(then.dtype).eps), atol=0, equal_nan=True)
 
 
 def _is_table(module: nn.Module) -> bool:

@@ -143,14 +143,14 @@ def _edges(rows: int, count: int) -> list[int]:
 
 def _hides_its_rows(output_of_one_row: object) -> bool:
     is_square = any(tensor.shape[:2] == (1, 1) for _, tensor in tensors_in(output_of_one_row))
-    return is_square or _has_list_of_one(output_of_one_row)
+    return is_square or _has_a_one(output_of_one_row)
 
 
-def _has_list_of_one(node: object, depth: int = 4) -> bool:
-    """It may hold the row, or something of all rows, such as a distribution's transform."""
-    if isinstance(node, list) and len(node) == 1:
+def _has_a_one(node: object, depth: int = 4) -> bool:
+    """A list of one may hold the row or a distribution's transform, and a 1 in a shape may count rows or channels."""
+    if (isinstance(node, list) and len(node) == 1) or (isinstance(node, torch.Size) and 1 in node):
         return True
-    return depth > 0 and any(_has_list_of_one(each, depth - 1) for each in (children(node) or {}).values())
+    return depth > 0 and any(_has_a_one(each, depth - 1) for each in (children(node) or {}).values())
 
 
 def _run_chunks(

@@ -153,7 +153,7 @@ class _Merge:
         """Chunks of one size do not show whether a shape counts them, unless it is a distribution's."""
         sizes, name = tuple(self.evidence.sizes), self.evidence.name
         columns = list(zip(*values, strict=False))
-        is_clear = len(set(sizes)) > 1 or name == "_batch_shape" or (max(sizes) == 1 and name != "_event_shape")
+        is_clear = len(set(sizes)) > 1 or name == "_batch_shape"
         if not (is_clear and sizes in columns and len(set(map(len, values))) == 1):
             return self._last(values)
         rows = columns.index(sizes)

@@ -122,6 +122,38 @@ def test_chunks_are_first_padded_in_a_call_that_is_not_checked():
     assert "other widths" in message
 
 
+def test_padding_that_a_bias_spoils_after_the_first_step_is_found():
+    model = Encoded(lambda self, x, lengths: recurrent(self, x, lengths) + self.shift, as_it_is)
+    with pytest.warns(kit.GradKitWarning, match="other widths"):
+        fit(model, batches(0) * 2, kit.ChunkedForward("encoder", 4))
+
+
+def test_a_padded_teacher_in_inference_mode_stays_in_chunks():
+    def taught(encoder, x, lengths):
+        with torch.inference_mode():
+            target = encoder(x, lengths)
+        return encoder.linear(x) - target.clone()
+
+    calls, model = [], Encoded(lambda self, x, lengths: calls.append(len(x)) or recurrent(self, x, lengths), taught)
+    fit(model, batches(0), kit.ChunkedForward("encoder", 4))
+    assert calls.count(ROWS) == 1
+
+
+def test_sampled_indices_stay_in_chunks():
+    def acting(self, x, _):
+        return (logits := self.linear(x)), distributions.Categorical(logits=logits).sample()
+
+    assert compared(acting, lambda encoder, *batch: encoder(*batch)[0]) == ([], 5)
+
+
+def test_a_shape_with_one_channel_is_not_taken_for_the_rows():
+    def shaped(encoder, *batch):
+        y, shape = encoder(*batch)
+        return y.view(-1, *shape).sum(1)
+
+    assert compared(lambda self, x, _: (self.linear(x).flatten(1), x[:, None].shape[1:]), shaped, ROWS)[0] == []
+
+
 def initialised_by_data(self, x, _):
     if not self.is_set:
         self.shift.data, self.is_set = -x.mean((0, 1)) * 10, True
