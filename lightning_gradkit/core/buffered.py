@@ -27,7 +27,7 @@ from lightning_gradkit.ops.sums import add_gradients_, move_to_gradients_
 from lightning_gradkit.ops.tensors import assign_gradient
 from lightning_gradkit.utils.messages import Notices
 
-_STEPS = "steps/"
+_STEPS, _CALLS = "steps/", "calls/"
 _STEP_IN_HOOK = (
     "An optimizer steps in a hook, where GradientAccumulation can't hold it back, so it steps on single batches. Call "
     "its `step()` in `training_step`."
@@ -83,7 +83,7 @@ class BufferedAccumulator(Accumulator):
         self._windows: dict[int, _Window] = {}
         self._calls: Counter[int] = Counter()
         # Each optimizer's calls in the batches in which it steps, or 0 if they differ.
-        self._usual_calls: dict[int, int] = {}
+        self._usual_calls = {key: int(value) for key, value in state.items() if key.startswith(_CALLS)}
         self._passes_before_step = 0
         self._hook_steps: dict[int, int] = {}  # the latest batch after which each optimizer has stepped in a hook
         # The running batch, without its data. None outside `training_step`, where steps are not accumulated.
@@ -118,9 +118,7 @@ class BufferedAccumulator(Accumulator):
         own_items = own_size if own_size and whole.count is None else self._own_count
         count, self._items = self._control.sum([self._own_count, own_items])
         self._count = count / self._control.size
-        for index, calls in self._calls.items():
-            self._usual_calls[index] = calls if self._usual_calls.get(index, calls) == calls else 0
-        self._calls = Counter()
+        self._usual_calls, self._calls = self._calls_so_far(), Counter()
         self._passes, self._losses, self._is_weighed = 0, [], False
 
     @override
@@ -159,7 +157,7 @@ class BufferedAccumulator(Accumulator):
             self._note_step_in_hook(step.optimizer_index)
             return False
         index, self._passes_before_step = step.optimizer_index, self._passes
-        if self._backend.progress.is_last_batch and self._calls[index] + 1 == self._usual_calls.get(index):
+        if self._backend.progress.is_last_batch and self._calls[index] + 1 == self._usual_calls.get(f"{_CALLS}{index}"):
             return False
         window = self._windows.get(index) or _Window()
         return not self._policy.is_full(self._steps[f"{_STEPS}{index}"], window.calls + 1, window.size + self._size)
@@ -259,4 +257,8 @@ class BufferedAccumulator(Accumulator):
     @override
     def state_dict(self) -> dict[str, float]:
         calls = max((window.calls for window in self._windows.values()), default=0)
-        return {**self._steps, "batches": calls * self._control.size}
+        return {**self._steps, **self._calls_so_far(), "batches": calls * self._control.size}
+
+    def _calls_so_far(self) -> dict[str, int]:
+        latest = {f"{_CALLS}{index}": calls for index, calls in self._calls.items()}
+        return self._usual_calls | {key: n if self._usual_calls.get(key, n) == n else 0 for key, n in latest.items()}

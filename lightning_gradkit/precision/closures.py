@@ -1,38 +1,53 @@
 """The closure that an optimizer gets in place of the user's, which has run before the masters came in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gradkit.model.parameters import parameters_of
 from lightning_gradkit.model.training_state import with_inner
+from lightning_gradkit.precision.masters import MasterWeights
+from lightning_gradkit.utils.messages import warn
+
+# Looking for a move waits for the device, so only these first steps look. Some optimizers begin in their second.
+TRIAL_STEPS = 3
 
 
-class SpentClosure:
-    """Gives the loss, and refuses an optimizer that expects the gradient at another point.
+class SpentClosures:
+    """They give the loss, and notice an optimizer that expects the gradient at other weights."""
 
-    Args:
-        optimizer: With the masters in place.
-        loss: What the user's closure gave.
-        precision: The plugin's.
-        have_moved: Compares the masters with the weights. It sees a write through `.data`, but waits for the device.
-    """
+    def __init__(self, masters: MasterWeights, precision: str) -> None:
+        self._masters, self._precision = masters, precision
+        self._steps, self._has_warned = 0, False
 
-    def __init__(self, optimizer: Optimizer, loss: object, precision: str, have_moved: Callable[[], bool]) -> None:
-        self._optimizer, self._loss, self._precision, self._have_moved = optimizer, loss, precision, have_moved
-        self._masters = [each for each in parameters_of(optimizer) if each.grad is not None]
-        self._versions, self._calls = self._read(), 0
+    def of(self, optimizer: Optimizer, loss: object) -> Callable[[], object]:
+        """For one step, with the masters in place."""
+        self._steps += 1
+        stepped = [each for each in parameters_of(optimizer) if each.grad is not None]
+        return partial(self._call, optimizer, loss, stepped, count())
 
-    def __call__(self) -> object:
-        self._calls += 1
-        has_changed = self._read() != self._versions or (self._calls > 1 and self._have_moved())
-        # A wrapper of several optimizers may hand the closure to each.
-        if has_changed and not 1 < self._calls < len(with_inner([self._optimizer])):
-            raise ValueError(
-                f"{type(self._optimizer).__name__} moves the weights and then evaluates the loss, which "
-                f"{self._precision!r} does not allow. Use 'bf16-mixed', '32-true' or another optimizer."
-            )
-        return self._loss
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _call(self, optimizer: Optimizer, loss: object, stepped: list[Tensor], calls: Iterator[int]) -> object:
+        is_first = next(calls) == 0
+        wants_another = any(each.grad is None for each in stepped) or (not is_first and self._masters.have_moved())
+        if wants_another and not _has_several_parts(optimizer):
+            raise ValueError(self._message(optimizer, "and then asks for a new gradient, which it can't have"))
+        if is_first and self._steps <= TRIAL_STEPS and not self._has_warned and self._masters.have_moved():
+            self._has_warned = True
+            warn(self._message(optimizer, "before it calls its closure, but gets the gradient from before that"))
+        return loss
 
-    def _read(self) -> list[int]:
-        return [each._version for each in self._masters if each.grad is not None]
+    def _message(self, optimizer: Optimizer, what: str) -> str:
+        return (
+            f"{type(optimizer).__name__} moves the weights {what} in {self._precision!r}. If its method needs that, as "
+            "SAM's does, use the precision 'bf16-mixed' or '32-true'."
+        )
+
+
+def _has_several_parts(optimizer: Optimizer) -> bool:
+    """Such a wrapper may hand the closure to each of its optimizers."""
+    return sum(len(with_inner([each])) == 1 for each in with_inner([optimizer])) > 1

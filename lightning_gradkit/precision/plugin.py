@@ -20,7 +20,7 @@ from lightning_gradkit.ops.rules import clip_factor
 from lightning_gradkit.ops.shards import Sharding
 from lightning_gradkit.ops.tensors import is_dtensor
 from lightning_gradkit.precision.averages import WideAverage, widen
-from lightning_gradkit.precision.closures import SpentClosure
+from lightning_gradkit.precision.closures import SpentClosures
 from lightning_gradkit.precision.errors import explain_dtype_error
 from lightning_gradkit.precision.frozen import FrozenWeights
 from lightning_gradkit.precision.gradients import GradientForm
@@ -98,6 +98,7 @@ class GradKitPrecision(Piece, Precision):
         self.scaler = LossScaler(initial, floor, ceiling, *pace) if self.precision.startswith("16") else None
         self._dtype = {"16": torch.float16, "bf": torch.bfloat16}.get(self.precision[:2])
         self._masters = MasterWeights(self._dtype) if self._dtype and self.precision.endswith("true") else None
+        self._closures, self._passes = self._masters and SpentClosures(self._masters, self.precision), 0
         self.device = "cpu"
         self._form = GradientForm(self.scaler, self._masters, self._trained)
         if self.scaler is not None:
@@ -131,7 +132,7 @@ class GradKitPrecision(Piece, Precision):
         self._patches.close()
         if self._masters is not None and trainer is not None:
             allow_mixing(self.device, self._patches)
-            load_onto_masters(self._masters, self._patches)
+            load_onto_masters(trainer.strategy, self._masters, self._patches)
             switch_modes_on_masters(trainer.strategy, self._masters, self._patches)
         if self.precision == "bf16-true" and self.device != "cpu" and trainer is not None:
             keep_in_bf16(module, self.device, self._patches)
@@ -148,7 +149,7 @@ class GradKitPrecision(Piece, Precision):
                 self._masters.bind(optimizers, share=trainer.world_size > 1)
                 self._form.includes_frozen = trainer.world_size > 1
                 for optimizer in with_inner(optimizers):
-                    widen_copies_of_weights(optimizer, self._masters)
+                    widen_copies_of_weights(optimizer, self._masters, model)
                 for average in stochastic_averages(trainer):
                     widen(average, self._masters.dtype)
                 for callback in averagers(trainer):
@@ -187,6 +188,7 @@ class GradKitPrecision(Piece, Precision):
 
     @override
     def pre_backward(self, tensor: Tensor, module: Any) -> Tensor:
+        self._passes += 1
         if self.scaler is None:
             self._form.before_backward()
         else:
@@ -198,7 +200,8 @@ class GradKitPrecision(Piece, Precision):
         if self.scaler is None and self._masters is None:
             return super().optimizer_step(optimizer, model=model, closure=closure, **kwargs)
         self._refuse_optimizers([optimizer])  # it may have been put in place in mid-run
-        loss = closure()
+        passes, loss = self._passes, closure()
+        has_run_backward = self._passes > passes
         no_backward = self.scaler is not None and loss is None and model.automatic_optimization
         if not no_backward:
             self._form.unscale(optimizer)
@@ -207,8 +210,7 @@ class GradKitPrecision(Piece, Precision):
             return None
         with nullcontext() if self._masters is None else self._masters.stepping(optimizer):
             if self.scaler is None:
-                assert self._masters is not None
-                spent = SpentClosure(optimizer, loss, self.precision, self._masters.have_moved)
+                spent = self._closures.of(optimizer, loss) if self._closures and has_run_backward else lambda: loss
                 return optimizer.step(closure=spent, **kwargs)
             output = self.scaler.step(optimizer, **kwargs)
         self.scaler.update()

@@ -54,5 +54,6 @@ class SyncedValues(HeldValues):
     def _shown(self, value: Tensor, options: dict[str, Any]) -> Tensor:
         if not options["sync_dist"] or options["rank_zero_only"]:
             return value.detach()
-        reduction = reduction_in(options)
-        return options["sync_dist_fn"](value.detach().clone(), reduce_op=reduction, group=options["sync_dist_group"])  # type: ignore[no-any-return]
+        # As in Lightning, since the ranks may log it in different dtypes.
+        wide = value.detach().to(value.dtype if value.dtype is torch.float64 else torch.float32, copy=True)
+        return options["sync_dist_fn"](wide, reduce_op=reduction_in(options), group=options["sync_dist_group"])  # type: ignore[no-any-return]

@@ -39,7 +39,9 @@ class ManualBackend(TrainerBackend):
         if self._retries:  # a failure between `toggle_optimizer` and its undoing would leave parameters frozen
             self._trainable = [(p, p.requires_grad) for p in self.parameters.by_name.values()]
         with keeping_forward(self.model):
-            return Forward(self._run_batch(OrderedDict(batch.arguments)), None)
+            output = self._run_batch(OrderedDict(batch.arguments))
+        self._is_unreduced = False  # an open window's step at the epoch's end does not take in `.grad`
+        return Forward(output, None)
 
     def backward(self, forward: Forward, loss: Tensor) -> None:
         self.model.manual_backward(loss)

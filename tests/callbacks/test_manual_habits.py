@@ -93,6 +93,19 @@ def test_several_calls_in_a_batch_fill_windows_to_the_end(calls):
     assert_same_training(weights(model), plain_torch(Regressor(), in_windows(parts, 4)), Regressor())
 
 
+def test_a_resumed_run_closes_an_epochs_last_window_at_the_same_point():
+    class Marking(Manual):
+        def training_step(self, batch):
+            for _ in range(1 + (self.global_step == 0)):
+                self.learn(self.optimizers(), batch)
+            self.after_step = weights(self)
+
+    fit(whole := Marking(), regression(2), kit.GradientAccumulation(3), max_epochs=2)
+    fit(Marking(), regression(2), kit.GradientAccumulation(3)).save_checkpoint("run.ckpt")
+    fit(resumed := Marking(), regression(2), kit.GradientAccumulation(3), max_epochs=2, ckpt_path="run.ckpt")
+    assert torch.equal(resumed.after_step, whole.after_step)
+
+
 def test_a_closure_at_other_weights_is_not_accumulated():
     class Sharp(torch.optim.SGD):
         def step(self, closure):
@@ -130,11 +143,13 @@ def test_a_call_of_step_on_a_gradient_that_ddp_has_not_averaged_is_refused():
                 self.manual_backward(self.loss(batch))
             self.optimizers().step()
             self.zero_grad()
+            with self.optimizers().toggle_model(sync_grad=False):  # the last window is stepped on after this
+                self.manual_backward(0 * self.loss(batch))
 
     def run(rank):
         model = Unsynced()
         model.syncs_last = True
-        fit(model, regression(2, seed=rank), kit.GradientAccumulation(2), **parallel("ddp"))
+        fit(model, regression(1, seed=rank), kit.GradientAccumulation(2), **parallel("ddp"))
         model.syncs_last, learned = False, weights(model)
         with pytest.raises(RuntimeError, match="under DDP's `no_sync`"):
             fit(model, regression(2, seed=rank), kit.GradientAccumulation(2), **parallel("ddp"))
@@ -145,10 +160,16 @@ def test_a_call_of_step_on_a_gradient_that_ddp_has_not_averaged_is_refused():
 
 @pytest.mark.parametrize("is_synced", [False, True])
 def test_a_step_on_several_ranks_reads_what_it_has_logged(is_synced):
+    dtypes = torch.bfloat16, torch.float32
+
     class Reading(Manual):
         def training_step(self, batch, batch_idx):
             self.learn(self.optimizers(), batch)
-            self.log("figure", 10.0 * batch_idx + self.global_rank, sync_dist=is_synced)
+            self.log(
+                "figure",
+                torch.tensor(10 * batch_idx + self.global_rank, dtype=dtypes[self.global_rank]),
+                sync_dist=is_synced,
+            )
             self.seen.append(float(self.trainer.callback_metrics["figure"]))
 
     def run(_):

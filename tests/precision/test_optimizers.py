@@ -8,7 +8,19 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging
 from torch import nn
 
 from lightning_gradkit import GradientAccumulation, GradKitPrecision, unscaled_grad
-from tests.helpers import Module, Regressor, adamw, fit, loader, make_trainer, regression, rows, sgd, weights
+from tests.helpers import (
+    Module,
+    Regressor,
+    adamw,
+    fit,
+    loader,
+    make_trainer,
+    pack_warnings,
+    regression,
+    rows,
+    sgd,
+    weights,
+)
 from tests.ranks import on_ranks, parallel
 
 
@@ -24,14 +36,63 @@ class Sharp(torch.optim.SGD):
             closure()
         with torch.no_grad():
             for parameter in self.param_groups[0]["params"]:
-                (parameter if self.is_given else parameter.data).add_(0.05 * parameter.grad)
+                parameter.data.add_(0.05 * parameter.grad)
+        if self.is_given == "and cleared":
+            self.zero_grad()
         closure()
 
 
-@pytest.mark.parametrize("is_given", [False, True])
+@pytest.mark.parametrize("is_given", [False, "and cleared"])
 def test_an_optimizer_that_wants_a_second_gradient_is_refused(is_given):
-    with pytest.raises(ValueError, match="Sharp moves the weights and then evaluates .* 'bf16-mixed'"):
+    with pytest.raises(ValueError, match="Sharp moves the weights and then asks .* 'bf16-mixed'"):
         fit(Regressor().using(lambda p: Sharp(p, is_given)), regression(1), plugins=GradKitPrecision("bf16-true"))
+
+
+def test_an_optimizer_that_only_moves_first_goes_on_with_a_warning():
+    with pack_warnings() as said:
+        trainer = fit(Regressor().using(lambda p: Sharp(p, True)), regression(3), plugins=GradKitPrecision("bf16-true"))
+    assert (["before it calls its closure" in text for text in said], trainer.global_step) == ([True], 3)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:`torch.jit.script_method` is deprecated")
+def test_an_optimizers_step_may_be_compiled():
+    def compiled(parameters):
+        optimizer = torch.optim.SGD(parameters, 0.1)
+        optimizer.step = torch.compile(optimizer.step, backend="eager")
+        return optimizer
+
+    models = Regressor().using(compiled), Regressor()
+    for model in models:
+        fit(model, regression(2), plugins=GradKitPrecision("bf16-true"))
+    assert torch.equal(*map(weights, models))
+
+
+def test_an_optimizer_keeps_its_view_of_a_teacher():
+    class Following(torch.optim.SGD):
+        def step(self, closure):
+            super().step(closure)
+            self.teacher[0].add_(1)
+
+    class Taught(FromOne):
+        def configure_optimizers(self):
+            optimizer = Following([self.weight], 0.1)
+            optimizer.teacher = [self.teacher.data]
+            return optimizer
+
+    model = Taught()
+    model.teacher = nn.Parameter(torch.zeros(2), requires_grad=False)
+    fit(model, rows(0, 0), plugins=GradKitPrecision("bf16-true"))
+    assert model.teacher.tolist() == [2, 2]
+
+
+def test_an_optimizers_own_way_to_load_gets_the_masters():
+    class Own(torch.optim.SGD):
+        def load_state_dict(self, state_dict):
+            self.dtypes = {each.dtype for each in self.param_groups[0]["params"]}
+
+    fit(FromOne().using(Own), rows(0), plugins=GradKitPrecision("bf16-true")).save_checkpoint("run.ckpt")
+    trainer = fit(FromOne().using(Own), rows(0), plugins=GradKitPrecision("bf16-true"), ckpt_path="run.ckpt")
+    assert trainer.optimizers[0].dtypes == {torch.float32}
 
 
 @pytest.mark.parametrize("parts", [1, 2])
@@ -43,8 +104,7 @@ def test_a_wrapper_may_hand_the_closure_on(parts):
             super().__init__([each.param_groups[0] for each in self.inner], {})
 
         def step(self, closure):
-            if parts == 1:
-                closure()
+            closure()
             for each in self.inner:
                 each.step(closure)
 
