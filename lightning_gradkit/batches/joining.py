@@ -35,6 +35,10 @@ class Guess(Enum):
         "has another width in each chunk and is padded with 0, which need not be your padding token. Pad it to a "
         "fixed width, or decode it in the step"
     )
+    STEPS = (
+        "has another number of entries in each chunk, as the scores of `generate()` may, and they are put end to end. "
+        "Stack and pad them to a fixed length in the step"
+    )
     LAST = "differs between the chunks, and is only the last one's. Return tensors or lists with a row for each sample"
 
 

@@ -360,3 +360,29 @@ def test_a_rank_that_splits_syncs_its_logs_in_the_order_of_the_others(loop, orde
         return [float(trainer.callback_metrics[f"class {each}"]) for each in (0, 1)], "in which order" in str(said)
 
     assert on_ranks(2, run) == [([0, 100], False), ([0, 100], not is_sure)]
+
+
+@pytest.mark.parametrize(("rows", "fits"), SPLITS)
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda _, z, y: [{"label": int(score > 0), "score": float(score)} for score in z[:, :2, 0].flatten()],
+        lambda _, z, y: z.flatten().tolist(),
+        lambda _, z, y: {"correct": int(y[:, 0].sum()) * 3, "batch_idx": 2},
+    ],
+)
+def test_several_entries_for_each_row_and_counts_that_tie(body, rows, fits):
+    found, wanted, said = both("predict", body, rows, fits)
+    assert (found, said) == (wanted, [])
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda _, z, y: {"middle": z.median()}, "`middle` is the mean of the chunks' values"),
+        (lambda _, z, y: {"total": z.square().sum().item()}, "`total` is the mean of the chunks' values"),
+        (lambda _, z, y: {"scores": tuple(z[:, 0] for _ in range(len(z) - 1))}, "`scores` has another number"),
+    ],
+)
+def test_an_output_that_chunks_do_not_give_is_named(body, message):
+    assert [message in text for text in both("predict", body, 9, 5)[2]] == [True]
