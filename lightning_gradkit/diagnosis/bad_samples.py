@@ -11,7 +11,7 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from lightning_gradkit.core.batch import MicroBatch, MicroBatchStatus
 from lightning_gradkit.diagnosis.rows import TOO_LARGE, Rows, blames_input
-from lightning_gradkit.diagnosis.search import find_bad_rows
+from lightning_gradkit.diagnosis.search import find_bad_rows, without_the_innocent
 from lightning_gradkit.diagnosis.window import HeldBatch, HeldWindow
 from lightning_gradkit.model.bindings import Bindings, assign_again
 from lightning_gradkit.model.isolation import same_attributes
@@ -172,6 +172,7 @@ class BadSamples:
         bad = find_bad_rows(rows.size, rows.fault, rows.with_bad_input, most)
         if bad is None:
             return None
+        bad = without_the_innocent(rows.size, rows.fault, bad, rows.with_bad_input)
         kept = [row for row in range(rows.size) if row not in bad]
         # Rows may be bad only together.
         return None if kept and rows.fault(kept) else bad

@@ -28,6 +28,7 @@ _AUTOCAST = {"16": torch.float16, "bf": torch.bfloat16}
 _RANDOM = {"torch": Tensor, "accelerator": OrNone(Tensor), "python": tuple, "numpy": tuple}
 _SCHEMA = {
     "step": int,
+    "epoch?": int,
     "finding": FINDING_SCHEMA,
     "precision": str,
     "model": str,
@@ -71,7 +72,7 @@ def replay_incident(path: str | os.PathLike[str], model: nn.Module) -> Finding |
     Args:
         path: A file that `GradientGuard` wrote.
         model: An instance of the LightningModule that was trained. It needs no Trainer: a module that reads
-            `self.trainer` finds an idle one, at the incident's step.
+            `self.trainer` finds an idle one, at the incident's step and epoch.
 
     Returns:
         Where the fault arises, or None if it does not recur, as after a fix.
@@ -87,7 +88,7 @@ def replay_incident(path: str | os.PathLike[str], model: nn.Module) -> Finding |
 
     with untouched(model, trained=()), Patches() as patches:
         patches.set(model, "log", lambda *_, **__: None)
-        lend_trainer(model, incident["step"], patches)
+        lend_trainer(model, incident["step"], incident.get("epoch", 0), patches)
         for name, module in model.named_modules():
             module.training = plain_name(name) not in incident["evaluating"]
         for name, tensor in _tensors(model).items():

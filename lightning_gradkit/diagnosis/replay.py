@@ -65,9 +65,11 @@ class Diagnosis:
         rank, obstacle = self._control.rank, self._window.obstacle
         kept = [(position, held) for position, held in enumerate(self._window.batches) if held.status.kept]
         if obstacle is None:
+            # A hidden state that a later batch has spoilt would make a good one fail too.
+            first_bad = next((at for at, (_, held) in enumerate(kept) if held.status in bad_losses), 0)
             try:
                 with self._window.alone():
-                    for position, held in kept:
+                    for position, held in (*kept[first_bad:], *kept[:first_bad]):
                         if finding := trace(self._model, held.data, partial(self._window.loss, held)):
                             return Verdict(rank, finding, position)
                 return Verdict(rank)
@@ -94,8 +96,9 @@ class Diagnosis:
             "obstacle": verdict.obstacle,
         }
         precision = str(self._trainer.precision_plugin.precision)
+        details = {**summary, "epoch": self._trainer.current_epoch}
         try:
-            path = write_incident(self._folder, self._model, summary, batches, precision, self._save_weights)
+            path = write_incident(self._folder, self._model, details, batches, precision, self._save_weights)
         except Exception as error:  # a full disk must not end a run that the guard has just saved
             return {**summary, "file": None, "file_error": f"{self._folder} gave {error!r}"}
         return {**summary, "file": path}
@@ -108,6 +111,6 @@ def describe_incident(incident: dict[str, Any]) -> str:
     if incident["obstacle"]:
         return f"The input is finite, and the step could not be replayed: {incident['obstacle']}."
     return (
-        "The fault did not recur in a replay with the same batches and random state. Suspect a hook that edits "
-        "gradients, a non-deterministic kernel or the hardware."
+        "The fault did not recur in a replay with the same batches and random state. Suspect a counter or other "
+        "state that the step changes, a hook that edits gradients, a non-deterministic kernel or the hardware."
     )

@@ -39,6 +39,24 @@ def find_bad_rows(size: int, probe: Probe, suspects: Collection[int], most: int)
     return dict(sorted(bad.items()))
 
 
+def without_the_innocent(size: int, probe: Probe, bad: dict[int, str], suspects: Collection[int]) -> dict[int, str]:
+    """Among few rows a good one may fail, as without a second of its class. So each is tried beside all good ones."""
+    doubtful = [row for row in bad if row not in suspects]
+    if len(bad) < 2 or not doubtful:
+        return bad
+    kept = [row for row in range(size) if row not in bad]
+    if not kept or probe(kept):
+        for blamed in ([], *([row] for row in doubtful[: 2 * MOST_TRIES])):
+            fewer = {row: fault for row, fault in bad.items() if row in suspects or row in blamed}
+            if fewer and not probe([row for row in range(size) if row not in fewer]):
+                return fewer
+        return bad
+    for row in doubtful:
+        if not probe(sorted([*kept, row])):
+            kept.append(row)
+    return {row: fault for row, fault in bad.items() if row not in kept}
+
+
 def _candidates(rows: Sequence[int]) -> Iterator[Sequence[int]]:
     """Sets that are likely to be good if any are, from all over the batch."""
     starts = range(0, len(rows) - 1, max(2, len(rows) // MOST_TRIES))

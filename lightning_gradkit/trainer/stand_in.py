@@ -10,8 +10,8 @@ from torch import nn
 from lightning_gradkit.utils.patches import Patches
 
 
-def lend_trainer(model: nn.Module, step: int, patches: Patches) -> None:
-    """Unless it has one, give a LightningModule an idle Trainer at `step`, with the module's own optimizers."""
+def lend_trainer(model: nn.Module, step: int, epoch: int, patches: Patches) -> None:
+    """Unless it has one, give a LightningModule an idle Trainer at `step` and `epoch`, with its own optimizers."""
     base = next((each for each in type(model).__mro__ if each.__name__ == "LightningModule"), None)
     if base is None or getattr(model, "_trainer", None) is not None:
         return
@@ -27,6 +27,7 @@ def lend_trainer(model: nn.Module, step: int, patches: Patches) -> None:
         trainer.training = True
         loop = trainer.fit_loop.epoch_loop
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+        trainer.fit_loop.epoch_progress.current.completed = epoch
         patches.set(model, "_trainer", trainer)
         # `configure_optimizers` may need data, and most modules don't ask for their optimizers in a step.
         with suppress(Exception):

@@ -198,3 +198,29 @@ def test_a_spike_is_put_down_to_its_rank_batch_block_and_row(kind, norm):
         assert "Batch 141 on rank 1 has the largest loss" in text
     else:
         assert f"row 5 of batch 141 on rank {int(bool(kind))} (dataset index 1133)" in text
+
+
+def test_a_hidden_state_does_not_put_the_blame_on_the_batch_before():
+    class Carrying(Regressor):
+        carried = 0
+
+        def loss(self, batch):
+            loss = super().loss(batch) * (1 + self.carried)
+            self.carried = batch[0].mean()
+            return loss
+
+    batches = regression(2)
+    batches[1][0][3] = math.nan
+    with pack_warnings() as said:
+        fit(Carrying(), batches, GradientGuard(), accumulate_grad_batches=2)
+    assert "(batch 1) on rank 0, the fault is in the input" in said[0]
+
+
+def test_an_incident_is_replayed_in_its_epoch():
+    class Later(Regressor):
+        def loss(self, batch):
+            return super().loss(batch) * (math.nan if self.current_epoch else 1)
+
+    with pack_warnings():
+        fit(Later(), regression(1), GradientGuard(), max_epochs=2)
+    assert replay_incident("incidents/step1-rank0.pt", Later()).phase == "forward"

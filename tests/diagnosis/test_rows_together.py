@@ -50,3 +50,28 @@ def test_rows_that_are_paired_by_their_place_are_not_dropped(halves):
     fit(stock := Preferring(), batches[1:])
     assert "halves of its batch" in said[0]
     assert torch.equal(weights(model), weights(stock))
+
+
+def of_each_task(out, tasks):
+    members = F.one_hot(tasks, 4).float()
+    return ((out[:, :1].square() * members).sum(0) / members.sum(0)).mean()
+
+
+def to_its_class(out, classes):
+    others = (classes[:, None] == classes).float() - torch.eye(len(out))
+    return ((out @ out.T * others).sum(1) / others.sum(1)).mean()
+
+
+@pytest.mark.parametrize(("loss", "size"), [(of_each_task, 8), (to_its_class, 32)])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_row_that_fails_only_among_few_is_not_dropped(loss, size, seed):
+    class Normalising(Regressor):
+        def loss(self, batch):
+            return loss(self(batch[0] / batch[0].norm(dim=1, keepdim=True)), batch[1])
+
+    generator = torch.Generator().manual_seed(seed)
+    batches = [(x, torch.randperm(size, generator=generator) % 4) for x, _ in regression(4, size, seed)]
+    batches[0][0][3] = 0
+    with pack_warnings():
+        fit(Normalising(), batches, dropping(), accumulate_grad_batches=4)
+    assert [(line["batch_index"], line["row"]) for line in lines()] == [(0, 3)]
