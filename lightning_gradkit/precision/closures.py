@@ -26,6 +26,8 @@ class SpentClosures:
 
     def of(self, optimizer: Optimizer, loss: object) -> Callable[[], object]:
         """For one step, with the masters in place."""
+        if type(optimizer).__module__.startswith("torch.optim"):  # all but LBFGS call it once, and first
+            return lambda: loss
         self._steps += 1
         stepped = [each for each in parameters_of(optimizer) if each.grad is not None]
         return partial(self._call, optimizer, loss, stepped, count())
@@ -33,8 +35,9 @@ class SpentClosures:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _call(self, optimizer: Optimizer, loss: object, stepped: list[Tensor], calls: Iterator[int]) -> object:
         is_first = next(calls) == 0
-        wants_another = any(each.grad is None for each in stepped) or (not is_first and self._masters.have_moved())
-        if wants_another and not _has_several_parts(optimizer):
+        has_cleared = any(each.grad is None for each in stepped)
+        may_want_another = (has_cleared or not is_first) and not _has_several_parts(optimizer)
+        if may_want_another and (has_cleared or self._masters.have_moved()):
             raise ValueError(self._message(optimizer, "and then asks for a new gradient, which it can't have"))
         if is_first and self._steps <= TRIAL_STEPS and not self._has_warned and self._masters.have_moved():
             self._has_warned = True

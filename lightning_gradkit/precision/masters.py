@@ -128,7 +128,8 @@ class MasterWeights:
     def have_moved(self) -> bool:
         """Within `stepping`, whether a master no longer rounds to its weight."""
         stepped = ((p, master) for p, master in self._masters.items() if master.grad is not None)
-        return any((master.detach().to(p.dtype) - p.detach()).nan_to_num().any() for p, master in stepped)
+        moved = [(master.detach().to(p.dtype) - p.detach()).nan_to_num().any() for p, master in stepped]
+        return any(torch.stack(kind.tensors).any() for kind in kinds(moved))
 
     @contextmanager
     def moving(self, optimizer: Optimizer) -> Iterator[None]:
