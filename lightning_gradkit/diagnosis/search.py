@@ -12,7 +12,7 @@ def find_bad_rows(size: int, probe: Probe, suspects: Collection[int], most: int)
     """The bad rows of a batch that has failed whole, each with its fault. None if too many seem bad to tell.
 
     A row is tried beside good ones, since alone a good row may fail too: BatchNorm needs two, and a mean
-    over no labels is NaN.
+    over no labels is NaN. If it fails, a copy of it joins them, since a loss may need two rows of each class.
 
     Args:
         size: The number of rows.
@@ -32,7 +32,7 @@ def find_bad_rows(size: int, probe: Probe, suspects: Collection[int], most: int)
         fault = rows and probe(rows if len(rows) > 1 else sorted([*good, *rows]))
         if fault and len(rows) > 1:
             waiting += [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
-        elif fault:
+        elif fault and (rows[0] in suspects or probe(sorted([*good, *rows, *rows]))):
             bad[rows[0]] = fault
         if len(bad) > most:
             return None
@@ -40,7 +40,7 @@ def find_bad_rows(size: int, probe: Probe, suspects: Collection[int], most: int)
 
 
 def without_the_innocent(size: int, probe: Probe, bad: dict[int, str], suspects: Collection[int]) -> dict[int, str]:
-    """Among few rows a good one may fail, as without a second of its class. So each is tried beside all good ones."""
+    """Among few rows a good one may fail, as if a loss needs every task. So each is tried beside all good ones."""
     doubtful = [row for row in bad if row not in suspects]
     if len(bad) < 2 or not doubtful:
         return bad
@@ -48,10 +48,12 @@ def without_the_innocent(size: int, probe: Probe, bad: dict[int, str], suspects:
     if not kept or probe(kept):
         for blamed in ([], *([row] for row in doubtful[: 2 * MOST_TRIES])):
             fewer = {row: fault for row, fault in bad.items() if row in suspects or row in blamed}
-            if fewer and not probe([row for row in range(size) if row not in fewer]):
+            if 0 < len(fewer) < size - 1 and not probe([row for row in range(size) if row not in fewer]):
                 return fewer
         return bad
-    for row in doubtful:
+    for tried, row in enumerate(doubtful):
+        if tried == MOST_TRIES and len(kept) == size - len(bad):
+            break
         if not probe(sorted([*kept, row])):
             kept.append(row)
     return {row: fault for row, fault in bad.items() if row not in kept}
@@ -64,3 +66,5 @@ def _candidates(rows: Sequence[int]) -> Iterator[Sequence[int]]:
     if len(rows) <= MOST_TRIES:
         yield from ([row, row] for row in rows)
     yield rows
+    if len(rows) > MOST_TRIES:
+        yield from ([row, row] for row in (rows[0], rows[-1]))

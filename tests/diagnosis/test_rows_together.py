@@ -62,7 +62,7 @@ def to_its_class(out, classes):
     return ((out @ out.T * others).sum(1) / others.sum(1)).mean()
 
 
-@pytest.mark.parametrize(("loss", "size"), [(of_each_task, 8), (to_its_class, 32)])
+@pytest.mark.parametrize(("loss", "size"), [(of_each_task, 8), (to_its_class, 16), (to_its_class, 32)])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_row_that_fails_only_among_few_is_not_dropped(loss, size, seed):
     class Normalising(Regressor):
@@ -75,3 +75,18 @@ def test_a_row_that_fails_only_among_few_is_not_dropped(loss, size, seed):
     with pack_warnings():
         fit(Normalising(), batches, dropping(), accumulate_grad_batches=4)
     assert [(line["batch_index"], line["row"]) for line in lines()] == [(0, 3)]
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_small_batch_may_be_wholly_bad_in_two_ways(size):
+    class Normalising(Regressor):
+        def loss(self, batch):
+            return super().loss((batch[0] / batch[0].norm(dim=1, keepdim=True), batch[1]))
+
+    batches = regression(4, size)
+    batches[0][0][0], batches[0][0][1:] = 0, torch.nan
+    with pack_warnings():
+        fit(model := Normalising(), batches, dropping(), accumulate_grad_batches=4)
+    fit(stock := Normalising(), batches[1:], accumulate_grad_batches=3)
+    assert [(line["batch_index"], line["row"]) for line in lines()] == [(0, row) for row in range(size)]
+    torch.testing.assert_close(weights(model), weights(stock))
