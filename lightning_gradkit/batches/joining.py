@@ -15,6 +15,7 @@ from lightning_gradkit.batches.trees import tensors_in
 IGNORED_LABEL = -100
 
 _PER_CLASS = Names(r"\w*((per|by)_(class|label|expert|layer|head)|confusion|confmat|histogram)\w*|class_\w+")
+_CLASS_OF_A_ROW = Names(r"class_(\w*(logit|prob|pred|score|label|target|token|emb|mask|name)\w*|ids?|idx|ind(ex|ices))")
 _MASKS = Names(r"\w*masks?")
 _PER_ROW = Names(r"\w*(logits|preds|predictions?|labels|targets?|y|y_hat|ids|tokens|per_token\w*|token_loss\w*)")
 
@@ -64,6 +65,10 @@ class Evidence:
     note: Callable[[Guess, str], None] = lambda *_: None
     on_ragged: Callable[[], None] = lambda: None
 
+    @property
+    def is_per_class(self) -> bool:
+        return self.name in _PER_CLASS and self.name not in _CLASS_OF_A_ROW
+
     def guess(self, kind: Guess) -> None:
         self.note(kind, self.name)
 
@@ -89,8 +94,8 @@ def joined(values: list[Tensor], evidence: Evidence) -> Tensor | None:
     1. Lengths that differ between chunks are rows: of samples, or of tokens. They are joined, and padded to
        the greatest width with -100 if they hold that label, and otherwise with 0.
     2. A dimension 1 that follows uneven chunk sizes holds the samples, as in `(time, batch)`.
-    3. One length is not rows under a name such as `per_class_f1`. Nor is it for chunks of different sizes,
-       unless it is the weight of each. A later dimension may then be in proportion to their sizes.
+    3. One length is not rows under a name such as `per_class_f1`, except in `(chunk size, classes)`. Nor is it for
+       chunks of different sizes, unless it is the weight of each. A later dimension may then be in proportion to them.
     4. For chunks of one size, that size is a row for each sample. Any other length is flattened tokens only
        with evidence: the weights, the name, the shapes of the inputs and of other outputs, or the values.
        Failing that, a dimension 1 of that size holds the samples, if dimension 0 is as long as the inputs' rows.
@@ -121,8 +126,8 @@ def _dimension_of_rows(values: list[Tensor], evidence: Evidence) -> int | None:
         return 0 if lengths == sizes else 1
     if len(set(lengths)) > 1:
         return 0
-    if evidence.name in _PER_CLASS:
-        return None
+    if evidence.is_per_class:
+        return 0 if lengths == sizes and _has_rows_of_classes(values[-1], evidence) else None
     if not even:
         later = (dim for dim in range(1, dims) if _is_in_proportion([value.size(dim) for value in values], sizes))
         return 0 if lengths == list(evidence.weights) else next(later, None)
@@ -141,6 +146,12 @@ def _dimension_of_rows(values: list[Tensor], evidence: Evidence) -> int | None:
         return 1
     fewer, more = sorted([max(lengths[0], 1), sizes[0]])
     return 0 if evidence.is_prediction and not more % fewer else None
+
+
+def _has_rows_of_classes(value: Tensor, evidence: Evidence) -> bool:
+    """For a value of each class that is as long as its chunk."""
+    evidence.guess(Guess.SHAPE)
+    return value.dim() > 1 and value.size(1) != len(value)
 
 
 def _is_constant(values: list[Tensor]) -> bool:

@@ -1,7 +1,7 @@
 """One result from the results of a split batch's chunks."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -15,13 +15,15 @@ from lightning_gradkit.batches.containers import DICT, GRAPH, TENSOR_DICT, Attri
 from lightning_gradkit.batches.errors import UnknownLayoutError
 from lightning_gradkit.batches.graphs import is_collated, joined_graphs
 from lightning_gradkit.batches.joining import Evidence, Guess, joined, token_counts
-from lightning_gradkit.batches.lists import is_list, is_plain, is_scalar, look_alike
+from lightning_gradkit.batches.lists import is_list, is_scalar, look_alike
 from lightning_gradkit.batches.names import Names
+from lightning_gradkit.batches.records import are_parts
 from lightning_gradkit.batches.trees import DEEPEST
 
 _LARGEST, _SMALLEST = Names(r"max(_\w+)?|\w+_max"), Names(r"min(_\w+)?|\w+_min")
-_SUMS = Names(r"(sum|count)(_\w+)?|\w+_(sum|counts?)|counts|(\w+_)?correct")
-_PLACES = Names(r"(\w+_)?(idx|index|epoch|step)")
+_SUMS = Names(r"(sum|count)(_\w+)?|\w+_(sum|counts?)|counts|(n|num)_correct")
+_HITS = Names(r"(\w+_)?correct")  # as a float, it may be a share
+_PLACES = Names(r"(\w+_)?(id|idx|index|epoch|step|class|cls|label|layer|fold|rank)")
 
 
 def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
@@ -131,7 +133,7 @@ class _Merge:
     def _numbers(self, values: Sequence[Any]) -> Any:
         evidence = self.evidence
         counts = list(values) in (list(evidence.sizes), list(evidence.weights)) and type(values[-1]) is int
-        counts &= evidence.name not in _PLACES
+        counts = (counts and evidence.name not in _PLACES) or (evidence.name in _HITS and type(values[-1]) is int)
         if len(set(values)) == 1 and not counts and evidence.name not in _SUMS:
             return values[-1]
         is_whole = all(type(value) is int for value in values)
@@ -173,7 +175,7 @@ class _Merge:
         if name in _LARGEST or name in _SMALLEST:
             return torch.stack(values).amax(0) if name in _LARGEST else torch.stack(values).amin(0)
         is_mean = (values[-1].is_floating_point() or values[-1].is_complex()) and name not in _SUMS
-        if is_mean and not values[-1].dim() and self._differ(values):
+        if is_mean and not (values[-1].dim() or self.evidence.is_per_class) and self._differ(values):
             self.evidence.guess(Guess.BY_ROWS)
         return weighted_mean(values, weights) if is_mean else sum(values[1:], values[0])
 
@@ -188,33 +190,19 @@ class _Merge:
         is_text = all(type(item) is str for each in lists for item in each) and any(each != lists[0] for each in lists)
         if is_text and len(set(sizes)) == 1 and not lengths[0] % sizes[0] and isinstance(lists[0], list):
             return True
-        if lengths != sizes and self._hold_records(lists):
+        if lengths != sizes and are_parts(lists, self.evidence):
             return True
         if lengths != sizes or not all(map(look_alike, lists)):
             return False
-        # `(predictions, targets)` from chunks of two samples is as long as they are.
         items = [item for each in lists for item in each]
+        if self.evidence.is_per_class and all(type(item) in (int, float) for item in items):
+            self.evidence.guess(Guess.SHAPE)
+            return False
+        # `(predictions, targets)` from chunks of two samples is as long as they are.
         if all(isinstance(item, Tensor) and not item.is_nested for item in items):
             have_rows = all(item.dim() and len(item) == sizes[0] for item in items)
             return not have_rows and (isinstance(lists[0], list) or items[0].dim() > 0)
         return isinstance(lists[0], list) or all(map(is_scalar, items))
-
-    def _hold_records(self, lists: Sequence[Sequence[Any]]) -> bool:
-        """Lists of one length that is not the rows'. Numbers may be several for each row, or one for each class."""
-        items = [item for each in lists for item in each]
-        if not (isinstance(lists[0], list) and items and is_plain(items) and look_alike(items)):
-            return False
-        if all(isinstance(item, Mapping) for item in items):
-            return all(is_scalar(value) for item in items for value in item.values()) and self._vary(lists)
-        if not (all(map(is_scalar, items)) and self._vary(lists)) or len(set(self.evidence.sizes)) > 1:
-            return False
-        if not self.evidence.is_prediction or len(lists[0]) % self.evidence.sizes[0]:
-            self.evidence.guess(Guess.SHAPE)
-        return self.evidence.is_prediction
-
-    @staticmethod
-    def _vary(lists: Sequence[Sequence[Any]]) -> bool:
-        return any(each != lists[0] for each in lists)
 
     def _containers(self, values: Sequence[Any]) -> Any:
         last, kind, key = values[-1], container_of(values[-1]), tuple(map(id, values))

@@ -8,6 +8,7 @@ import torch
 import torchmetrics
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
 from torchmetrics import functional as metrics
 
 import lightning_gradkit as kit
@@ -367,7 +368,7 @@ def test_a_rank_that_splits_syncs_its_logs_in_the_order_of_the_others(loop, orde
     "body",
     [
         lambda _, z, y: [{"label": int(score > 0), "score": float(score)} for score in z[:, :2, 0].flatten()],
-        lambda _, z, y: z.flatten().tolist(),
+        lambda _, z, y: {"logits": z.flatten().tolist()},
         lambda _, z, y: {"correct": int(y[:, 0].sum()) * 3, "batch_idx": 2},
     ],
 )
@@ -386,3 +387,54 @@ def test_several_entries_for_each_row_and_counts_that_tie(body, rows, fits):
 )
 def test_an_output_that_chunks_do_not_give_is_named(body, message):
     assert [message in text for text in both("predict", body, 9, 5)[2]] == [True]
+
+
+def detections(z):
+    return [{"image_id": int(1e6 * row[0, 0]), "class": k, "bbox": row[k].tolist()} for row in z for k in range(2)]
+
+
+@pytest.mark.parametrize(("rows", "fits"), SPLITS)
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda _, z, y: {"class_probs": z[:, 0].softmax(1), "class_ids": y[:, 1], "class_logits": z.flatten(0, 1)},
+        lambda _, z, y: {"class_labels": y[:, 1].tolist(), "class_names": [f"class {each}" for each in y[:, 1]]},
+        lambda _, z, y: {"per_class_counts": y.flatten().bincount(minlength=8).tolist()},
+        lambda _, z, y: detections(z),
+    ],
+)
+def test_rows_that_tell_a_class_and_values_for_each_class(body, rows, fits):
+    found, wanted, said = both("predict", body, rows, fits)
+    torch.testing.assert_close(*(tree_map_only(str, hash, each) for each in (found, wanted)))
+    assert not said
+
+
+@pytest.mark.parametrize(("rows", "fits"), SPLITS)
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda z, y: {
+            "share_correct": y[:, 1].double().mean(),
+            "pct_correct": 100 * float(y[:, 1].double().mean()),
+        },
+        lambda z, y: {"per_class": [{"class": k, "logit": float(z[..., k].mean())} for k in range(3)]},
+        lambda z, y: {"table": [{"class": k, "logit": float(z[..., k].mean())} for k in range(3)]},
+        lambda z, y: {"class_counts": y.flatten().bincount(minlength=4).tolist()},
+        lambda z, y: {"per_class_scores": z[:, :, 0], "found": detections(z)},
+    ],
+)
+def test_a_hook_gets_shares_and_records_as_the_whole_batch_gives_them(body, rows, fits):
+    class Keeping(Scripted):
+        def on_validation_batch_end(self, outputs, *_):
+            self.outputs = outputs
+
+    split, whole = (Keeping(lambda _, z, y: body(z, y), size) for size in (fits, rows))
+    with pack_warnings():
+        make_trainer(kit.OOMSplit()).validate(split, batches(rows))
+    make_trainer().validate(whole, batches(rows))
+    torch.testing.assert_close(split.outputs, whole.outputs)
+
+
+def test_classes_that_are_as_many_as_a_chunks_rows_are_named():
+    said = both("predict", lambda _, z, y: {"per_class_mean": z.mean((0, 1))}, 6, 3)[2]
+    assert ["`per_class_mean` has the same shape" in text for text in said] == [True]
