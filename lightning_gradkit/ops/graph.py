@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_leaves
+
+from lightning_gradkit.utils.patches import Patches
 
 
-def nodes(loss: Tensor) -> list[Any]:
-    """Every node that a backward pass from `loss` reaches."""
-    found = [] if loss.grad_fn is None else [loss.grad_fn]
+def nodes(*roots: Tensor) -> list[Any]:
+    """Every node that a backward pass from `roots` reaches."""
+    found = list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn is not None))
     seen = set(found)
     for node in found:
         for following, _ in node.next_functions:
@@ -66,15 +70,28 @@ def without_tensor_hooks(parameters: Sequence[Tensor]) -> Iterator[None]:
 def zero_backward(loss: Tensor) -> Iterator[None]:
     """Make the backward pass from `loss` run in full, collectives included, but add exact zeros.
 
-    Multiplying by zero can't do that for a NaN loss.
+    Multiplying by zero can't do that for a NaN loss. A node may start a pass of its own, as a reentrant checkpoint
+    does, and that adds zeros too.
     """
+    passes: set[int] = set()
 
     def zeros(gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        passes.add(torch._C._current_graph_task_id())
         return tuple(None if gradient is None else torch.zeros_like(gradient) for gradient in gradients)
 
-    with ExitStack() as hooks:
-        for node in nodes(loss):
-            hooks.enter_context(node.register_prehook(zeros))
+    def cover(*roots: Tensor) -> None:
+        for node in nodes(*roots):
+            patches.enter_context(node.register_prehook(zeros))
+
+    @wraps(original := torch.autograd.backward)  # a `__torch_function__` may ask for its name
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if torch._C._current_graph_task_id() in passes:  # and not another thread's
+            cover(*(each for each in tree_leaves(tensors) if isinstance(each, Tensor)))
+        original(tensors, *args, **kwargs)
+
+    with Patches() as patches:
+        cover(loss)
+        patches.set(torch.autograd, "backward", backward)
         yield
 
 
