@@ -269,6 +269,21 @@ def test_watching_changes_nothing_and_says_that_stock_accumulation_divides_twice
             assert figures[0]["grad/norm_clipped"] == pytest.approx(0.05, rel=1e-4)
 
 
+@pytest.mark.parametrize("limit", [0.0, 0.15])
+def test_deepspeeds_own_norm_is_that_of_the_window_before_its_clipping(limit):
+    def run(setup, rank):
+        options = under(setup, config={"gradient_clipping": limit})
+        with pack_warnings():
+            trainer = fit(Tagger(), TOKENS[rank][:3], kit.GradientAccumulation(3, "tokens"), **options)
+        return float(trainer.strategy.model.get_global_grad_norm())
+
+    wanted = reference.Training(Tagger(), 1.0, [])
+    wanted.step(joined(windows_of(TOKENS, 3)[0]))
+    assert (norm := float(wanted.steps[0].applied.norm())) > limit
+    for found in in_each_setup(run):
+        assert found == pytest.approx(norm, rel=1e-4)
+
+
 def test_deepspeeds_own_clipping_is_announced_and_goes_by_the_final_gradient():
     def run(setup, rank):
         model, options = Tagger().using(sgd(1.0)), under(setup, config={"gradient_clipping": 0.15})

@@ -48,6 +48,7 @@ class DeepSpeedBackend(AutomaticBackend):
 
     Attributes:
         shards: What the engine takes for the parameters.
+        own_norm: The norm that DeepSpeed would have found in this step, where it now measures another.
         loss_scaling: The loss scale of a run in fp16.
     """
 
@@ -59,6 +60,7 @@ class DeepSpeedBackend(AutomaticBackend):
         self._zero, self._partitions, self._modifies_training = deepspeed.optimizer, partitions, modifies_training
         self.shards = Shards(self.model, partitions, trainer.world_size, patches)
         self.parameters, self.sharding = ParameterIndex(self.shards.model), self.shards.sharding
+        self.own_norm: Tensor | None = None
         self.loss_scaling = None
         if deepspeed.fp16_enabled():
             self.loss_scaling = ZeroScaling(self._zero, self.shards, self._unmeasured, self.device)
@@ -101,7 +103,12 @@ class DeepSpeedBackend(AutomaticBackend):
 
         With offload, DeepSpeed would go by a norm that it took before the stages changed the gradients.
         """
-        if (limit := float(self._zero.clip_grad)) <= 0 or step.skip_reason:
+        limit, self.own_norm = float(self._zero.clip_grad), None
+        if step.skip_reason:
+            return
+        if self._modifies_training and (limit > 0 or self._partitions.is_offloaded):
+            self.own_norm = step.gradients.norm()
+        if limit <= 0:
             return
         if not self._modifies_training:
             self.shards.make_copies()

@@ -92,6 +92,8 @@ class DeepSpeedSteps:
             if self._engine.modifies_training:  # the backend has clipped in its place
                 patches.set(self._zero, "clip_grad", 0.0)
             original(*args, **kwargs)
+        if not step.skip_reason and (norm := self._backend.own_norm) is not None:
+            self._deepspeed._global_grad_norm = self._zero._global_grad_norm = norm
 
     def _update_scale(self, step: Step, original: Callable[[bool], None], overflow: bool) -> None:
         """DeepSpeed calls this with its own finding, just before it reads `overflow` to choose whether to step."""
