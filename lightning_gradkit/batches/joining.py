@@ -14,7 +14,11 @@ from lightning_gradkit.batches.trees import tensors_in
 
 IGNORED_LABEL = -100
 
-_PER_CLASS = Names(r"\w*((per|by)_(class|label|expert|layer|head)|confusion|confmat|histogram)\w*|class_\w+")
+_PER_CLASS = Names(
+    r"\w*((per|by)_(class|label|expert|layer|head)|confusion|confmat|histogram)\w*"
+    r"|class_(\w+_)?((count|sum|mean|total|iou|recall|precision|freq)s?|correct|acc|accuracy|dice|f1|ap)"
+)
+_OF_CLASSES = Names(r"class_\w+")
 _CLASS_OF_A_ROW = Names(r"class_(\w*(logit|prob|pred|score|label|target|token|emb|mask|name)\w*|ids?|idx|ind(ex|ices))")
 _MASKS = Names(r"\w*masks?")
 _PER_ROW = Names(r"\w*(logits|preds|predictions?|labels|targets?|y|y_hat|ids|tokens|per_token\w*|token_loss\w*)")
@@ -67,7 +71,12 @@ class Evidence:
 
     @property
     def is_per_class(self) -> bool:
-        return self.name in _PER_CLASS and self.name not in _CLASS_OF_A_ROW
+        """Whether the name suggests it. Unless it says so outright, a length that is the rows' counts for more."""
+        return self.is_surely_per_class or (self.name in _OF_CLASSES and self.name not in _CLASS_OF_A_ROW)
+
+    @property
+    def is_surely_per_class(self) -> bool:
+        return self.name in _PER_CLASS
 
     def guess(self, kind: Guess) -> None:
         self.note(kind, self.name)
@@ -151,7 +160,7 @@ def _dimension_of_rows(values: list[Tensor], evidence: Evidence) -> int | None:
 def _has_rows_of_classes(value: Tensor, evidence: Evidence) -> bool:
     """For a value of each class that is as long as its chunk."""
     evidence.guess(Guess.SHAPE)
-    return value.dim() > 1 and value.size(1) != len(value)
+    return not evidence.is_surely_per_class or (value.dim() > 1 and value.size(1) != len(value))
 
 
 def _is_constant(values: list[Tensor]) -> bool:

@@ -22,7 +22,8 @@ from lightning_gradkit.batches.trees import DEEPEST
 
 _LARGEST, _SMALLEST = Names(r"max(_\w+)?|\w+_max"), Names(r"min(_\w+)?|\w+_min")
 _SUMS = Names(r"(sum|count)(_\w+)?|\w+_(sum|counts?)|counts|(n|num)_correct")
-_HITS = Names(r"(\w+_)?correct")  # as a float, it may be a share
+_HITS = Names(r"(\w+_)?correct")
+_SHARES = Names(r"(\w+_)?(share|pct|percent\w*|frac\w*|ratio|mean|avg|average|prop\w*|prob\w*|p|rate)_\w+")
 _PLACES = Names(r"(\w+_)?(id|idx|index|epoch|step|class|cls|label|layer|fold|rank)")
 
 
@@ -133,11 +134,16 @@ class _Merge:
     def _numbers(self, values: Sequence[Any]) -> Any:
         evidence = self.evidence
         counts = list(values) in (list(evidence.sizes), list(evidence.weights)) and type(values[-1]) is int
-        counts = (counts and evidence.name not in _PLACES) or (evidence.name in _HITS and type(values[-1]) is int)
-        if len(set(values)) == 1 and not counts and evidence.name not in _SUMS:
+        dtype = torch.int64 if all(type(value) is int for value in values) else torch.float64
+        if len(set(values)) == 1 and not (counts and evidence.name not in _PLACES) and not self._are_sums(values):
             return values[-1]
-        is_whole = all(type(value) is int for value in values)
-        return self._reduced([torch.tensor(v, dtype=torch.int64 if is_whole else torch.float64) for v in values]).item()
+        return self._reduced([torch.tensor(value, dtype=dtype) for value in values]).item()
+
+    def _are_sums(self, values: Sequence[Any]) -> bool:
+        """A number of hits is whole also as a float, and their share seldom is."""
+        name = self.evidence.name
+        is_of_hits = name in _HITS and name not in _SHARES
+        return name in _SUMS or (is_of_hits and not any(torch.as_tensor(value % 1).any() for value in values))
 
     def _tensors(self, values: Sequence[Any]) -> Any:
         model = next(value for value in values if isinstance(value, Tensor))
@@ -174,7 +180,7 @@ class _Merge:
         name, weights = self.evidence.name, self.clues.weights(values) or self.evidence.weights
         if name in _LARGEST or name in _SMALLEST:
             return torch.stack(values).amax(0) if name in _LARGEST else torch.stack(values).amin(0)
-        is_mean = (values[-1].is_floating_point() or values[-1].is_complex()) and name not in _SUMS
+        is_mean = (values[-1].is_floating_point() or values[-1].is_complex()) and not self._are_sums(values)
         if is_mean and not (values[-1].dim() or self.evidence.is_per_class) and self._differ(values):
             self.evidence.guess(Guess.BY_ROWS)
         return weighted_mean(values, weights) if is_mean else sum(values[1:], values[0])
@@ -197,7 +203,7 @@ class _Merge:
         items = [item for each in lists for item in each]
         if self.evidence.is_per_class and all(type(item) in (int, float) for item in items):
             self.evidence.guess(Guess.SHAPE)
-            return False
+            return not self.evidence.is_surely_per_class
         # `(predictions, targets)` from chunks of two samples is as long as they are.
         if all(isinstance(item, Tensor) and not item.is_nested for item in items):
             have_rows = all(item.dim() and len(item) == sizes[0] for item in items)

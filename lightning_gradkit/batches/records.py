@@ -6,23 +6,28 @@ Such a list may have several entries for each row, as detections do, or one for 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_gradkit.batches.joining import Evidence, Guess, joined
 from lightning_gradkit.batches.lists import MOST_FIELDS, is_plain, look_alike
 from lightning_gradkit.batches.names import Names
 
-_OF_A_SAMPLE = Names(r"((image|img|sample|example|video|question|doc)_)?id|b?box")
+_OF_A_SAMPLE = Names(r"(\w+_)?id|b?box")
 
 
 def are_parts(lists: Sequence[Sequence[Any]], evidence: Evidence) -> bool:
     items = [item for each in lists for item in each]
-    if evidence.is_per_class or not (isinstance(lists[0], list) and items):
+    if not (isinstance(lists[0], list) and items):
         return False
-    if all(type(item) is float or (type(item) in (int, bool) and abs(item) < 2**63) for item in items):
-        return _are_numbers_of_rows(lists, evidence)
+    if all(item is None or _is_number(item) for item in items):
+        return not evidence.is_per_class and _are_numbers_of_rows(lists, evidence)
     are_records = all(isinstance(item, (Mapping, tuple)) and is_plain(item) for item in items) and look_alike(items)
     return are_records and _are_records_of_rows(lists, evidence)
+
+
+def _is_number(item: object) -> bool:
+    return isinstance(item, (float, np.floating, np.integer, np.bool_)) or (isinstance(item, int) and abs(item) < 2**63)
 
 
 def _are_numbers_of_rows(lists: Sequence[Sequence[Any]], evidence: Evidence) -> bool:
@@ -31,7 +36,8 @@ def _are_numbers_of_rows(lists: Sequence[Sequence[Any]], evidence: Evidence) -> 
     if all(each == first for each in lists) and not (len(first) > MOST_FIELDS and len(set(first)) == 1):
         return False
     if _fit_the_rows(first, evidence) or set(evidence.weights) == {len(first)}:
-        return joined([torch.tensor(each) for each in lists], evidence) is not None
+        numbers = ([item.item() if isinstance(item, np.generic) else item or 0 for item in each] for each in lists)
+        return joined(list(map(torch.tensor, numbers)), evidence) is not None
     if evidence.is_prediction and len(first) > MOST_FIELDS:
         evidence.guess(Guess.SHAPE)
     return False
@@ -45,11 +51,12 @@ def _are_records_of_rows(lists: Sequence[Sequence[Any]], evidence: Evidence) -> 
     if any(key in _OF_A_SAMPLE and key not in shared for key in columns[0]):
         return True
     has_key = any(len(set(columns[0][key])) == len(lists[0]) for key in shared)
-    if has_key and set(evidence.sizes) != {1}:
+    if evidence.is_per_class or (has_key and set(evidence.sizes) != {1}):
         return False
-    if has_key or (_fit_the_rows(lists[0], evidence) and not evidence.is_prediction):
+    fit_the_rows = _fit_the_rows(lists[0], evidence)
+    if has_key or (fit_the_rows and not evidence.is_prediction):
         evidence.guess(Guess.SHAPE)
-    return evidence.is_prediction
+    return evidence.is_prediction or (fit_the_rows and not has_key)
 
 
 def _fit_the_rows(items: Sequence[Any], evidence: Evidence) -> bool:

@@ -401,6 +401,8 @@ def detections(z):
         lambda _, z, y: {"class_labels": y[:, 1].tolist(), "class_names": [f"class {each}" for each in y[:, 1]]},
         lambda _, z, y: {"per_class_counts": y.flatten().bincount(minlength=8).tolist()},
         lambda _, z, y: detections(z),
+        lambda _, z, y: {"preds": list(z[:, 0].topk(2).indices.numpy().ravel()), "logits": list(z.numpy().ravel())},
+        lambda _, z, y: {"logits": [float(each) if each > 0 else None for each in z.flatten()]},
     ],
 )
 def test_rows_that_tell_a_class_and_values_for_each_class(body, rows, fits):
@@ -421,6 +423,15 @@ def test_rows_that_tell_a_class_and_values_for_each_class(body, rows, fits):
         lambda z, y: {"table": [{"class": k, "logit": float(z[..., k].mean())} for k in range(3)]},
         lambda z, y: {"class_counts": y.flatten().bincount(minlength=4).tolist()},
         lambda z, y: {"per_class_scores": z[:, :, 0], "found": detections(z)},
+        lambda z, y: {
+            "correct": y[:, 1].double().sum(),
+            "val_correct": float(y[:, 1].sum()),
+            "top_correct": 1.0 * len(y),
+        },
+        lambda z, y: {"class_correct": y.flatten().bincount(minlength=4).float(), "class_probs_mean": z.mean((0, 2))},
+        lambda z, y: {"class_true": y[:, 1].tolist(), "class_confidence": z[:, 0].amax(1)},
+        lambda z, y: {"top": [{"user": int(1e6 * row[0, 0]), "score": float(k)} for row in z for k in row[0]]},
+        lambda z, y: {"per_class": detections(z)},
     ],
 )
 def test_a_hook_gets_shares_and_records_as_the_whole_batch_gives_them(body, rows, fits):
