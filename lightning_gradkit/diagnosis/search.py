@@ -13,6 +13,7 @@ def find_bad_rows(size: int, probe: Probe, suspects: Collection[int], most: int)
 
     A row is tried beside good ones, since alone a good row may fail too: BatchNorm needs two, and a mean
     over no labels is NaN. If it fails, a copy of it joins them, since a loss may need two rows of each class.
+    A row that the copy saves is bad only if the rest of the batch has no such second row.
 
     Args:
         size: The number of rows.
@@ -26,6 +27,7 @@ def find_bad_rows(size: int, probe: Probe, suspects: Collection[int], most: int)
         # Each row has then been tried, or is a suspect.
         return dict.fromkeys(range(size), probe(range(size)) or "") if len(others) <= MOST_TRIES else None
     bad: dict[int, str] = {}
+    lonely: list[int] = []
     waiting = [others, *([row] for row in suspects)] if 0 < len(suspects) <= size // 2 else [list(range(size))]
     while waiting:
         rows = [row for row in waiting.pop() if row not in good]
@@ -34,9 +36,29 @@ def find_bad_rows(size: int, probe: Probe, suspects: Collection[int], most: int)
             waiting += [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
         elif fault and (rows[0] in suspects or probe(sorted([*good, *rows, *rows]))):
             bad[rows[0]] = fault
+        elif fault:
+            lonely += rows
         if len(bad) > most:
             return None
-    return dict(sorted(bad.items()))
+    bad |= _without_a_second([row for row in range(size) if row not in bad], lonely, probe)
+    return dict(sorted(bad.items())) if len(bad) <= most else None
+
+
+def _without_a_second(kept: list[int], lonely: list[int], probe: Probe) -> dict[int, str]:
+    """The lonely rows that fail among all that are kept. Those that are not on trial get a copy, and so can't fail."""
+
+    def fault_of(tried: list[int]) -> str | None:
+        return probe(sorted([*kept, *set(lonely).difference(tried)]))
+
+    bad: dict[int, str] = {}
+    waiting = [lonely] if lonely and fault_of(lonely) and not fault_of([]) else []
+    while waiting:
+        rows = waiting.pop()
+        if (fault := fault_of(rows)) and len(rows) > 1:
+            waiting += [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
+        elif fault:
+            bad[rows[0]] = fault
+    return bad
 
 
 def without_the_innocent(size: int, probe: Probe, bad: dict[int, str], suspects: Collection[int]) -> dict[int, str]:

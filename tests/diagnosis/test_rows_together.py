@@ -77,6 +77,24 @@ def test_a_row_that_fails_only_among_few_is_not_dropped(loss, size, seed):
     assert [(line["batch_index"], line["row"]) for line in lines()] == [(0, 3)]
 
 
+@pytest.mark.parametrize("spoilt", [[], [5]])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_row_with_no_second_of_its_class_is_dropped(seed, spoilt):
+    class Contrasting(Regressor):
+        def loss(self, batch):
+            return to_its_class(self(batch[0]), batch[1])
+
+    x, classes = regression(1, 32, seed)[0][0], torch.randint(14, (32,), generator=torch.Generator().manual_seed(seed))
+    x[spoilt] = math.nan
+    kept = x.isfinite().all(1)
+    kept &= classes[kept].bincount(minlength=14)[classes] > 1
+    with pack_warnings():
+        fit(model := Contrasting(), [(x, classes)], dropping())
+    fit(stock := Contrasting(), [(x[kept], classes[kept])])
+    assert [line["row"] for line in lines()] == (~kept).nonzero().flatten().tolist() != []
+    torch.testing.assert_close(weights(model), weights(stock))
+
+
 @pytest.mark.parametrize("size", [2, 4])
 def test_a_small_batch_may_be_wholly_bad_in_two_ways(size):
     class Normalising(Regressor):
