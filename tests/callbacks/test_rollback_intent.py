@@ -290,6 +290,22 @@ def test_a_loss_weight_of_any_name_costs_one_rollback(growth):
     assert model.strength >= 5
 
 
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
+@pytest.mark.parametrize("growth", [0, 1])
+def test_a_loss_weight_that_is_set_once_an_epoch_costs_one_rollback(hook, growth):
+    class Weighted(Fitted):
+        def loss(self, batch):
+            return super().loss(batch) + self.penalty
+
+    model = Weighted()
+    model.register_buffer("penalty", torch.zeros(()))
+    raises = LambdaCallback(
+        **{hook: lambda *_: model.current_epoch >= 3 and model.penalty.fill_(2 + growth * model.current_epoch)}
+    )
+    events, _ = run(model, data(50), raises, max_epochs=8)
+    assert (len(events), model.penalty) == (1, 2 + growth * 7)
+
+
 def test_a_subclass_of_a_loss_has_its_weights_too():
     class Focal(nn.BCEWithLogitsLoss):
         pass

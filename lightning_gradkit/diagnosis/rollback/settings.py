@@ -11,21 +11,26 @@ from lightning_gradkit.ops.tensors import HALF_DTYPES, not_finite
 
 _LOSS_WEIGHTS = Names(
     r"(\w+_)?(w|weights?|lambdas?|lambd|lmbda|lam|alpha|beta|gamma|coefs?|coeff\w*|temperature|temp|tau|margin)\d*(_\w+)?"
-    r"|(kl|kld|reg|aux|adv|\w*loss)_?(scale|factor|weight)"
+    r"|(kl|kld|reg|aux|adv|\w*loss)_?(scale|factor|weight|strength)"
 )
 _STATISTICS = Names(r"\w+_(sum|avg|ema|mean|count|max|min|var|std)")
-# A buffer is set again if one step takes it back to within this share of what a rollback has undone.
+# A buffer is set again if it comes back to within this share of what a rollback has undone.
 BACK = 0.1
 _DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.float32, torch.float64, *HALF_DTYPES}
 
 
 class LossWeights:
-    """Tells a loss's weight from a statistic that bad data may spoil: by its name, or since it is set again at once."""
+    """Tells a loss's weight from a statistic that bad data may spoil: by its name, or since it is set again.
+
+    That counts in the step after a rollback, and between epochs. At other times a bad row may have come back.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         # Each buffer that the latest rollback has changed, with its values before and after.
         self._undone: dict[str, tuple[Tensor, Tensor]] = {}
+        self._is_first_step = False
+        self._not_back_at_epoch_end: set[str] = set()
         self._set_again: set[str] = set()
 
     def note_rollback(self, saved: Mapping[str, Tensor]) -> list[str]:
@@ -33,18 +38,34 @@ class LossWeights:
         changed = self._changed(saved)
         alike = (key for key, live in changed.items() if live.shape == saved[key].shape)
         self._undone = {key: (_wide(changed[key]), _wide(saved[key])) for key in alike}
+        self._is_first_step, self._not_back_at_epoch_end = True, set()
         return list(self._undone)
 
     def after_step(self) -> None:
-        undone, self._undone = self._undone, {}
-        tensors = model_tensors(self._model) if undone else {}
-        for key, (before, restored) in undone.items():
-            now = _wide(tensors.get(key, restored))
-            if now.shape == before.shape and (now - before).norm() < BACK * (restored - before).norm():
-                self._set_again.add(key)
+        if self._is_first_step:
+            self._is_first_step = False
+            self._set_again.update(self._back(or_beyond=False))
+
+    def after_last_batch(self) -> None:
+        self._not_back_at_epoch_end = self._undone.keys() - self._set_again - self._back(or_beyond=True)
+
+    def before_forward(self) -> None:
+        """A schedule has gone on by an epoch, so it may have gone further."""
+        if self._not_back_at_epoch_end:
+            self._set_again |= self._not_back_at_epoch_end & self._back(or_beyond=True)
+            self._not_back_at_epoch_end = set()
 
     def changed(self, saved: Mapping[str, Tensor]) -> list[str]:
         return [key for key in self._changed(saved) if key in self._set_again or _is_named_as_weight(key)]
+
+    def _back(self, *, or_beyond: bool) -> set[str]:
+        tensors, back = model_tensors(self._model) if self._undone else {}, set()
+        for key, (before, restored) in self._undone.items():
+            if (now := _wide(tensors.get(key, restored))).shape == before.shape:
+                undone, missing = before - restored, before - now
+                if missing.norm() < BACK * undone.norm() or (or_beyond and (missing * undone).sum() < 0):
+                    back.add(key)
+        return back
 
     def _changed(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Among the buffers of the model itself and of its loss modules."""

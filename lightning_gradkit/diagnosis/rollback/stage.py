@@ -99,6 +99,7 @@ class RollbackStage(Stage):
 
     def before_forward(self, batch: MicroBatch) -> None:
         self._mend_statistics()
+        self._snapshots.loss_weights.before_forward()
         self._is_in_batch = True
         if batch.opens_window:
             self._is_window_stale = False
@@ -162,6 +163,8 @@ class RollbackStage(Stage):
                 self._take_snapshot()
         elif verdict := self._trial.end_step(self._alarm.level):
             self._act_on(verdict)
+        if is_last:
+            self._snapshots.loss_weights.after_last_batch()
 
     def after_epoch(self) -> None:
         self._mend_statistics()
