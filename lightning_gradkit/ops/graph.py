@@ -1,14 +1,12 @@
 """Small operations on autograd graphs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_leaves
 
 from lightning_gradkit.utils.patches import Patches
 
@@ -83,15 +81,14 @@ def zero_backward(loss: Tensor) -> Iterator[None]:
         for node in nodes(*roots):
             patches.enter_context(node.register_prehook(zeros))
 
-    @wraps(original := torch.autograd.backward)  # a `__torch_function__` may ask for its name
-    def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+    def run_pass(original: Callable[..., object], roots: Sequence[object], *args: object, **kwargs: object) -> object:
         if torch._C._current_graph_task_id() in passes:  # and not another thread's
-            cover(*(each for each in tree_leaves(tensors) if isinstance(each, Tensor)))
-        original(tensors, *args, **kwargs)
+            cover(*(each for each in roots if isinstance(each, Tensor)))
+        return original(roots, *args, **kwargs)
 
     with Patches() as patches:
         cover(loss)
-        patches.set(torch.autograd, "backward", backward)
+        patches.wrap(torch.autograd, "_engine_run_backward", run_pass)  # `backward` may have been imported by name
         yield
 
 

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+from torch.autograd import backward
 from torch.utils.checkpoint import checkpoint
 
 from lightning_gradkit import GradientAccumulation
@@ -24,7 +25,7 @@ class Recomputed(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         with torch.enable_grad():
-            ctx.block(ctx.hidden.requires_grad_()).backward(gradient)
+            backward(ctx.block(ctx.hidden.requires_grad_()), gradient)
         return None, ctx.hidden.grad
 
 
@@ -72,9 +73,9 @@ def test_a_batch_of_padding_adds_no_nan(call, ranks):
 
 def test_another_threads_pass_keeps_its_gradient():
     ours, theirs = (torch.ones((), requires_grad=True) for _ in range(2))
-    other, backward = threading.Thread(target=(3 * theirs).backward), torch.autograd.backward
+    other, run_pass = threading.Thread(target=(3 * theirs).backward), torch.autograd._engine_run_backward
     loss = 2 * ours
     loss.register_hook(lambda _: other.start() or other.join())
     with zero_backward(loss):
         loss.backward()
-    assert (ours.grad, theirs.grad, torch.autograd.backward) == (0, 3, backward)
+    assert (ours.grad, theirs.grad, torch.autograd._engine_run_backward) == (0, 3, run_pass)
