@@ -26,7 +26,8 @@ class SpentClosures:
 
     def of(self, optimizer: Optimizer, loss: object) -> Callable[[], object]:
         """For one step, with the masters in place."""
-        if type(optimizer).__module__.startswith("torch.optim"):  # all but LBFGS call it once, and first
+        # All of torch's but LBFGS call it once, and first.
+        if type(optimizer).__module__.startswith("torch.optim") and not optimizer._optimizer_step_pre_hooks:
             return lambda: loss
         self._steps += 1
         stepped = [each for each in parameters_of(optimizer) if each.grad is not None]

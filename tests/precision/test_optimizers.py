@@ -48,9 +48,19 @@ def test_an_optimizer_that_wants_a_second_gradient_is_refused(is_given):
         fit(Regressor().using(lambda p: Sharp(p, is_given)), regression(1), plugins=GradKitPrecision("bf16-true"))
 
 
-def test_an_optimizer_that_only_moves_first_goes_on_with_a_warning():
+def moved_by_a_hook(parameters):
+    def move(optimizer, *_):
+        optimizer.param_groups[0]["params"][0].data.add_(0.5)
+
+    optimizer = torch.optim.SGD(parameters, 0.1)
+    optimizer.register_step_pre_hook(move)
+    return optimizer
+
+
+@pytest.mark.parametrize("make", [lambda parameters: Sharp(parameters, True), moved_by_a_hook])
+def test_an_optimizer_that_only_moves_first_goes_on_with_a_warning(make):
     with pack_warnings() as said:
-        trainer = fit(Regressor().using(lambda p: Sharp(p, True)), regression(3), plugins=GradKitPrecision("bf16-true"))
+        trainer = fit(Regressor().using(make), regression(3), plugins=GradKitPrecision("bf16-true"))
     assert (["before it calls its closure" in text for text in said], trainer.global_step) == ([True], 3)
 
 
