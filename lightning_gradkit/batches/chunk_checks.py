@@ -25,7 +25,7 @@ ROWS_TRIED = 5
 # A branch that starts at zero hides what it mixes, so the check is repeated.
 CHECKED_CALLS = (1, 16, 256, 4096)
 # A bias that starts at zero makes padding look right for one step.
-CHECKED_RAGGED_CALLS = (4, *CHECKED_CALLS)
+CHECKED_RAGGED_CALLS = (2, 4, *CHECKED_CALLS)
 MOST_SHORTAGES = 8
 _SWITCHED = (
     "backward computed it again and got another result, so this step's gradient is wrong. Something that it reads had "

@@ -125,7 +125,7 @@ def test_chunks_are_first_padded_in_a_call_that_is_not_checked():
 def test_padding_that_a_bias_spoils_after_the_first_step_is_found():
     model = Encoded(lambda self, x, lengths: recurrent(self, x, lengths) + self.shift, as_it_is)
     with pytest.warns(kit.GradKitWarning, match="other widths"):
-        fit(model, batches(0) * 2, kit.ChunkedForward("encoder", 4))
+        fit(model, batches(0)[:2], kit.ChunkedForward("encoder", 4))
 
 
 def test_a_padded_teacher_in_inference_mode_stays_in_chunks():
@@ -136,7 +136,7 @@ def test_a_padded_teacher_in_inference_mode_stays_in_chunks():
 
     calls, model = [], Encoded(lambda self, x, lengths: calls.append(len(x)) or recurrent(self, x, lengths), taught)
     fit(model, batches(0), kit.ChunkedForward("encoder", 4))
-    assert calls.count(ROWS) == 1
+    assert calls.count(ROWS) == 2  # the checks of the first two calls
 
 
 def test_sampled_indices_stay_in_chunks():
