@@ -13,6 +13,7 @@ from lightning_gradkit.batches.trees import children, tensors_in
 from lightning_gradkit.ops.origins import on_host_if_known
 from lightning_gradkit.ops.tensors import is_cpu
 
+# Checkpoints hold their places, so a new one goes last.
 WEIGHT_MODES = ("auto", "samples", "tokens", "batches", "output")
 # Python counts so few labels sooner than two operators get started.
 MOST_LISTED = 512
@@ -33,6 +34,11 @@ class Counting:
     def reads_loss(self) -> bool:
         """Whether the count is the denominator in the loss's own graph."""
         return self.weight_by == "auto"
+
+    @property
+    def unit(self) -> int:
+        """A number for what is counted, as checkpoints store it."""
+        return WEIGHT_MODES.index(self.weight_by) + 1 if isinstance(self.weight_by, str) else 0
 
     def of_batch(self, batch: Any, reader: BatchReader) -> float | None:
         """The batch's count, or None if only the loss or the output of `training_step` tells it."""

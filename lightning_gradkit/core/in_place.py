@@ -7,6 +7,7 @@ batches. Weighting by the raw count would overflow fp16, and dividing by a rank'
 ranks diverge.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -31,6 +32,8 @@ from lightning_gradkit.utils.messages import warn
 
 # The reference falls slowly, so that one short window can't make the next one overflow.
 REFERENCE_DECAY = 0.9
+# Above this multiple of the counts, its excess goes to its square root in each window, or fp16 would underflow.
+FAR_ABOVE = 32
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,9 @@ class InPlaceAccumulator(Accumulator):
         self._backend, self._progress, self._sync, self._control = backend, backend.progress, sync, control
         self._policy, self._counting, self._skips_empty = policy, counting, skips_empty
         self._equal_weights = counting.weight_by == "batches"
-        self._reference = 1.0 if self._equal_weights else state.get("reference", 0.0)
+        # Version 0.1.0 stored no unit, and did not read the loss.
+        has_same_unit = state["unit"] == counting.unit if "unit" in state else not counting.reads_loss
+        self._reference = 1.0 if self._equal_weights else state.get("reference", 0.0) if has_same_unit else 0.0
         self._window = _Window(self._progress.batches_begun - int(state.get("seen", 0)), state.get("size", 0.0))
         self._batch: MicroBatchStatus | None = None
         self._own_size: float | None = None
@@ -274,7 +279,7 @@ class InPlaceAccumulator(Accumulator):
             return losses[0][0]
         if not losses:
             return torch.zeros((), device=self._backend.device)
-        first = losses[0][0]
+        first = next((loss for loss, _ in losses if not loss.is_cpu), losses[0][0])  # a constant may be on the CPU
         total = first.new_zeros((), dtype=torch.promote_types(first.dtype, torch.float32))
         for loss, factor in losses:
             total.add_(loss, alpha=factor / window.own.count)
@@ -310,7 +315,8 @@ class InPlaceAccumulator(Accumulator):
         window = self._window
         if not self.is_empty and not self._equal_weights:
             mean = window.totals.count / (self._control.size * window.entered)
-            self._reference = max(mean, REFERENCE_DECAY * self._reference)
+            lower = min(REFERENCE_DECAY * self._reference, math.sqrt(FAR_ABOVE * mean * self._reference))
+            self._reference = max(mean, lower)
         self._window = _Window(self._progress.batches_begun)
 
     @override
@@ -320,7 +326,7 @@ class InPlaceAccumulator(Accumulator):
         if seen and self._progress.resumes_in_batch:
             seen, size = seen - 1, self._size_before.get(self._progress.batches_begun, size)
         state = {"batches": int(window.totals.batches), "seen": seen, "size": size}
-        return {**state, **({} if self._equal_weights else {"reference": self._reference})}
+        return {**state, **({} if self._equal_weights else {"reference": self._reference, "unit": self._counting.unit})}
 
     @property
     def _share(self) -> float:
