@@ -5,6 +5,7 @@ import torch
 
 import lightning_gradkit as kit
 from tests.callbacks.rollbacks import run
+from tests.callbacks.test_rollback_intent import Restarting
 from tests.healing import Classifier, Damage, blobs
 from tests.helpers import fit, regression
 from tests.simulated import device
@@ -24,6 +25,18 @@ def _no_unsafe_access():
     yield
     assert not device.races()
     assert all("delayed.py" in str(event) for event in device.of_the_pack("transfer") if event.operator == "to_host")
+
+
+def test_a_warm_restart_of_a_rate_on_the_device():
+    class Captured(Restarting):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), torch.tensor(0.02, device=self.device), foreach=False)
+            scheduler = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 300)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    batches = list(torch.randn(400, 256, 8, generator=torch.Generator().manual_seed(0)))
+    assert run(Captured(None), batches, rollback=kit.DivergenceRollback(), **on_sim()) == ([], [])
+    assert not [event for event in device.of_the_pack("wait") if "rate_reads.py" in event.line]
 
 
 def test_both_kinds_of_damage_are_undone():

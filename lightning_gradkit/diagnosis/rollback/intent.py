@@ -4,11 +4,6 @@ from collections.abc import Sequence
 from itertools import chain, islice, repeat, zip_longest
 from typing import NamedTuple
 
-from torch import Tensor
-from torch.optim import Optimizer
-
-from lightning_gradkit.ops.tensors import is_cpu
-
 # After a warm restart, finite losses are not judged for this many steps.
 SETTLING_STEPS = 32
 # A rate that has risen so often without a fall is on a ramp. A burst is one jump.
@@ -47,12 +42,8 @@ class WarmRestarts:
         self._climbs: list[_Climb] = []
         self._until = self._ramp_until = -1
 
-    def observe(self, optimizers: Sequence[Optimizer], step: int) -> None:
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups if "initial_lr" in group]
-        # Reading a rate that is on an accelerator would wait for it.
-        groups = [group for group in groups if not isinstance(group["lr"], Tensor) or is_cpu(group["lr"].device)]
-        rates = [float(group["lr"]) for group in groups]
-        columns = zip(rates, self._climbs, self.highest, (float(each["initial_lr"]) for each in groups), strict=False)
+    def observe(self, step: int, rates: Sequence[float], base_rates: Sequence[float]) -> None:
+        columns = zip(rates, self._climbs, self.highest, base_rates, strict=False)
         if any(2 * old.rate < new <= min(2 * most, first) * _ROUNDING for new, old, most, first in columns):
             self._until = step + SETTLING_STEPS
         if any(map(_Climb.ramps_to, self._climbs, rates)):

@@ -17,6 +17,7 @@ from lightning_gradkit.diagnosis.rollback.intent import OwnCourse, WarmRestarts
 from lightning_gradkit.diagnosis.rollback.judge import Judge, Response
 from lightning_gradkit.diagnosis.rollback.learned import LearnedSettings
 from lightning_gradkit.diagnosis.rollback.losses import StepLosses
+from lightning_gradkit.diagnosis.rollback.rate_reads import StepRates
 from lightning_gradkit.diagnosis.rollback.rates import ScaledRate
 from lightning_gradkit.diagnosis.rollback.running_statistics import RunningStatistics
 from lightning_gradkit.diagnosis.rollback.snapshots import Snapshot, Snapshots
@@ -81,6 +82,7 @@ class RollbackStage(Stage):
         self._memory, self._alarm, self._snapshots, self._limits = memory, memory.alarm, snapshots, limits
         self._losses, self._trial, self._rate = StepLosses(context), Trial(context, snapshots), ScaledRate()
         self._judge = Judge(context, memory.alarm, memory.course, memory.restarts, limits.max_rollbacks)
+        self._rates = StepRates(context.backend.device)
         self._restarts, self._structure = memory.restarts, Structure(context, limits.every_n_steps)
         if memory.suspect_since is not None and self._control.rank == 0:
             warn(_SUSPECT.format(memory.suspect_since))
@@ -138,7 +140,8 @@ class RollbackStage(Stage):
         # A checkpoint is likely to follow the last step of an epoch.
         is_last = self._progress.ends_epoch_or_run
         checks = wants_snapshot or is_last or now >= self._check_due or skip_reason is SkipReason.NONFINITE
-        self._restarts.observe(self._backend.optimizers, now)
+        for rates in self._rates.take(self._backend.optimizers, now, everything=checks):
+            self._restarts.observe(*rates)
         for step, loss in self._losses.take(everything=checks):
             if self._restarts.is_settling(step) and math.isfinite(loss):
                 self._alarm.restart(())
