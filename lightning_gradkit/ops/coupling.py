@@ -77,7 +77,7 @@ def _uses_batch_statistics(value: Value) -> bool:
 def _is_root_of_mean(value: Value, single_row: bool) -> bool:
     if value.op not in ("Sqrt", "Log", "Log10") or value.shape or ignores_batch(value):
         return False
-    for each in value.inputs[0].chain(3):
+    for each in value.inputs[0].uncast.chain(3):
         if each.op == "Mean" or hasattr(each.node, "_saved_reduction") or (each.op in SUMS and not single_row):
             return True
     return False

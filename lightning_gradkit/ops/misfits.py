@@ -69,21 +69,21 @@ def _of_scores(scores: Value) -> Iterator[Misfit]:
         source = _source(scores)
         if _is_squashed(scores):
             yield Misfit.SQUASHED
-        elif scores.inputs[0].op == source.op == "Addmm" and reduced_dims(scores.node, 2) == {0}:
+        elif scores.inputs[0].uncast.op == source.op == "Addmm" and reduced_dims(scores.node, 2) == {0}:
             yield Misfit.ACROSS_ROWS
 
 
 def _compares_all_pairs(value: Value) -> bool:
     """Whether a loss adds up the distance from each row's output to each row's target, which broadcasting has made."""
     if value.op in _DISTANCES and not value.shape:
-        table = value.inputs[0]
+        table = value.inputs[0].uncast
         return len(value.inputs) == 1 and table.op == "Expand" and _is_spread_over_rows(table)
-    if (value.op != "Mean" and value.op not in SUMS) or value.shape or value.inputs[0].op not in ("Pow", "Abs"):
+    if (value.op != "Mean" and value.op not in SUMS) or value.shape or value.inputs[0].uncast.op not in ("Pow", "Abs"):
         return False
-    table = value.inputs[0].inputs[0]
+    table = value.inputs[0].uncast.inputs[0].uncast
     if table.op != "Sub" or len(table.inputs) != 1:
         return False
-    return _is_spread_over_rows(table.inputs[0] if table.inputs[0].op == "Expand" else table)
+    return _is_spread_over_rows(first if (first := table.inputs[0].uncast).op == "Expand" else table)
 
 
 def _is_spread_over_rows(table: Value) -> bool:

@@ -88,6 +88,11 @@ class Value:
             self._inputs = [Value(node, output) for node, output in self.node.next_functions if node is not None]
         return self._inputs
 
+    @property
+    def uncast(self) -> "Value":
+        """Before any change of dtype. Where autocast makes one differs between devices."""
+        return next((each for each in self.chain() if each.op != "ToCopy"), self)
+
     def chain(self, most: int = 8) -> Iterator["Value"]:
         """This value, its first input, that one's first input, and so on."""
         value = self

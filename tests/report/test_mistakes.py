@@ -24,11 +24,17 @@ LOSSES = {
         lambda x, y: F.binary_cross_entropy_with_logits(x[:, :1].sigmoid().squeeze(), y.clamp(max=1).float()),
     ],
     Misfit.NO_LOG: [lambda x, y: F.nll_loss(x, y), lambda x, y: F.nll_loss(x.softmax(1), y)],
-    Misfit.ACROSS_ROWS: [lambda x, y: F.nll_loss(x.log_softmax(0), y)],
+    Misfit.ACROSS_ROWS: [
+        lambda x, y: F.nll_loss(x.log_softmax(0), y),
+        lambda x, y: F.nll_loss(x.double().log_softmax(0), y),
+    ],
     Misfit.ALL_PAIRS: [
         lambda x, y: F.mse_loss(x[:, :1], y.float()),
         lambda x, y: F.l1_loss(x[:, 0], y.float()[:, None]),
         lambda x, y: F.huber_loss(x[:, :1], y.float()),
+        lambda x, y: torch.autocast("cpu")(F.mse_loss)(x[:, :1].bfloat16(), y.float()),
+        lambda x, y: torch.autocast("cpu")(F.l1_loss)(x[:, :1].bfloat16(), y.float()),
+        lambda x, y: (y - x[:, :1]).double().square().mean(),
         lambda x, y: (y - x[:, :1]).square().mean().sqrt(),
         lambda x, y: (x.view(ROWS, 1, 2, 2) - torch.ones(ROWS, 2, 2)).abs().sum(),
     ],
