@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
+import torch
 from torch.backends import cuda, cudnn, mkldnn
 
-_SWITCHES: list[tuple[Callable[[], bool], Callable[[bool], object]]] = [
+_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
     (cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
     (cuda.math_sdp_enabled, cuda.enable_math_sdp),
     (cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+    (torch._C._get_sdp_priority_order, torch._C._set_sdp_priority_order),
     *((partial(getattr, each, "enabled"), partial(setattr, each, "enabled")) for each in (cudnn, mkldnn)),
 ]
 
@@ -25,7 +28,7 @@ class KernelChoice:
     def restored(self) -> Iterator[None]:
         with ExitStack() as undo:
             for (read, write), value in zip(_SWITCHES, self._values, strict=True):
-                if read() != value:
+                if (present := read()) != value:
                     write(value)
-                    undo.callback(write, not value)
+                    undo.callback(write, present)
             yield

@@ -200,3 +200,17 @@ def test_backward_uses_the_attention_kernel_of_the_call():
 
     assert compared(attend, penalised) == ([], 5)
     assert torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_backward_keeps_the_order_of_the_attention_kernels():
+    def attend(self, x, _):
+        firsts.add(torch._C._get_sdp_priority_order()[0])
+        return self.linear(x)
+
+    def prioritised(encoder, *batch):
+        with sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION], set_priority=True):
+            return encoder(*batch)
+
+    firsts = set()
+    compared(attend, prioritised)
+    assert firsts == {int(SDPBackend.MATH)}
