@@ -169,6 +169,8 @@ class GradKitPrecision(Piece, Precision):
         self._patches.close()
         if self._masters is not None:
             self._masters.release()
+            if self._module is not None:  # it is on the CPU now
+                narrow_singular_vectors(self._module, self._masters.dtype)
         self._module = None
 
     @override

@@ -296,3 +296,11 @@ def test_recurrent_layers_stay_in_bf16_where_cudnn_would_take_fp16():
     fit(model, regression(1), plugins=kit.GradKitPrecision("bf16-true"), **on_sim())
     assert seen == [(torch.bfloat16,) * 3]
     assert "forward" not in vars(model.rnn)
+
+
+def test_spectral_norm_in_half_works_on_the_cpu_after_a_run():
+    model, batches = Regressor(), regression(2)
+    nn.utils.parametrizations.spectral_norm(model.middle)
+    for _ in range(2):
+        fit(model, batches, plugins=kit.GradKitPrecision("bf16-true"), **on_sim())
+        assert model(batches[0][0].bfloat16()).isfinite().all()
