@@ -19,6 +19,7 @@ from lightning_gradkit.batches.lists import is_list, is_scalar, look_alike
 from lightning_gradkit.batches.names import Names
 from lightning_gradkit.batches.records import are_parts
 from lightning_gradkit.batches.trees import DEEPEST
+from lightning_gradkit.utils.devices import on_one_device
 
 _LARGEST, _SMALLEST = Names(r"max(_\w+)?|\w+_max"), Names(r"min(_\w+)?|\w+_min")
 _SUMS = Names(r"(sum|count)(_\w+)?|\w+_(sum|counts?)|counts|(n|num)_correct")
@@ -150,6 +151,7 @@ class _Merge:
         if not all(isinstance(value, (Tensor, int, float)) for value in values):
             return self._last(values)
         tensors = [value if isinstance(value, Tensor) else model.new_tensor(value) for value in values]
+        tensors = on_one_device(tensors)
         if model.is_nested:
             return nested_like(model, [sample for tensor in tensors for sample in tensor.unbind()])
         if model.dim() and all(tensor is model for tensor in tensors) and set(self.evidence.sizes) != {len(model)}:

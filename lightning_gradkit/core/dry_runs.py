@@ -21,7 +21,10 @@ from lightning_gradkit.core.stats import RunStats
 from lightning_gradkit.model.bindings import assigned_since, held_tensors
 from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.parameters import trained_by
+from lightning_gradkit.ops.indexing import checked_indices
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory, release_memory
+from lightning_gradkit.ops.tensors import is_cpu
+from lightning_gradkit.utils.eager import uncompiled
 from lightning_gradkit.utils.messages import Notices
 
 MOST_CHUNKS_TRIED = 3
@@ -120,6 +123,8 @@ class DryRuns:
 
     def _examine(self, batch: MicroBatch, parts: list[Chunk], weigher: SplitWeigher) -> SplitVerdict | None:
         """None if no chunk both fits and has something to count. A verdict that rests on the rows is not kept."""
+        for part in [] if is_cpu(self._backend.device) else [parts[0], *parts[1:][-1:]]:
+            self._try_indices(batch, part)
         verdict, held = None, held_tensors(self._backend.model)
         with without_trace(self._backend):
             counted = (chunk for chunk, weight in self._fitting(batch, parts, weigher) if weight.count)
@@ -135,6 +140,24 @@ class DryRuns:
                     self._verdict = verdict
                     break
         return verdict
+
+    def _try_indices(self, batch: MicroBatch, chunk: Chunk) -> None:
+        """Raise for an index into the whole batch, which would end the process in any other pass."""
+        with without_trace(self._backend), uncompiled():
+            try:
+                with checked_indices(self._backend.device):
+                    self._chunks.forward(batch, _copied(chunk), synced=False)
+            except IndexError:
+                raise
+            except Exception as error:
+                if not is_out_of_memory(error):  # the next pass meets it too, unless the check is its cause
+                    self._backend.abort()
+                    return
+                self._recover(error)
+            else:
+                return
+        for half in self._splitter.parts_if_any(chunk)[-1:]:
+            self._try_indices(batch, half)
 
     def _is_weight_untried(self, batch: MicroBatch, parts: list[Chunk], weigher: SplitWeigher) -> bool:
         """Without halves, only another row with another divisor can show that a divisor is a count."""

@@ -19,6 +19,7 @@ from lightning_gradkit.diagnosis.window import HeldBatch, HeldWindow
 from lightning_gradkit.model.bindings import assigned_since, held_tensors
 from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
 from lightning_gradkit.ops.graph import leaves
+from lightning_gradkit.ops.indexing import checked_indices
 from lightning_gradkit.ops.losses import replaces_nan
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory
 from lightning_gradkit.ops.ranking import halves_rows
@@ -99,7 +100,7 @@ class Rows:
 
     def _breaks_next_batch(self, rows: Sequence[int]) -> bool:
         model = self._window.model
-        with self._window.alone(), uncompiled():
+        with self._window.alone(), uncompiled(), checked_indices(self._window.device):
             held = held_tensors(model)
             try:
                 self._window.loss(self.held, self.select(rows))
@@ -144,7 +145,8 @@ class Rows:
 
     def _pass(self, rows: Sequence[int]) -> Outcome:
         with uncompiled():  # each new size would be compiled anew
-            loss = self._window.loss(self.held, self.select(rows))
+            with checked_indices(self._window.device):
+                loss = self._window.loss(self.held, self.select(rows))
             if loss is None or not loss.requires_grad:
                 return Outcome("the loss is replaced by a constant" if replaces_nan(loss) else None)
             denominator, pairs = self._denominators.read(loss, len(rows)), halves_rows(loss, len(rows))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
@@ -125,6 +126,10 @@ class HeldWindow:
     @property
     def model(self) -> nn.Module:
         return self._backend.model
+
+    @property
+    def device(self) -> torch.device:
+        return self._backend.device
 
     @property
     def trained(self) -> list[Tensor]:

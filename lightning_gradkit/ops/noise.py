@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from typing_extensions import override
+
+from lightning_gradkit.ops.dispatch import OperatorMode, arguments_of
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 # Fused attention and cuDNN's recurrent layers take their dropout rate by these names, forward and backward.
@@ -47,34 +49,22 @@ _VALUES: dict[str, Callable[[Tensor, dict[str, Any]], Tensor]] = {
 }
 
 
-class SameNoise(TorchDispatchMode):
+class SameNoise(OperatorMode):
     """Makes dropout and sampled noise the same for each row, so that a batch and its halves can be compared.
 
     One seed can't do that: the values that a row gets depend on its place in the batch and on the batch's size.
     """
 
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Flex attention and `torch.cond` compile themselves. Other modes make Dynamo refuse them, and for good."""
-        return True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if isinstance(func, torch._ops.HigherOrderOperator):
-            return func(*args, **kwargs)
-        name = func.overloadpacket.__name__.removesuffix("_like").removesuffix("_")
+    @override
+    def call(self, operator: Any, name: str, args: Any, kwargs: Any) -> Any:
+        name = name.removesuffix("_like").removesuffix("_")
         if name == "native_dropout" and args[2] is not False and args[1] < 1:
             return args[0] / (1 - args[1]), torch.ones_like(args[0], dtype=torch.bool)
         if name in _VALUES:
-            names = [argument.name for argument in func._schema.arguments]
-            defaults = {argument.name: argument.default_value for argument in func._schema.arguments}
-            given = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
-            drawn = func(*args, **kwargs)
-            return drawn.copy_(_VALUES[name](drawn, given))
+            drawn = operator(*args, **kwargs)
+            return drawn.copy_(_VALUES[name](drawn, arguments_of(operator, args, kwargs)))
         if "attention" in name or "attn" in name or "rnn" in name:
-            rates = [index for index, argument in enumerate(func._schema.arguments) if argument.name in _RATES]
+            rates = [index for index, argument in enumerate(operator._schema.arguments) if argument.name in _RATES]
             args = [0.0 if index in rates else value for index, value in enumerate(args)]
             kwargs = {key: 0.0 if key in _RATES else value for key, value in kwargs.items()}
-        return func(*args, **kwargs)
+        return operator(*args, **kwargs)

@@ -12,6 +12,7 @@ from torchmetrics import Metric
 
 from lightning_gradkit.batches.merging import weighted_mean
 from lightning_gradkit.trainer.logged_sizes import LoggedSize
+from lightning_gradkit.utils.devices import on_one_device
 
 
 @dataclass
@@ -132,7 +133,7 @@ def merged_calls(
         values: list[Any] = [call.value for _, call in entries]
         reduction = "sum" if summed and are_denominators(entries) else reduction_of(last)
         if reduction in ("sum", "max", "min"):
-            value = getattr(torch, reduction)(torch.stack(values))
+            value = getattr(torch, reduction)(torch.stack(on_one_device(values)))
         else:
             value = weighted_mean(values, shares)
         merged.append(LogCall(last.hook, last.name, value, options))

@@ -69,7 +69,7 @@ native = _register(_build())
 
 
 class Event(NamedTuple):
-    """A "launch", a "wait" of the host, a "transfer" that the host does not wait for, or a "race"."""
+    """A "launch", a "wait" of the host, a "transfer" that the host does not wait for, a "race", or an "assert"."""
 
     kind: str
     operator: str

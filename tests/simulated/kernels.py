@@ -1,5 +1,6 @@
 """The simulated device's operators: the CPU's kernels, under CUDA's rules for devices, launches and waits."""
 
+import re
 from contextlib import nullcontext
 from functools import partial
 
@@ -44,8 +45,8 @@ def _fuses(name, args):
 
 def _check_devices(op, name, tensors, written):
     """A CPU tensor may join in only as a scalar that is read, or as an index."""
-    devices = {t.device for t in tensors if t.is_sim or t.dim() or id(t) in written or name == "cat"}
-    if name in ("index", "index_put", "index_put_", "_index_put_impl_"):
+    devices = {t.device for t in tensors if t.is_sim or t.dim() or id(t) in written or name in ("cat", "equal")}
+    if name in ("index", "index_put", "index_put_", "_index_put_impl_") and tensors[0].is_sim:
         devices.discard(torch.device("cpu"))
     if len(devices) > 1:
         raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {sorted(map(str, devices))}")
@@ -85,7 +86,12 @@ def run(op, *args, **kwargs):
     if any(str(a.type) == "Tensor" and isinstance(given.get(a.name), (int, float)) for a in schema.arguments):
         op = op.overloadpacket  # a wrapped number has come back as a plain one
     with torch.no_grad(), torch.autocast("cpu", enabled=False), drawing_on(device) if is_random else nullcontext():
-        result = op(*host_args, **host_kwargs)
+        try:
+            result = op(*host_args, **host_kwargs)
+        except (IndexError, RuntimeError) as error:
+            if re.search("(?i)(index|target).* out of (bounds|range)", str(error)):
+                note("assert", name)
+            raise
     bring_back = partial(_bring_back, name, {id(stand_ins[key]): tensor for key, tensor in written.items()})
     if name.startswith("_foreach") and result:
         return [bring_back(t.device, value) if t.is_sim else value for value, t in zip(result, args[0], strict=True)]

@@ -12,6 +12,7 @@ from lightning_gradkit.batches.weighing import Chunk
 from lightning_gradkit.batches.writing_back import Written, write_back
 from lightning_gradkit.ops.scalars import ObservedScalars
 from lightning_gradkit.trainer.deferred_logs import LogCall, is_nan, merged_calls, reduction_of
+from lightning_gradkit.utils.devices import on_one_device
 
 
 @dataclass(frozen=True)
@@ -93,5 +94,5 @@ class Whole:
 
 def _may_differ(values: Sequence[object]) -> bool:
     """A value that all chunks share is taken for a constant, but for 0, which a contrastive loss gives a lone row."""
-    tensors = [value for value in values if isinstance(value, Tensor)]
+    tensors = on_one_device([value for value in values if isinstance(value, Tensor)])
     return any(not (each.equal(tensors[0]) and each) for each in tensors)
