@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+_PLUMBING = ("simulated/device.py", "simulated/kernels.py", "simulated/autocast.py", "functools.py")
 NO_LIMIT = 2**63 - 1
 GENERATORS = [torch.Generator(), torch.Generator()]
 
@@ -94,7 +95,7 @@ def _caller():
         name = frame.f_code.co_filename
         if "/lightning_gradkit/" in name and "/tests/" not in name:
             return f"{name.rpartition('/lightning_gradkit/')[2]}:{frame.f_lineno}"
-        plumbing = "/torch/" in name or name.endswith(("simulated/device.py", "simulated/kernels.py", "functools.py"))
+        plumbing = "/torch/" in name or name.endswith(_PLUMBING)
         if "/torch/optim/" in name or not plumbing:
             return ""
         frame = frame.f_back

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.simulated.autocast import autocast_kernels
 from tests.simulated.device import drawing_on, note, on_host, touch
 
 aten = torch.ops.aten
@@ -172,12 +173,6 @@ def same_dtype_norm(op, weight_position, *args):
     return run(op, *args)
 
 
-def autocast(op, dtype, *args, **kwargs):
-    dtype = dtype or torch.get_autocast_dtype("sim")
-    with torch.autocast("sim", enabled=False):
-        return op(*tree_map_only(Tensor, lambda t: t.to(dtype), args), **kwargs)
-
-
 def _register():
     operators, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     own = {
@@ -207,10 +202,8 @@ def _register():
             # Views only edit metadata, so the CPU's own kernels serve.
             free = op.is_view or base in METADATA_ONLY
             operators.impl(name, partial(op.redispatch, CPU_KEYS) if free else partial(run, op), "PrivateUse1")
-    # A small part of CUDA's autocast lists.
-    casts = dict.fromkeys(["linear", "matmul", "mm", "addmm", "bmm"])
-    for name, dtype in {**casts, "layer_norm": torch.float32, "group_norm": torch.float32}.items():
-        operators.impl(name, partial(autocast, getattr(aten, name).default, dtype), "AutocastPrivateUse1")
+    for op, kernel in autocast_kernels():
+        operators.impl(op, kernel, "AutocastPrivateUse1")
     fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     return operators, fallbacks
 
