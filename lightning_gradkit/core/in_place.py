@@ -7,7 +7,6 @@ batches. Weighting by the raw count would overflow fp16, and dividing by a rank'
 ranks diverge.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -32,8 +31,8 @@ from lightning_gradkit.utils.messages import warn
 
 # The reference falls slowly, so that one short window can't make the next one overflow.
 REFERENCE_DECAY = 0.9
-# Above this multiple of the counts, its excess goes to its square root in each window, or fp16 would underflow.
-FAR_ABOVE = 32
+# It drops at once after so many windows in a row that are so far below it, or fp16 would go on underflowing.
+LOW_WINDOWS, FAR_BELOW = 8, 1 / 256
 
 
 @dataclass(frozen=True)
@@ -103,6 +102,7 @@ class InPlaceAccumulator(Accumulator):
         # Version 0.1.0 stored no unit, and did not read the loss.
         has_same_unit = state["unit"] == counting.unit if "unit" in state else not counting.reads_loss
         self._reference = 1.0 if self._equal_weights else state.get("reference", 0.0) if has_same_unit else 0.0
+        self._low_windows = int(state.get("low_windows", 0))
         self._window = _Window(self._progress.batches_begun - int(state.get("seen", 0)), state.get("size", 0.0))
         self._batch: MicroBatchStatus | None = None
         self._own_size: float | None = None
@@ -315,8 +315,8 @@ class InPlaceAccumulator(Accumulator):
         window = self._window
         if not self.is_empty and not self._equal_weights:
             mean = window.totals.count / (self._control.size * window.entered)
-            lower = min(REFERENCE_DECAY * self._reference, math.sqrt(FAR_ABOVE * mean * self._reference))
-            self._reference = max(mean, lower)
+            self._low_windows = self._low_windows + 1 if mean < FAR_BELOW * self._reference else 0
+            self._reference = mean if self._low_windows >= LOW_WINDOWS else max(mean, REFERENCE_DECAY * self._reference)
         self._window = _Window(self._progress.batches_begun)
 
     @override
@@ -326,7 +326,8 @@ class InPlaceAccumulator(Accumulator):
         if seen and self._progress.resumes_in_batch:
             seen, size = seen - 1, self._size_before.get(self._progress.batches_begun, size)
         state = {"batches": int(window.totals.batches), "seen": seen, "size": size}
-        return {**state, **({} if self._equal_weights else {"reference": self._reference, "unit": self._counting.unit})}
+        counts = {"reference": self._reference, "unit": self._counting.unit, "low_windows": self._low_windows}
+        return state if self._equal_weights else {**state, **counts}
 
     @property
     def _share(self) -> float:

@@ -252,9 +252,18 @@ def test_a_resume_that_counts_something_else_stays_in_the_range_of_fp16(first, t
     assert [error < 0.01 for error in model.errors] == [True, True]
 
 
+@pytest.mark.parametrize("sizes", [[512] * 4 + [1], [8192] * 4 + [4], [4096] * 4 + [2] * 8])
+def test_a_few_short_windows_cost_no_step_at_a_settled_scale(sizes):
+    model = Dense()
+    model.loss = lambda batch: model.net(batch)[:, 0].float().mean()
+    batches, plugin = [torch.ones(size, 1) for size in sizes], stock_fp16(2.0**15)
+    trainer = fit(model, batches, GradientAccumulation(2, "samples"), plugins=plugin, max_epochs=3)
+    assert trainer.callback_metrics["grad/skipped_steps"] == 0
+
+
 def test_counts_that_fall_far_for_good_are_soon_followed():
-    batches = [torch.ones(2, 512, 1)] * 14
-    counts = iter([1e7] * 2 + [1] * 12)
+    batches = [torch.ones(2, 512, 1)] * 20
+    counts = iter([1e7] * 2 + [1] * 18)
     with pytest.warns(GradKitWarning, match="out of proportion"):
         fit(model := Dense(), batches, GradientAccumulation(2, lambda _: next(counts)), plugins=stock_fp16())
     assert model.errors[-1] < 0.01
