@@ -82,7 +82,8 @@ def zero_backward(loss: Tensor) -> Iterator[None]:
             patches.enter_context(node.register_prehook(zeros))
 
     def run_pass(original: Callable[..., object], roots: Sequence[object], *args: object, **kwargs: object) -> object:
-        if torch._C._current_graph_task_id() in passes:  # and not another thread's
+        # Not another thread's pass, nor `autograd.grad`, from which a node may build a Jacobian to invert.
+        if torch._C._current_graph_task_id() in passes and kwargs.get("accumulate_grad"):
             cover(*(each for each in roots if isinstance(each, Tensor)))
         return original(roots, *args, **kwargs)
 

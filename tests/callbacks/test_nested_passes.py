@@ -71,6 +71,17 @@ def test_a_batch_of_padding_adds_no_nan(call, ranks):
         assert_same_training(found, wanted, Attending())
 
 
+def test_a_node_still_gets_its_jacobian():
+    weight, jacobians = torch.ones(2, requires_grad=True), []
+    loss = (2 * weight).sum()
+    loss.grad_fn.register_hook(
+        lambda *_: jacobians.append(torch.autograd.functional.jacobian(torch.neg, torch.ones(2)))
+    )
+    with zero_backward(loss):
+        loss.backward()
+    torch.testing.assert_close((weight.grad, *jacobians), (torch.zeros(2), -torch.eye(2)))
+
+
 def test_another_threads_pass_keeps_its_gradient():
     ours, theirs = (torch.ones((), requires_grad=True) for _ in range(2))
     other, run_pass = threading.Thread(target=(3 * theirs).backward), torch.autograd._engine_run_backward
