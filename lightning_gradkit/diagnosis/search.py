@@ -27,7 +27,7 @@ def find_bad_rows(size: int, probe: Probe, suspects: Collection[int], most: int)
         # Each row has then been tried, or is a suspect.
         return dict.fromkeys(range(size), probe(range(size)) or "") if len(others) <= MOST_TRIES else None
     bad: dict[int, str] = {}
-    lonely: list[int] = []
+    lonely = [good[0]] if len(set(good)) < len(good) else []
     waiting = [others, *([row] for row in suspects)] if 0 < len(suspects) <= size // 2 else [list(range(size))]
     while waiting:
         rows = [row for row in waiting.pop() if row not in good]

@@ -95,6 +95,16 @@ def test_a_row_with_no_second_of_its_class_is_dropped(seed, spoilt):
     torch.testing.assert_close(weights(model), weights(stock))
 
 
+@pytest.mark.parametrize("spoilt", [5, 16])
+def test_the_other_row_of_a_pair_goes_with_a_bad_one(spoilt):
+    model, (x, _) = Regressor(), regression(1, 32)[0]
+    model.loss = lambda batch: to_its_class(model(batch[0]), batch[1])
+    x[spoilt] = math.nan
+    with pack_warnings():
+        fit(model, [(x, torch.arange(32) % 16)], dropping())
+    assert [line["row"] for line in lines()] == [spoilt % 16, spoilt % 16 + 16]
+
+
 @pytest.mark.parametrize("size", [2, 4])
 def test_a_small_batch_may_be_wholly_bad_in_two_ways(size):
     class Normalising(Regressor):
