@@ -88,7 +88,6 @@ def check_split(
     """
     if any(is_lazy(parameter) for parameter in model.parameters()):
         return SplitVerdict(Exactness.UNKNOWN, "the model has lazy layers that are not built yet", provisional=True)
-    detail = ""
     # Some operations, such as flex attention in torch 2.6, refuse to run under a dispatch mode.
     for same_noise in (True, False):
         try:
@@ -98,8 +97,13 @@ def check_split(
         except Exception as error:
             if is_out_of_memory(error) or isinstance(error, Warning):
                 raise
-            detail = f"trying a smaller chunk raised {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-    return SplitVerdict(Exactness.UNKNOWN, detail)
+            verdict = failed_on_a_half(error)
+    return verdict
+
+
+def failed_on_a_half(error: Exception) -> SplitVerdict:
+    first_line = str(error).partition("\n")[0][:200].rstrip(".")
+    return SplitVerdict(Exactness.UNKNOWN, f"trying a smaller chunk raised {type(error).__name__}: {first_line}")
 
 
 class _Trial:

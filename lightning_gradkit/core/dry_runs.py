@@ -9,7 +9,7 @@ from itertools import islice
 
 from torch import Tensor
 
-from lightning_gradkit.batches.exactness import UNTRIED_WEIGHT, Exactness, SplitVerdict, check_split
+from lightning_gradkit.batches.exactness import UNTRIED_WEIGHT, Exactness, SplitVerdict, check_split, failed_on_a_half
 from lightning_gradkit.batches.split_weighing import SplitWeigher
 from lightning_gradkit.batches.splitting import CannotSplitError, Splitter
 from lightning_gradkit.batches.trees import mapped
@@ -21,7 +21,7 @@ from lightning_gradkit.core.stats import RunStats
 from lightning_gradkit.model.bindings import assigned_since, held_tensors
 from lightning_gradkit.model.isolation import untouched
 from lightning_gradkit.model.parameters import trained_by
-from lightning_gradkit.ops.indexing import checked_indices
+from lightning_gradkit.ops.indexing import CheckedIndices
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory, release_memory
 from lightning_gradkit.ops.tensors import is_cpu
 from lightning_gradkit.utils.eager import uncompiled
@@ -123,7 +123,7 @@ class DryRuns:
 
     def _examine(self, batch: MicroBatch, parts: list[Chunk], weigher: SplitWeigher) -> SplitVerdict | None:
         """None if no chunk both fits and has something to count. A verdict that rests on the rows is not kept."""
-        for part in [] if is_cpu(self._backend.device) else [parts[0], *parts[1:][-1:]]:
+        for part in (parts[0], *parts[1:][-1:]):
             self._try_indices(batch, part)
         verdict, held = None, held_tensors(self._backend.model)
         with without_trace(self._backend):
@@ -143,9 +143,11 @@ class DryRuns:
 
     def _try_indices(self, batch: MicroBatch, chunk: Chunk) -> None:
         """Raise for an index into the whole batch, which would end the process in any other pass."""
+        if is_cpu(self._backend.device):
+            return
         with without_trace(self._backend), uncompiled():
             try:
-                with checked_indices(self._backend.device):
+                with CheckedIndices():  # type: ignore[no-untyped-call]
                     self._chunks.forward(batch, _copied(chunk), synced=False)
             except IndexError:
                 raise
@@ -168,6 +170,11 @@ class DryRuns:
     def _compare(self, batch: MicroBatch, chunk: Chunk, weigher: SplitWeigher) -> SplitVerdict:
         halves = self._splitter.parts_if_any(chunk)
         evaluate = partial(self._evaluate, batch, weigher)
+        try:
+            for half in halves:
+                self._try_indices(batch, half)
+        except IndexError as error:
+            return failed_on_a_half(error)
         try:
             verdict = check_split(self._backend.model, evaluate, chunk, halves, summed=weigher.summed)
         except Exception as error:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -19,10 +20,11 @@ from lightning_gradkit.diagnosis.window import HeldBatch, HeldWindow
 from lightning_gradkit.model.bindings import assigned_since, held_tensors
 from lightning_gradkit.ops.denominator import Denominator, DenominatorReader, Reduction
 from lightning_gradkit.ops.graph import leaves
-from lightning_gradkit.ops.indexing import checked_indices
+from lightning_gradkit.ops.indexing import CheckedIndices
 from lightning_gradkit.ops.losses import replaces_nan
 from lightning_gradkit.ops.memory import emptied, is_out_of_memory
 from lightning_gradkit.ops.ranking import halves_rows
+from lightning_gradkit.ops.tensors import is_cpu
 from lightning_gradkit.trainer.numeric_errors import is_numeric_error
 from lightning_gradkit.utils.eager import uncompiled
 
@@ -58,6 +60,7 @@ class Rows:
         self.size = samples_in(held.data, reader.size)
         self._denominators = DenominatorReader()
         self._outcomes: dict[tuple[int, ...], Outcome] = {}
+        self._checks_indices = not is_cpu(window.device)
 
     @torch.enable_grad()  # an input may need a gradient
     def select(self, rows: Sequence[int]) -> object:
@@ -66,8 +69,14 @@ class Rows:
 
     def run(self, rows: Sequence[int]) -> Outcome:
         if (key := tuple(rows)) not in self._outcomes:
-            with self._window.alone():
-                self._outcomes[key] = self._attempt(rows)
+            try:
+                with self._window.alone():
+                    self._outcomes[key] = self._attempt(rows)
+            except Exception as error:
+                if isinstance(error, IndexError) or not self._checks_indices:
+                    raise
+                self._checks_indices = False  # under any dispatch mode, `ctc_loss` refuses lengths on the CPU
+                return self.run(rows)
         return self._outcomes[key]
 
     def fault(self, rows: Sequence[int]) -> str | None:
@@ -100,7 +109,7 @@ class Rows:
 
     def _breaks_next_batch(self, rows: Sequence[int]) -> bool:
         model = self._window.model
-        with self._window.alone(), uncompiled(), checked_indices(self._window.device):
+        with self._window.alone(), uncompiled(), self._with_checks():
             held = held_tensors(model)
             try:
                 self._window.loss(self.held, self.select(rows))
@@ -132,6 +141,9 @@ class Rows:
         fitted = {len(rows) for rows, outcome in self._outcomes.items() if outcome.denominator in chunks}
         return len(fitted) > 1 or (fitted != {1} and self.run([0]).denominator.count == chunks[0].count)
 
+    def _with_checks(self) -> AbstractContextManager[object]:
+        return CheckedIndices() if self._checks_indices else nullcontext()  # type: ignore[no-untyped-call]
+
     def _attempt(self, rows: Sequence[int]) -> Outcome:
         try:
             return self._pass(rows)
@@ -145,7 +157,7 @@ class Rows:
 
     def _pass(self, rows: Sequence[int]) -> Outcome:
         with uncompiled():  # each new size would be compiled anew
-            with checked_indices(self._window.device):
+            with self._with_checks():
                 loss = self._window.loss(self.held, self.select(rows))
             if loss is None or not loss.requires_grad:
                 return Outcome("the loss is replaced by a constant" if replaces_nan(loss) else None)

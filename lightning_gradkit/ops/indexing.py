@@ -5,7 +5,6 @@ meets one if labels or offsets are places in the whole batch.
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,18 +13,14 @@ from typing_extensions import override
 
 from lightning_gradkit.ops.dispatch import OperatorMode, arguments_of
 from lightning_gradkit.ops.foreach import is_plain
-from lightning_gradkit.ops.tensors import is_cpu
 
 
-def checked_indices(device: torch.device) -> AbstractContextManager[object]:
+class CheckedIndices(OperatorMode):
     """For an uncompiled pass. Each indexing waits for the device, and raises IndexError as the CPU would."""
-    return nullcontext() if is_cpu(device) else _CheckedIndices()  # type: ignore[no-untyped-call]
 
-
-class _CheckedIndices(OperatorMode):
     @override
     def call(self, operator: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if name.startswith(("index", "gather", "scatter", "embedding", "nll_loss")):
+        if name.startswith(("index", "gather", "scatter", "embedding", "_embedding_bag", "nll_loss", "multi_margin")):
             for index, size in _limits(name, arguments_of(operator, args, kwargs)):
                 if index.numel() and (greatest := int(index.max())) >= size:
                     raise IndexError(f"index {greatest} is out of bounds for a dimension of size {size} in `{name}`")
@@ -37,8 +32,10 @@ def _limits(name: str, given: dict[str, Any]) -> Iterator[tuple[Tensor, int]]:
     table = given.get("self", given.get("weight"))
     if not isinstance(table, Tensor) or not all(is_plain(each) for each in given.values() if isinstance(each, Tensor)):
         return
-    if name == "embedding":
+    if name == "embedding" or name.startswith("_embedding_bag"):
         yield given["indices"], len(table)
+    elif name == "multi_margin_loss":
+        yield given["target"], table.size(-1)
     elif name.startswith("nll_loss"):
         target = given["target"]
         yield target.masked_fill(target == given["ignore_index"], 0), table.size(min(1, table.dim() - 1))

@@ -80,6 +80,8 @@ PLACES = {
     "gather": lambda _, out, y, places: out.gather(0, places[:, None]).square().mean(),
     "index_add": lambda _, out, y, places: F.mse_loss(y.index_add(0, places, out), y),
     "embedding": lambda _, out, y, places: F.mse_loss(F.embedding(places, out), y),
+    "embedding_bag": lambda _, out, y, places: F.mse_loss(F.embedding_bag(places[:, None], out), y),
+    "margins": lambda _, out, y, places: F.multi_margin_loss(out @ y.T, places),
     "labels": lambda _, out, y, places: F.cross_entropy(out @ y.T, places),
 }
 
@@ -93,7 +95,7 @@ def with_places():
 def test_a_split_sets_off_no_assert_with_places_in_the_whole_batch(where, name, fits):
     with pack_warnings() as said:
         fit(model := Limited(PLACES[name], fits), with_places(), kit.OOMSplit(), **where())
-    assert any(re.search("fails on a part of it, .* out of (bounds|range)", text) for text in said)
+    assert any(re.search("fails on a part of it, .*(out of bounds|out of range|valid range)", text) for text in said)
     assert torch.equal(weights(model), weights(Regressor()))
 
 
@@ -104,7 +106,32 @@ def test_nor_does_the_search_for_bad_rows(where, name):
     with pack_warnings() as said:
         fit(model := Limited(PLACES[name], 8), batches, kit.GradientGuard(drop_bad_samples=True), **where())
     fit(wanted := Limited(PLACES[name], 8), batches[::2])
-    assert re.search("a pass over part of a batch gave .* out of (bounds|range)", said[0])
+    assert re.search("a pass over part of a batch gave .*(out of bounds|out of range|valid range)", said[0])
+    torch.testing.assert_close(weights(model), weights(wanted))
+
+
+def test_chunks_may_hold_pairs_that_their_halves_part(where):
+    def of_pairs(_, out, y):
+        partners = torch.arange(len(out), device=out.device) ^ 1
+        return F.mse_loss(out + out[partners], y)
+
+    with pack_warnings() as said:
+        fit(model := Limited(of_pairs, 6), regression(2, 12), kit.OOMSplit(), **where())
+    fit(wanted := Limited(of_pairs, 12), regression(2, 12))
+    assert "trying a smaller chunk raised IndexError" in said[0]
+    torch.testing.assert_close(weights(model), weights(wanted))
+
+
+def test_a_bad_row_is_found_under_ctc_with_lengths_on_the_cpu(where):
+    def transcribed(_, out, y):
+        targets, ones = torch.ones(len(out), 1, dtype=torch.long, device=out.device), torch.ones(len(out), dtype=int)
+        return F.ctc_loss(out.log_softmax(1).expand(3, -1, -1), targets, 3 * ones, ones)
+
+    ((x, y),) = regression(1)
+    x[0] = math.nan
+    with pack_warnings():
+        fit(model := Limited(transcribed, 8), [(x, y)], kit.GradientGuard(drop_bad_samples=True), **where())
+    fit(wanted := Limited(transcribed, 8), [(x[1:], y[1:])])
     torch.testing.assert_close(weights(model), weights(wanted))
 
 
