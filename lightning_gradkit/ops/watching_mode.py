@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _has_torch_function
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
@@ -35,6 +36,13 @@ class WatchingMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
+        return self._watch(func, args, kwargs)
+
+    # Between torch's own frames, Dynamo would compile that method by itself, and answer one operation with another's.
+    skip_code(__torch_function__.__code__)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _watch(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
         if func is Tensor.to_padded_tensor and len(args) == 3 and not args[0].numel():
             # The fast path ends in this, which fails for a chunk that is all padding.
             return torch.full(args[2], args[1], dtype=args[0].dtype, device=args[0].device)
@@ -46,7 +54,7 @@ class WatchingMode(TorchFunctionMode):
 def _left_out(func: Any, given: int) -> dict[str, Any]:
     """The caller's later arguments. `l1_loss` does not hand its `weight` on to a mode."""
     code = getattr(func, "__code__", None)
-    for frame, _ in islice(traceback.walk_stack(sys._getframe()), 4):
+    for frame, _ in islice(traceback.walk_stack(sys._getframe()), 8):
         if frame.f_code is code:
             return {name: frame.f_locals[name] for name in code.co_varnames[given : code.co_argcount]}
     return {}

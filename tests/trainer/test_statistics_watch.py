@@ -9,12 +9,27 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._dynamo import convert_frame
 from torch._dynamo.testing import CompileCounter
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import lightning_gradkit as kit
-from tests.helpers import Module, Shortage, fit, flat, pack_warnings, relative_error, sgd, weights
+from tests.helpers import (
+    Module,
+    Regressor,
+    Shortage,
+    assert_same_training,
+    fit,
+    flat,
+    in_windows,
+    pack_warnings,
+    plain_torch,
+    regression,
+    relative_error,
+    sgd,
+    weights,
+)
 from tests.ranks import on_ranks, parallel
 
 STEPS, CLASSES = 4, 3
@@ -313,6 +328,28 @@ def test_the_run_says_once_that_it_has_not_looked(rows, is_compiled, cause, capl
     with caplog.at_level(logging.INFO, "lightning.pytorch.utilities.rank_zero"):
         fit(Learner(lambda p: F.mse_loss(bend(p.out), p.y)), batches(rows, 20), kit.GradientAccumulation(2))
     assert [cause in text for text in caplog.messages if "has not checked" in text] == [True] * bool(cause)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8).eval(), nn.Tanh(), nn.Linear(8, 8)),
+        lambda: nn.Sequential(
+            nn.Unflatten(1, (2, 4)), nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), nn.Flatten()
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Found .* module.s. in eval mode")
+def test_torchs_own_module_may_be_compiled_in_place(make, monkeypatch):
+    model, counter, data = Regressor(), CompileCounter(), regression(4)
+    model.middle = make()
+    start = copy.deepcopy(model)
+    torch.compiler.reset()
+    monkeypatch.setattr(convert_frame, "FRAME_COUNTER", 0)
+    model.middle.compile(backend=counter)
+    fit(model, data, kit.GradientAccumulation(2))
+    assert counter.frame_count == 0
+    assert_same_training(weights(model), plain_torch(start, in_windows(data, 2)), start)
 
 
 def test_code_that_first_compiles_in_that_pass_runs():
