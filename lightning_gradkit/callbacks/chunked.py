@@ -35,6 +35,8 @@ from lightning_gradkit.utils.messages import Notices, truncate_list
 from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.validation import as_list, check_int
 
+_INSIDE_COMPILED = ("._orig_mod", "._orig_mod._checkpoint_wrapped_module")
+
 
 class ChunkedForward(GradKitCallback):
     """Runs submodules on a part of the batch at a time, and lets the loss see the whole batch.
@@ -75,6 +77,13 @@ class ChunkedForward(GradKitCallback):
         for name, module in chosen.values():
             if outer := next((other for other in self.modules if name.startswith(f"{other}.")), None):
                 raise ValueError(f"`modules` names `{name}` and `{outer}`, which holds it. Keep one of them.")
+            if getattr(module, "_compiled_call_impl", None) is not None:
+                context.stats.notices.warn_once(
+                    f"chunked_compiled_{name}",
+                    f"ChunkedForward runs `{name}` uncompiled, since its `.compile()` lies outside the chunks. To "
+                    "compile them, replace the module with `torch.compile(module)`.",
+                )
+                context.patches.set(module, "_compiled_call_impl", None)
             in_chunks = self._in_chunks(name, module, context, stage)
             if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
                 in_chunks = partial(_scripted, in_chunks)
@@ -176,7 +185,7 @@ def _by_plain_name(model: nn.Module) -> dict[str, nn.Module]:
     return {
         plain_name(name): module
         for name, module in model.named_modules(remove_duplicate=False)
-        if is_compiled or not name.endswith("._orig_mod") or name.count("_orig_mod") > 1
+        if is_compiled or not name.endswith(_INSIDE_COMPILED) or name.count("_orig_mod") > 1
     }
 
 

@@ -6,10 +6,22 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounter
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn import functional as F
 
 import lightning_gradkit as kit
-from tests.helpers import Module, Shortage, assert_same_training, fit, in_windows, plain_torch, regression, weights
+from tests.helpers import (
+    Module,
+    Shortage,
+    assert_same_training,
+    fit,
+    in_windows,
+    pack_warnings,
+    plain_torch,
+    regression,
+    weights,
+)
 from tests.ranks import all_weights, on_ranks, parallel
 
 
@@ -89,6 +101,21 @@ def test_a_compiled_model_is_chunked_too(whole):
     model.left = torch.compile(model.left, backend=backend, dynamic=False)
     fit(torch.compile(model, backend="aot_eager") if whole else model, batches, chunked(2))
     assert set(sizes) == ({6, 4} if whole else {6, 4, 8})  # the chunks, and in a graph the first layer's weight
+    assert_same_training(weights(model), plain_torch(Contrastive(), in_windows(batches, 1)), Contrastive())
+
+
+@pytest.mark.parametrize("way", ["checkpointed", "in place"])
+def test_other_ways_to_compile_the_submodule(way):
+    batches, model, counter = regression(2, 8), Contrastive(), CompileCounter()
+    torch.compiler.reset()
+    if way == "in place":
+        model.left.compile(backend=counter, fullgraph=True)
+    else:
+        model.left = torch.compile(checkpoint_wrapper(model.left), backend=counter, fullgraph=True)
+    with pack_warnings() as said:
+        fit(model, batches, chunked(2))
+    assert ["runs `left` uncompiled" in text for text in said] == [True] * (way == "in place")
+    assert bool(counter.frame_count) == (way == "checkpointed")
     assert_same_training(weights(model), plain_torch(Contrastive(), in_windows(batches, 1)), Contrastive())
 
 
