@@ -88,7 +88,7 @@ def why_no_replay(trainer: Trainer) -> str | None:
     if not trainer.lightning_module.automatic_optimization:
         return "in manual optimisation, `training_step` would step the optimizers again"
     if strategies.is_sharded(trainer.strategy):
-        return "under FSDP, one rank can't run the model alone"
+        return "under FSDP or tensor parallelism, one rank can't run the model alone"
     if is_a(trainer.strategy, "DeepSpeedStrategy"):
         return "under DeepSpeed, one rank can't run backward alone"
     if data.takes_iterator(trainer):
