@@ -68,6 +68,10 @@ def _others_have_torch_function(arguments: Sequence[object]) -> bool:
         return _others_have_torch_function(arguments)
 
 
+# torch's own frames call it. Compiled by itself, it would abort the process on a nested tensor.
+skip_code(_others_have_torch_function.__code__)
+
+
 def _keep_fast_paths(patches: Patches) -> None:
     """torch's attention layers ask this before they take their fast path, which gives padding other values."""
     # Both compilers know torch's function by its identity. This one remembers what it finds the first time it looks.

@@ -449,3 +449,16 @@ def test_a_hook_gets_shares_and_records_as_the_whole_batch_gives_them(body, rows
 def test_classes_that_are_as_many_as_a_chunks_rows_are_named():
     said = both("predict", lambda _, z, y: {"per_class_mean": z.mean((0, 1))}, 6, 3)[2]
     assert ["`per_class_mean` has the same shape" in text for text in said] == [True]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_torchs_encoder_may_be_compiled_in_place():
+    def body(module, z, y):
+        is_padding = torch.arange(5) > 1 + y[:, 1:2]
+        module.log("l1", F.l1_loss(encoder(z[..., :2].float(), src_key_padding_mask=is_padding)[:, 0], y[:, :2]))
+
+    torch.compiler.reset()
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 2, 4, batch_first=True), 1).eval()
+    encoder.compile(backend="aot_eager")
+    found, wanted, said = both("validate", body, 9, 5)
+    assert (found[0]["l1"], said) == (pytest.approx(wanted[0]["l1"]), [])
