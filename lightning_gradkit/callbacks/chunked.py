@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from lightning_gradkit.batches.chunk_checks import CheckedChunks
+from lightning_gradkit.batches.chunk_compilation import by_plain_name, why_uncompiled
 from lightning_gradkit.batches.chunk_inputs import Inputs, Run
 from lightning_gradkit.batches.chunk_obstacles import why_not_repeatable
 from lightning_gradkit.batches.chunk_settings import Settings
@@ -34,8 +35,6 @@ from lightning_gradkit.utils.classes import is_a
 from lightning_gradkit.utils.messages import Notices, truncate_list
 from lightning_gradkit.utils.patches import Patches
 from lightning_gradkit.utils.validation import as_list, check_int
-
-_INSIDE_COMPILED = ("._orig_mod", "._orig_mod._checkpoint_wrapped_module")
 
 
 class ChunkedForward(GradKitCallback):
@@ -71,18 +70,15 @@ class ChunkedForward(GradKitCallback):
         return replace(plan, remedies=(*plan.remedies, self._chunker.use_more_chunks))
 
     def _build_stage(self, context: RunContext) -> Stage:
-        named = _by_plain_name(context.backend.model)
+        named = by_plain_name(context.backend.model)
         chosen = {id(module := _find(name, named)): (name, module) for name in self.modules}
         stage = _RouteStage()
         for name, module in chosen.values():
             if outer := next((other for other in self.modules if name.startswith(f"{other}.")), None):
                 raise ValueError(f"`modules` names `{name}` and `{outer}`, which holds it. Keep one of them.")
-            if getattr(module, "_compiled_call_impl", None) is not None:
-                context.stats.notices.warn_once(
-                    f"chunked_compiled_{name}",
-                    f"ChunkedForward runs `{name}` uncompiled, since its `.compile()` lies outside the chunks. To "
-                    "compile them, replace the module with `torch.compile(module)`.",
-                )
+            if cause := why_uncompiled(module, context.backend.model):
+                message = f"ChunkedForward runs `{name}` uncompiled, since {cause}."
+                context.stats.notices.warn_once(f"chunked_compiled_{name}", message)
                 context.patches.set(module, "_compiled_call_impl", None)
             in_chunks = self._in_chunks(name, module, context, stage)
             if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
@@ -174,19 +170,6 @@ def _scripted(in_chunks: Callable[[Run, Inputs], object], run: Run, inputs: Inpu
 
     with set_checkpoint_early_stop(False):
         return in_chunks(unoptimised, inputs)
-
-
-def _by_plain_name(model: nn.Module) -> dict[str, nn.Module]:
-    """A wrapper shares its name with what it wraps, and stays outside the chunks.
-
-    That of `torch.compile` goes inside them, unless code around it is compiled too, which would bypass it.
-    """
-    is_compiled = getattr(model, "_compiler_ctx", None) is not None
-    return {
-        plain_name(name): module
-        for name, module in model.named_modules(remove_duplicate=False)
-        if is_compiled or not name.endswith(_INSIDE_COMPILED) or name.count("_orig_mod") > 1
-    }
 
 
 def _units_in(name: str, module: nn.Module) -> dict[str, nn.Module]:

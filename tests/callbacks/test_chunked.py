@@ -119,6 +119,20 @@ def test_other_ways_to_compile_the_submodule(way):
     assert_same_training(weights(model), plain_torch(Contrastive(), in_windows(batches, 1)), Contrastive())
 
 
+@pytest.mark.parametrize("wrap", [lambda module: module, checkpoint_wrapper])
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_a_hook_on_a_compiled_submodule_sees_the_whole_batch(wrap, is_inside):
+    batches, model, sizes = regression(2, 8), Contrastive(), []
+    torch.compiler.reset()
+    inner = model.left
+    model.left = torch.compile(wrap(inner), backend="eager")
+    (inner if is_inside else model.left).register_forward_hook(lambda *given: sizes.append(len(given[2]["vector"])))
+    with pack_warnings() as said:
+        fit(model, batches, chunked(2))
+    assert (set(sizes), ["runs `left` uncompiled" in text for text in said]) == ({8}, [True] * is_inside)
+    assert_same_training(weights(model), plain_torch(Contrastive(), in_windows(batches, 1)), Contrastive())
+
+
 def test_dropout_keeps_its_masks_for_backward():
     model, (batch,) = Contrastive(), regression(1)
     model.left.middle = nn.Dropout()
