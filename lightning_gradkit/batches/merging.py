@@ -19,7 +19,7 @@ from lightning_gradkit.batches.lists import is_list, is_scalar, look_alike
 from lightning_gradkit.batches.names import Names
 from lightning_gradkit.batches.records import are_parts
 from lightning_gradkit.batches.trees import DEEPEST
-from lightning_gradkit.utils.devices import on_one_device
+from lightning_gradkit.ops.tensors import on_one_device
 
 _LARGEST, _SMALLEST = Names(r"max(_\w+)?|\w+_max"), Names(r"min(_\w+)?|\w+_min")
 _SUMS = Names(r"(sum|count)(_\w+)?|\w+_(sum|counts?)|counts|(n|num)_correct")
@@ -135,9 +135,10 @@ class _Merge:
     def _numbers(self, values: Sequence[Any]) -> Any:
         evidence = self.evidence
         counts = list(values) in (list(evidence.sizes), list(evidence.weights)) and type(values[-1]) is int
-        dtype = torch.int64 if all(type(value) is int for value in values) else torch.float64
-        if len(set(values)) == 1 and not (counts and evidence.name not in _PLACES) and not self._are_sums(values):
+        counts &= evidence.name not in _PLACES
+        if len(set(values)) == 1 and not counts and not self._are_sums(values):
             return values[-1]
+        dtype = torch.int64 if all(type(value) is int for value in values) else torch.float64
         return self._reduced([torch.tensor(value, dtype=dtype) for value in values]).item()
 
     def _are_sums(self, values: Sequence[Any]) -> bool:

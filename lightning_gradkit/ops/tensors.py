@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors
 
 from lightning_gradkit.ops.quantised import is_quantised, parts
-from lightning_gradkit.utils.devices import device_type
+from lightning_gradkit.utils.devices import device_type, to_device
 from lightning_gradkit.utils.devices import wide_dtype as wide_dtype
 
 CPU_DEVICE_TYPES = {"cpu"}
@@ -30,6 +30,12 @@ def main_device(tensors: Iterable[Tensor]) -> torch.device:
     """Where to gather figures about the tensors: the first accelerator among their devices, or else the CPU."""
     remote = next(filterfalse(attrgetter("is_cpu"), tensors), None)
     return _CPU if remote is None else remote.device
+
+
+def on_one_device(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """On their `main_device`. A step's `torch.tensor(0.0)` for "nothing here" is on the CPU."""
+    device = main_device(tensors)
+    return [to_device(tensor, device) for tensor in tensors]
 
 
 def as_scalar_tensor(value: float) -> Tensor:

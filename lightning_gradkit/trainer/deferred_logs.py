@@ -11,8 +11,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_gradkit.batches.merging import weighted_mean
+from lightning_gradkit.ops.tensors import on_one_device
 from lightning_gradkit.trainer.logged_sizes import LoggedSize
-from lightning_gradkit.utils.devices import on_one_device
 
 
 @dataclass

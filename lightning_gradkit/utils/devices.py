@@ -1,6 +1,5 @@
 """What differs between devices: which floats they have, and when a copy to them may run ahead."""
 
-from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -36,9 +35,3 @@ def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = 
         tensor = tensor.to(dtype)
     tensor = tensor.to(device, non_blocking=device.type not in ("cpu", "mps"))
     return tensor.double() if dtype is torch.float64 else tensor
-
-
-def on_one_device(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """On the first accelerator among them. A step's `torch.tensor(0.0)` for "nothing here" is on the CPU."""
-    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
-    return [tensor if device is None else to_device(tensor, device) for tensor in tensors]

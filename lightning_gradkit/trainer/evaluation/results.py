@@ -11,8 +11,8 @@ from lightning_gradkit.batches.rebuilding import Rebuilt, rebuilt
 from lightning_gradkit.batches.weighing import Chunk
 from lightning_gradkit.batches.writing_back import Written, write_back
 from lightning_gradkit.ops.scalars import ObservedScalars
+from lightning_gradkit.ops.tensors import on_one_device
 from lightning_gradkit.trainer.deferred_logs import LogCall, is_nan, merged_calls, reduction_of
-from lightning_gradkit.utils.devices import on_one_device
 
 
 @dataclass(frozen=True)
