@@ -6,7 +6,7 @@ OLDEST := lightning==2.5.0.post0 pytorch-lightning==2.5.0.post0
 # Ranks are forked, which autograd refuses once it has seen a GPU. `make gpu` runs the tests that need one.
 PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 QUICK := tests/core tests/test_properties.py tests/test_compatibility.py tests/trainer/test_promises.py \
-	tests/callbacks/test_accumulation.py tests/callbacks/test_guard.py
+	tests/callbacks/test_accumulation.py tests/callbacks/test_accumulation_range.py tests/callbacks/test_guard.py
 OLDEST_TORCH_SAMPLE := tests/core tests/distributed/test_ddp.py tests/model tests/ops tests/test_compatibility.py \
 	tests/test_support.py tests/trainer/test_own_backward.py tests/trainer/test_statistics_watch.py
 NEWEST_TORCH ?= 2.16.0
